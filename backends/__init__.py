@@ -1,0 +1,1 @@
+"""The compile spec, the partitioner, and the road from IR to a command stream."""

@@ -1,0 +1,1 @@
+"""Quantization configs, and the annotation of a model with them."""

@@ -1,0 +1,1 @@
+"""An ExecuTorch backend for Arm Ethos-U55, U65 and U85 NPUs."""
