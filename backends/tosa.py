@@ -1,0 +1,173 @@
+"""Writes a graph as a TOSA 1.0 flatbuffer, and runs one on the TOSA reference model."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tosa_serializer as ts
+
+from torch_ethosu.passes.ir import DType, Graph, Shape, Value, ops
+
+_PROPAGATE = ts.NanPropagationMode.PROPAGATE
+
+
+class _Block:
+    """One graph, as the only block of a region."""
+
+    def __init__(self, serializer: Any, name: str, graph: Graph) -> None:
+        self.name, self.block = name, serializer.currRegion.currBasicBlock
+        self.counter = itertools.count()
+        self.names: dict[Value, list[str]] = {}
+        self.regions: list[tuple[str, Graph]] = []
+        self.sources: list[Value | None] = []
+        for value in graph.values():
+            self.names[value] = self.write(value)
+        for value in graph.inputs:
+            self.block.addInput(self.names[value][0])
+        for value in graph.outputs:
+            self.block.addOutput(self.names[value][0])
+
+    def fresh(self) -> str:
+        return f"{self.name}_{next(self.counter)}"
+
+    def emit(self, op: str, inputs: list[str], outputs: list[str], *attributes: Any) -> None:
+        attribute = ts.TosaSerializerAttribute()
+        attribute.setAttribute(getattr(ts.Op, op), *attributes)
+        self.block.addOperator(getattr(ts.Op, op), inputs, outputs, attribute)
+        self.sources.append(None)
+
+    def tensor(self, shape: Shape, dtype: DType, data: np.ndarray | None = None) -> str:
+        name = self.fresh()
+        self.block.addTensor(name, list(shape), getattr(ts.DType, dtype.name), data)
+        return name
+
+    def const(self, data: Any, dtype: DType) -> str:
+        data = np.asarray(data).astype(dtype.numpy, copy=False)
+        name = self.tensor(data.shape, dtype, np.ascontiguousarray(data).ravel())
+        self.emit("CONST", [], [name])
+        return name
+
+    def shape(self, numbers: Sequence[int]) -> str:
+        name = self.fresh()
+        self.block.addShape(name, len(numbers), np.array(numbers, np.int64))
+        self.emit("CONST_SHAPE", [], [name])
+        return name
+
+    def region(self, graph: Graph) -> str:
+        self.regions.append((self.fresh(), graph))
+        return self.regions[-1][0]
+
+    def write(self, value: Value) -> list[str]:
+        if value.op is ops.INPUT:
+            return [self.tensor(value.shape, value.dtype)]
+        if value.op is ops.CONST:
+            return [self.const(value.data, value.dtype)]
+        if value.op is ops.RESULT:
+            return [self.names[value.inputs[0]][value.index]]
+        control = value.op in (ops.COND_IF, ops.WHILE_LOOP)
+        types = ops.result_types(value) if control else [(value.shape, value.dtype)]
+        extra, attributes = self.details(value)
+        outputs = [self.tensor(*each) for each in types]
+        inputs = [self.names[operand][0] for operand in value.inputs]
+        self.emit(value.op.name, inputs + extra, outputs, *attributes)
+        self.sources[-1] = value
+        return outputs
+
+    def details(self, v: Value) -> tuple[list[str], list[Any]]:
+        """The attributes that TOSA takes as operands, and those that it takes as attributes."""
+        x = v.inputs[0]
+        match v.op:
+            case ops.CONV2D | ops.CONV3D | ops.DEPTHWISE_CONV2D | ops.TRANSPOSE_CONV2D:
+                zero_points = [
+                    self.const([v.input_zp], x.dtype),
+                    self.const([0], v.inputs[1].dtype),
+                ]
+                window = [
+                    list(v.attrs[key]) for key in ("pad", "stride", "dilation") if key in v.attrs
+                ]
+                return zero_points, [*window, False, getattr(ts.DType, v.dtype.name)]
+            case ops.AVG_POOL2D:
+                zero_points = [self.const([zp], v.dtype) for zp in (v.input_zp, v.output_zp)]
+                return zero_points, [list(v.kernel), list(v.stride), list(v.pad), ts.DType.INT32]
+            case ops.MAX_POOL2D:
+                return [], [list(v.kernel), list(v.stride), list(v.pad), _PROPAGATE]
+            case ops.MATMUL:
+                return [self.const([zp], x.dtype) for zp in (v.a_zp, v.b_zp)], []
+            case ops.NEGATE:
+                return [self.const([zp], x.dtype) for zp in (v.input_zp, v.output_zp)], []
+            case ops.RESCALE:
+                scale32 = x.dtype is not DType.INT48
+                operands = [
+                    self.const(v.multiplier, DType.INT32 if scale32 else DType.INT16),
+                    self.const(v.shift, DType.INT8),
+                    self.const([v.input_zp], x.dtype),
+                    self.const([v.output_zp], v.dtype),
+                ]
+                mode = getattr(
+                    ts.RoundingMode, "DOUBLE_ROUND" if v.double_round else "SINGLE_ROUND"
+                )
+                per_channel = len(v.shift) > 1
+                return operands, [scale32, mode, per_channel, v.input_unsigned, v.output_unsigned]
+            case ops.CLAMP:
+                bounds = [list(np.array(n, v.dtype.numpy).tobytes()) for n in (v.low, v.high)]
+                return [], [*bounds, _PROPAGATE]
+            case ops.TABLE:
+                return [self.const(v.table, x.dtype)], []
+            case ops.MUL:
+                return [self.const([v.shift], DType.INT8)], []
+            case ops.ARITHMETIC_RIGHT_SHIFT:
+                return [], [v.round]
+            case ops.MAXIMUM | ops.MINIMUM:
+                return [], [_PROPAGATE]
+            case ops.REDUCE_MAX | ops.REDUCE_MIN | ops.ARGMAX:
+                return [], [v.axis, _PROPAGATE]
+            case ops.REDUCE_SUM | ops.REDUCE_ANY | ops.REDUCE_ALL | ops.CONCAT | ops.REVERSE:
+                return [], [v.axis]
+            case ops.RESHAPE:
+                return [self.shape(v.shape)], []
+            case ops.TRANSPOSE:
+                return [], [list(v.perm)]
+            case ops.SLICE:
+                return [self.shape(v.start), self.shape(v.shape)], []
+            case ops.PAD:
+                amounts = [n for pair in zip(v.before, v.after, strict=True) for n in pair]
+                return [self.shape(amounts), self.const([v.fill], v.dtype)], []
+            case ops.TILE:
+                return [self.shape(v.multiples)], []
+            case ops.RESIZE:
+                mode = ts.ResizeMode.BILINEAR if v.bilinear else ts.ResizeMode.NEAREST
+                return [self.shape(each) for each in (v.scale, v.offset, v.border)], [mode]
+            case ops.COND_IF:
+                return [], [self.region(v.then), self.region(v.otherwise)]
+            case ops.WHILE_LOOP:
+                return [], [self.region(v.test), self.region(v.body)]
+        return [], []
+
+
+def serialize_with_sources(graph: Graph) -> tuple[bytes, list[Value | None]]:
+    """The flatbuffer, and the value behind each operator of its main block."""
+    serializer = ts.TosaSerializer("", targetMajor=1, targetMinor=0, targetDraft=False)
+    main = _Block(serializer, "main", graph)
+    waiting = main.regions
+    while waiting:
+        name, region = waiting.pop(0)
+        serializer.startRegion(name)
+        serializer.currRegion.addBasicBlock(name)
+        waiting += _Block(serializer, name, region).regions
+    return bytes(serializer.serialize()), main.sources
+
+
+def serialize(graph: Graph) -> bytes:
+    return serialize_with_sources(graph)[0]
+
+
+def run_reference(flatbuffer: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    import tosa_reference_model as reference
+
+    results, status = reference.run(flatbuffer, [np.array(x, order="C") for x in inputs])
+    if status != reference.GraphStatus.TOSA_VALID:
+        raise RuntimeError(f"the TOSA reference model rejects the graph or its input: {status}")
+    return [np.array(result) for result in results]

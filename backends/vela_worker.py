@@ -1,0 +1,59 @@
+"""Runs as a child process, so that a crash in Vela cannot end the user's interpreter.
+
+It reads pickled jobs from standard input and writes one pickled answer for each. It imports
+nothing of ours, to start in a few milliseconds.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from typing import Any
+
+
+def _rows(model: Any, name: str) -> list[dict[str, str]]:
+    table = model.opt_database.tables.get(name)
+    return [dict(zip(table.header, row, strict=False)) for row in table.data] if table else []
+
+
+def _compile(tosa: bytes, architecture: str, system: str, options: str) -> dict[str, Any]:
+    from ethosu import regor
+
+    model = regor.compile(architecture, tosa, "TOSA", system, options=options)
+    operators = {row["id"]: int(row["ext_key"]) for row in _rows(model, "source")}
+    return {
+        "commands": bytes(model.command_stream),
+        "weights": bytes(model.read_only.data),
+        "scratch": model.scratch.size,
+        "fast_scratch": model.scratch_fast.size,
+        "inputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.inputs],
+        "outputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.outputs],
+        "cycles": model.perf_report.totalCycles,
+        "operations": len(_rows(model, "queue")),
+        "layers": [
+            (
+                operators.get(row["source_id"], -1),
+                row["operator"],
+                int(row["op_cycles"]),
+                int(row["staging_usage"]),
+            )
+            for row in _rows(model, "perf")
+        ],
+    }
+
+
+def main() -> None:
+    with os.fdopen(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # Vela's own printing must not mix with the answers
+        for job in pickle.load(sys.stdin.buffer):
+            try:
+                pickle.dump(_compile(*job), answers)
+            except Exception as error:
+                pickle.dump(str(error), answers)
+            answers.flush()
+
+
+if __name__ == "__main__":
+    sys.path[0:1] = sys.argv[1:]  # the parent's path, in place of this folder
+    main()

@@ -1,0 +1,211 @@
+"""Values, operators and graphs. A value is immutable, and typed when it is built."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import enum
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class InvalidGraph(ValueError):
+    """An operator was given operands that TOSA does not allow."""
+
+
+class DType(enum.Enum):
+    """TOSA's integer types, by their width."""
+
+    BOOL = 1
+    INT4 = 4
+    INT8 = 8
+    INT16 = 16
+    INT32 = 32
+    INT48 = 48
+
+    @property
+    def bits(self) -> int:
+        return self.value
+
+    @property
+    def min(self) -> int:
+        return 0 if self is DType.BOOL else -(1 << (self.bits - 1))
+
+    @property
+    def max(self) -> int:
+        return 1 if self is DType.BOOL else (1 << (self.bits - 1)) - 1
+
+    @property
+    def numpy(self) -> np.dtype:
+        return np.dtype({1: "?", 4: "i1", 8: "i1", 16: "i2", 32: "i4", 48: "i8"}[self.bits])
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Layout(enum.Enum):
+    """How an operator depends on the order of its axes."""
+
+    FIXED = enum.auto()  # the axes have roles, as in a convolution
+    ANY = enum.auto()  # elementwise
+    AXES = enum.auto()  # any order, once ``axis`` and the per-axis attributes follow it
+
+
+class Origin(NamedTuple):
+    """The PyTorch operator that a value computes, or helps to."""
+
+    node: str
+    operator: str
+    module: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        module = f" in module '{self.module}'" if self.module else ""
+        return f"{self.operator}{module}" + (f" at {self.source}" if self.source else "")
+
+
+_ORIGIN: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
+current_origin = _ORIGIN.get
+
+
+@contextlib.contextmanager
+def coming_from(origin: Origin | None) -> Iterator[None]:
+    """Give this origin to every value built inside the block."""
+    token = _ORIGIN.set(origin)
+    try:
+        yield
+    finally:
+        _ORIGIN.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operator. Calling it checks the operands and builds a value."""
+
+    name: str
+    infer: Callable[..., tuple[Shape, DType]]
+    compute: Callable[..., Any]
+    layout: Layout
+    defaults: Mapping[str, Any]
+
+    def __call__(self, *inputs: Value, **attrs: Any) -> Value:
+        attrs = {**self.defaults, **attrs}
+        attrs = {key: tuple(v) if isinstance(v, list) else v for key, v in attrs.items()}
+        try:
+            shape, dtype = self.infer(*inputs, **attrs)
+            if any(size < 1 for size in shape):
+                raise InvalidGraph(f"the result would be empty, with shape {list(shape)}")
+        except InvalidGraph as error:
+            raise InvalidGraph(f"{self.name}({', '.join(map(repr, inputs))}): {error}") from None
+        return Value(self, inputs, attrs, tuple(map(int, shape)), dtype, current_origin())
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """The result of one operator. Its attributes read as fields: ``value.perm``."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    shape: Shape
+    dtype: DType
+    origin: Origin | None = field(default=None)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["attrs"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.numpy.itemsize
+
+    def rebuilt(self, *inputs: Value, **changes: Any) -> Value:
+        """The same operator and origin, on other operands or with other attributes."""
+        with coming_from(self.origin):
+            return self.op(*(inputs or self.inputs), **{**self.attrs, **changes})
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def ancestors(roots: Iterable[Value], known: Iterable[Value] = ()) -> list[Value]:
+    """The roots and all that they read, operands first, without passing through ``known``."""
+    order: list[Value] = []
+    seen = set(known)
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order.append(value)
+        elif value not in seen:
+            seen.add(value)
+            stack.append((value, True))
+            stack.extend((operand, False) for operand in reversed(value.inputs))
+    return order
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Inputs and outputs, in order. Whatever the outputs do not read is not in the graph."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    def values(self) -> list[Value]:
+        return [*self.inputs, *ancestors(self.outputs, self.inputs)]
+
+    def readers(self) -> dict[Value, list[Value | None]]:
+        """Who reads each value, once per operand. ``None`` stands for a graph output."""
+        readers: dict[Value, list[Value | None]] = {}
+        for value in self.values():
+            readers[value] = []
+            for operand in value.inputs:
+                readers[operand].append(value)
+        for output in self.outputs:
+            readers[output].append(None)
+        return readers
+
+    def verify(self) -> None:
+        """Raise ``InvalidGraph`` unless every value is well typed and every input is declared."""
+        if len(set(self.inputs)) != len(self.inputs):
+            raise InvalidGraph("an input is declared twice")
+        for value in self.values():
+            if (value.op.name == "INPUT") != (value in self.inputs):
+                raise InvalidGraph(f"{value.op} {value!r} does not match the declared inputs")
+            again = value.rebuilt()
+            if (again.shape, again.dtype) != (value.shape, value.dtype):
+                raise InvalidGraph(f"{value.op} is typed {value!r}, and should be {again!r}")
+            for attribute in value.attrs.values():
+                if isinstance(attribute, Graph):
+                    attribute.verify()
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidGraph(message)
+
+
+def operator(
+    infer: Callable[..., tuple[Shape, DType]], layout: Layout = Layout.FIXED, **defaults: Any
+) -> Callable[[Callable[..., Any]], Op]:
+    """Define an operator by its type rule and its evaluator, ``compute(value, *arrays)``."""
+    return lambda compute: Op(compute.__name__.upper(), infer, compute, layout, defaults)

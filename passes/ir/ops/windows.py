@@ -1,0 +1,203 @@
+"""Convolutions, pools, matrix products and resizing. Tensors are channels-last.
+
+``pad`` lists the amounts before and after each spatial axis: (top, bottom, left, right).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torch_ethosu.passes.ir.graph import DType, Shape, Value, operator, require
+
+_Type = tuple[Shape, DType]
+
+
+def _accumulator(x: Value) -> DType:
+    require(x.dtype in (DType.INT8, DType.INT16), "takes only int8 and int16")
+    return DType.INT32 if x.dtype is DType.INT8 else DType.INT48
+
+
+def _check_zero_point(x: Value, zero_point: int) -> None:
+    fits = -128 <= zero_point < 128 if x.dtype is DType.INT8 else not zero_point
+    require(fits, f"{x.dtype} cannot have zero point {zero_point}")
+
+
+def _positions(x: Value, kernel: Shape, pad: Shape, stride: Shape, dilation: Shape) -> Shape:
+    require(x.rank == len(kernel) + 2 == len(pad) // 2 + 2, "the ranks differ")
+    require(min(pad) >= 0 and min(kernel + stride + dilation) > 0, "an attribute is too small")
+    sizes = []
+    for axis, (taps, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True)):
+        span = x.shape[axis + 1] + pad[2 * axis] + pad[2 * axis + 1] - (taps - 1) * gap - 1
+        require(span >= 0 and span % step == 0, "the windows must end at the padded input's end")
+        sizes.append(span // step + 1)
+    return tuple(sizes)
+
+
+def _taps(v: Value, x: np.ndarray, kernel: Shape, fill: int = 0) -> Iterator[tuple[Shape, Any]]:
+    """For each place in the kernel, the input that it meets at every output position."""
+    if any(v.pad):
+        pads = [(0, 0), *zip(v.pad[::2], v.pad[1::2], strict=True), (0, 0)]
+        x = np.pad(x, pads, constant_values=fill)
+    dilation = v.attrs.get("dilation", (1, 1))
+    for tap in np.ndindex(*kernel):
+        spans = zip(tap, dilation, v.stride, v.shape[1:-1], strict=True)
+        yield tap, x[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in spans))]
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Exact, since no sum comes near 2**53, and far quicker than numpy's integer product."""
+    return a.astype(np.float64) @ b.astype(np.float64)
+
+
+def _weighted(x: Value, weights: Value, bias: Value, channels: int, input_zp: int) -> DType:
+    _check_zero_point(x, input_zp)
+    four_bits = weights.dtype is DType.INT4 and x.dtype is DType.INT8
+    require(weights.dtype is DType.INT8 or four_bits, f"cannot take {weights.dtype} weights")
+    require(weights.rank == x.rank, "the ranks differ")
+    require((bias.shape, bias.dtype) == ((channels,), _accumulator(x)), "the bias does not fit")
+    return bias.dtype
+
+
+def _conv_type(
+    x: Value, weights: Value, bias: Value, pad: Shape, stride: Shape, dilation: Shape, input_zp: int
+) -> _Type:
+    channels, *kernel, depth = weights.shape
+    require(depth == x.shape[-1], "the depths differ")
+    shape = (x.shape[0], *_positions(x, tuple(kernel), pad, stride, dilation), channels)
+    return shape, _weighted(x, weights, bias, channels, input_zp)
+
+
+def _convolve(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
+    taps = _taps(v, x.astype(np.int16) - v.input_zp, weights.shape[1:-1])
+    patches = np.concatenate([seen for _, seen in taps], axis=-1)
+    kernels = weights.reshape(len(weights), -1)
+    return _product(patches.reshape(-1, kernels.shape[1]), kernels.T) + bias
+
+
+@operator(_conv_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
+def CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
+    """Weights are [out, height, width, in]."""
+    return _convolve(v, x, weights, bias)
+
+
+@operator(_conv_type, dilation=(1, 1, 1), input_zp=0, pad=(0,) * 6, stride=(1, 1, 1))
+def CONV3D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
+    return _convolve(v, x, weights, bias)
+
+
+def _depthwise_type(
+    x: Value, weights: Value, bias: Value, pad: Shape, stride: Shape, dilation: Shape, input_zp: int
+) -> _Type:
+    *kernel, depth, multiple = weights.shape
+    require(depth == x.shape[-1], "the depths differ")
+    shape = (x.shape[0], *_positions(x, tuple(kernel), pad, stride, dilation), depth * multiple)
+    return shape, _weighted(x, weights, bias, shape[-1], input_zp)
+
+
+@operator(_depthwise_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
+def DEPTHWISE_CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
+    """Weights are [height, width, in, multiple]."""
+    x = np.repeat(x.astype(np.int32) - v.input_zp, weights.shape[3], axis=3)
+    total = np.broadcast_to(bias, v.shape).copy()
+    for tap, seen in _taps(v, x, weights.shape[:2]):
+        total += seen * weights[tap].ravel()
+    return total
+
+
+def _transpose_conv_type(
+    x: Value, weights: Value, bias: Value, pad: Shape, stride: Shape, input_zp: int
+) -> _Type:
+    channels, *kernel, depth = weights.shape
+    require(depth == x.shape[-1] and x.rank == 4, "the shapes differ")
+    require(all(p > -kernel[i // 2] for i, p in enumerate(pad)), "crops a whole kernel")
+    sizes = [
+        (x.shape[axis + 1] - 1) * stride[axis] + kernel[axis] + sum(pad[2 * axis : 2 * axis + 2])
+        for axis in range(2)
+    ]
+    return (x.shape[0], *sizes, channels), _weighted(x, weights, bias, channels, input_zp)
+
+
+@operator(_transpose_conv_type, input_zp=0, pad=(0,) * 4, stride=(1, 1))
+def TRANSPOSE_CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
+    """``pad`` grows the output, or crops it where it is negative."""
+    (_, height, width, _), (sy, sx) = x.shape, v.stride
+    top, bottom, left, right = (max(amount, 0) for amount in v.pad)
+    rows, columns = height * sy + weights.shape[1], width * sx + weights.shape[2]
+    total = np.zeros((len(x), top + rows + bottom, left + columns + right, len(weights)))
+    for ky, kx in np.ndindex(*weights.shape[1:3]):
+        target = total[:, top + ky :: sy, left + kx :: sx][:, :height, :width]
+        target += _product(x.astype(np.int32) - v.input_zp, weights[:, ky, kx].T)
+    return total[:, top - v.pad[0] :, left - v.pad[2] :][:, : v.shape[1], : v.shape[2]] + bias
+
+
+def _pool_type(x: Value, kernel: Shape, pad: Shape, stride: Shape, **zero_points: int) -> _Type:
+    _accumulator(x)
+    for zero_point in zero_points.values():
+        _check_zero_point(x, zero_point)
+    require(all(p < kernel[i // 2] for i, p in enumerate(pad)), "a window is all padding")
+    return (x.shape[0], *_positions(x, kernel, pad, stride, (1, 1)), x.shape[3]), x.dtype
+
+
+@operator(_pool_type, pad=(0,) * 4, stride=(1, 1))
+def MAX_POOL2D(v: Value, x: np.ndarray) -> Any:
+    best = np.full(v.shape, v.dtype.min, x.dtype)
+    for _, seen in _taps(v, x, v.kernel, v.dtype.min):
+        np.maximum(best, seen, out=best)
+    return best
+
+
+@operator(_pool_type, input_zp=0, output_zp=0, pad=(0,) * 4, stride=(1, 1))
+def AVG_POOL2D(v: Value, x: np.ndarray) -> Any:
+    """Padding is left out of the divisor."""
+    total: Any = sum(seen for _, seen in _taps(v, x.astype(np.int64) - v.input_zp, v.kernel))
+    count: Any = sum(seen for _, seen in _taps(v, np.ones_like(x[:1, ..., :1], np.int64), v.kernel))
+    bits = np.frexp(count - 1)[1].astype(np.int64)
+    mean = (total * ((((1 << 30) + 1) << bits) // count) + (1 << (29 + bits))) >> (30 + bits)
+    return np.clip(mean + v.output_zp, v.dtype.min, v.dtype.max)
+
+
+def _matmul_type(a: Value, b: Value, a_zp: int, b_zp: int) -> _Type:
+    require(a.rank == b.rank == 3 and a.dtype is b.dtype, "takes two rank-3 tensors of one type")
+    require(a.shape[::2] == b.shape[:2], "the shapes differ")
+    _check_zero_point(a, a_zp)
+    _check_zero_point(b, b_zp)
+    return (*a.shape[:2], b.shape[2]), _accumulator(a)
+
+
+@operator(_matmul_type, a_zp=0, b_zp=0)
+def MATMUL(v: Value, a: np.ndarray, b: np.ndarray) -> Any:
+    return _product(a.astype(np.int32) - v.a_zp, b.astype(np.int32) - v.b_zp)
+
+
+def _resize_type(x: Value, scale: Shape, offset: Shape, border: Shape, bilinear: bool) -> _Type:
+    require(x.rank == 4 and max(x.shape[1:3]) < 16384, "takes rank 4, with sides below 16384")
+    sizes = []
+    for axis in range(2):
+        n, d = scale[2 * axis : 2 * axis + 2]
+        require(0 < n <= 2048 and 0 < d < 16 * n, f"cannot scale by {n}/{d}")
+        require(-n <= offset[axis] < 16 * n and -16 * n <= border[axis] < n, "bad offset or border")
+        span = (x.shape[axis + 1] - 1) * n - offset[axis] + border[axis]
+        require(span % d == 0, "the samples must end at the border")
+        sizes.append(span // d + 1)
+    require(max(sizes) < 16384, "a side of the result reaches 16384")
+    wide = _accumulator(x)
+    return (x.shape[0], *sizes, x.shape[3]), wide if bilinear else x.dtype
+
+
+@operator(_resize_type, bilinear=False)
+def RESIZE(v: Value, x: np.ndarray) -> Any:
+    """``scale`` is (y_n, y_d, x_n, x_d). Bilinear results are y_n * x_n times too large."""
+    x = x.astype(np.int64)
+    for axis in (1, 2):
+        n, d = v.scale[2 * axis - 2 : 2 * axis]
+        index, fraction = np.divmod(np.arange(v.shape[axis]) * d + v.offset[axis - 1], n)
+        first, second = (x.take(index + step, axis, mode="clip") for step in (0, 1))
+        fraction = fraction.reshape(-1, *[1] * (3 - axis))
+        if v.bilinear:
+            x = first * (n - fraction) + second * fraction
+        else:
+            x = np.where(2 * fraction >= n, second, first)
+    return x
