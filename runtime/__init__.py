@@ -1,1 +1,17 @@
-"""Runs compiled programs."""
+"""Runs compiled programs on the bit-exact emulator, on QEMU or on a Corstone FVP.
+
+Importing this package imports neither torch nor ExecuTorch.
+"""
+
+from .adapter import register
+from .errors import EmulatorUnavailable, ExecutionError, SimulatorError
+from .streams import run_payload, run_vela
+
+__all__ = [
+    "EmulatorUnavailable",
+    "ExecutionError",
+    "SimulatorError",
+    "register",
+    "run_payload",
+    "run_vela",
+]
