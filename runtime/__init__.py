@@ -5,13 +5,17 @@ Importing this package imports neither torch nor ExecuTorch.
 
 from .adapter import register
 from .errors import EmulatorUnavailable, ExecutionError, SimulatorError
+from .program import Program, load, run
 from .streams import run_payload, run_vela
 
 __all__ = [
     "EmulatorUnavailable",
     "ExecutionError",
+    "Program",
     "SimulatorError",
+    "load",
     "register",
+    "run",
     "run_payload",
     "run_vela",
 ]

@@ -1,12 +1,11 @@
-"""Adds the EthosUBackend delegate to ExecuTorch's Python runtime.
+"""Joins our delegate to the installed ExecuTorch; host/executorch_adapter.h is the C++ side.
 
-ExecuTorch has no stable ABI, so the delegate ships as source, and is compiled against the installed
+ExecuTorch has no stable ABI, so the adapter ships as source, and is compiled against the installed
 version on first use.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import importlib
@@ -18,42 +17,41 @@ import shutil
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_void_p
 from pathlib import Path
 
 from .cache import SOURCES, BuildError, build_step, cached, source_digest
 from .errors import EmulatorUnavailable, ExecutionError
-from .library import SHARED_SUFFIX, UNKNOWN_SIZE, Buffer, library, library_path
-
-BACKEND_ID = "EthosUBackend"
+from .library import SHARED_SUFFIX, UNKNOWN_SIZE, Buffer, aligned, library, library_path
 
 # Takes a payload, its input and output buffers, and its fast scratch size if that is known.
 Redirect = Callable[[bytes, list[Buffer], int | None], None]
 
-_RawRedirect = ctypes.CFUNCTYPE(
-    ctypes.c_int,
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.POINTER(Buffer),
-    ctypes.c_size_t,
-    ctypes.c_size_t,
-)
+
+class Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("sizes", POINTER(c_int32)), ("rank", c_size_t))
+
+
+_RawRedirect = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, POINTER(Buffer), c_size_t, c_size_t)
+_FUNCTIONS = {  # the result, then the arguments
+    "adapter_failure": (c_char_p,),
+    "adapter_register": (c_int,),
+    "method_load": (c_void_p, c_void_p, c_size_t, c_char_p),
+    "method_destroy": (None, c_void_p),
+    "method_execute": (c_int, c_void_p, POINTER(Tensor), POINTER(Tensor), c_void_p),
+}
 _FILES = (
     "core/cop.cpp",
     "core/payload.cpp",
     "core/status.cpp",
     "delegate/delegate.cpp",
-    "host/executorch_adapter.cpp",
+    "host/executorch_method.cpp",
+    "host/executorch_platform.cpp",
 )
-_FLAGS = (
-    "-std=c++17",
-    "-O1",
-    "-shared",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-DC10_USING_CUSTOM_GENERATED_MACROS",
-)
-_registering = threading.Lock()
+_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden")
+_first_use = threading.Lock()
 
 
 def register() -> None:
@@ -66,85 +64,102 @@ def register() -> None:
     Raises:
         EmulatorUnavailable: The delegate cannot be built, loaded or registered.
     """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This API is experimental")
+        importlib.import_module("executorch.runtime")
+    importlib.import_module("executorch.kernels.quantized")  # hides its own load errors
+    quantize = getattr(sys.modules["torch"].ops.quantized_decomposed, "quantize_per_tensor", None)
+    if not hasattr(quantize, "out"):
+        raise EmulatorUnavailable("ExecuTorch's quantized kernels did not load; reinstall it")
     _adapter()
 
 
-@contextlib.contextmanager
-def delegates(redirect: Redirect | None = None) -> Iterator[None]:
-    """Raises a failed delegate's cause in place of ExecuTorch's error code.
+class Method:
+    """A method in ExecuTorch's C++ runtime. It serves one thread at a time."""
 
-    With ``redirect``, the delegates that this thread executes meanwhile call it, not the emulator.
-    """
-    adapter = _adapter()
-    raised: list[BaseException] = []
+    def __init__(self, pte: bytes, name: str) -> None:
+        self._pte = aligned(pte)
+        adapter = _adapter()
+        self._handle = adapter.torch_ethosu_method_load(
+            self._pte.ctypes.data, self._pte.size, name.encode()
+        )
+        if not self._handle:
+            raise _failure(adapter)
+        # At exit, a daemon thread could still be inside the method.
+        weakref.finalize(self, adapter.torch_ethosu_method_destroy, self._handle).atexit = False
 
-    def call(payload: int, size: int, tensors: list[Buffer], count: int, fast_size: int) -> int:
-        assert redirect is not None
-        try:
-            known_size = None if fast_size == UNKNOWN_SIZE else fast_size
-            redirect(ctypes.string_at(payload, size), tensors[:count], known_size)
-        except BaseException as error:  # even Ctrl-C has to wait until the C++ frames are gone
-            raised.append(error)
-            return 1
-        return 0
+    def execute(
+        self, inputs: Sequence[Tensor], output_count: int, redirect: Redirect | None
+    ) -> Sequence[Tensor]:
+        """The outputs point into the method, and last until its next call."""
+        raised: list[BaseException] = []
 
-    callback = _RawRedirect(call) if redirect is not None else None
-    adapter.torch_ethosu_adapter_begin(callback)
+        def call(payload: int, size: int, tensors: list[Buffer], count: int, fast_size: int) -> int:
+            assert redirect is not None
+            try:
+                known_size = None if fast_size == UNKNOWN_SIZE else fast_size
+                redirect(ctypes.string_at(payload, size), tensors[:count], known_size)
+            except BaseException as error:  # even Ctrl-C has to wait until the C++ frames are gone
+                raised.append(error)
+                return 1
+            return 0
+
+        adapter, outputs = _adapter(), (Tensor * output_count)()
+        callback = _RawRedirect(call) if redirect is not None else None
+        arguments = (Tensor * len(inputs))(*inputs)
+        if adapter.torch_ethosu_method_execute(self._handle, arguments, outputs, callback) != 0:
+            raise raised[0] if raised else _failure(adapter)
+        return outputs[:]
+
+
+@functools.cache
+def load_executorch_library(name: str) -> None:
+    """Opens ``lib/libexecutorch{name}``. Kernels and backends register themselves as they load."""
     try:
-        yield
-    except RuntimeError:
-        if raised:
-            raise raised[0] from None
-        if failure := adapter.torch_ethosu_adapter_failure():
-            raise ExecutionError.parse(failure.decode(errors="replace")) from None
-        raise
-    finally:
-        adapter.torch_ethosu_adapter_begin(None)
+        ctypes.CDLL(str(_executorch_library(name)))
+    except OSError as error:
+        raise EmulatorUnavailable(f"cannot load part of ExecuTorch: {error}") from None
+
+
+def _executorch_folder() -> Path:
+    return Path(str(importlib.metadata.distribution("executorch").locate_file("executorch")))
+
+
+def _executorch_library(name: str) -> Path:
+    return _executorch_folder() / "lib" / f"libexecutorch{name}{SHARED_SUFFIX}"
+
+
+def _failure(adapter: ctypes.CDLL) -> ExecutionError:
+    return ExecutionError.parse(adapter.torch_ethosu_adapter_failure().decode(errors="replace"))
 
 
 def _adapter() -> ctypes.CDLL:
-    with _registering:
+    with _first_use:
         return _load_and_register()
 
 
 @functools.cache
 def _load_and_register() -> ctypes.CDLL:
+    # With both of the libraries that it links against loaded, the adapter needs no rpath.
     library()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This API is experimental")
-        runtime = importlib.import_module("executorch.runtime").Runtime.get()
-    importlib.import_module("executorch.kernels.quantized")  # hides its own load errors
-    if (
-        "quantized_decomposed::quantize_per_tensor.out"
-        not in runtime.operator_registry.operator_names
-    ):
-        raise EmulatorUnavailable("ExecuTorch's quantized kernels did not load; reinstall it")
-    if BACKEND_ID in runtime.backend_registry.registered_backend_names:
-        raise EmulatorUnavailable(f"this ExecuTorch build already has another {BACKEND_ID}")
-
-    package = importlib.metadata.distribution("executorch")
-    root = Path(str(package.locate_file("executorch")))
-    core = root / "lib" / f"libexecutorch{SHARED_SUFFIX}"
-    digest = source_digest(
-        ("core", "delegate", "host"), package.version, sys.platform, platform.machine(), *_FLAGS
-    )
+    load_executorch_library("")
+    version = importlib.metadata.version("executorch")
+    digest = source_digest(("core", "delegate", "host"), version, platform.machine(), *_FLAGS)
     try:
-        path = cached(f"adapter-{digest}{SHARED_SUFFIX}", functools.partial(_compile, root, core))
-        ctypes.CDLL(str(core))  # with both its libraries loaded, the adapter needs no rpath
-        adapter = ctypes.CDLL(str(path))
+        adapter = ctypes.CDLL(str(cached(f"adapter-{digest}{SHARED_SUFFIX}", _compile)))
     except (BuildError, OSError) as error:
+        raise EmulatorUnavailable(f"cannot build the ExecuTorch delegate: {error}") from None
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(adapter, f"torch_ethosu_{name}")
+        function.restype, function.argtypes = result, arguments
+    if adapter.torch_ethosu_adapter_register() != 0:
         raise EmulatorUnavailable(
-            f"cannot build or load the ExecuTorch delegate: {error}"
-        ) from None
-    adapter.torch_ethosu_adapter_begin.restype = None
-    adapter.torch_ethosu_adapter_begin.argtypes = (ctypes.c_void_p,)
-    adapter.torch_ethosu_adapter_failure.restype = ctypes.c_char_p
-    if code := adapter.torch_ethosu_adapter_register():
-        raise EmulatorUnavailable(f"ExecuTorch refused to register {BACKEND_ID}: error {code:#x}")
+            f"cannot register EthosUBackend, perhaps as there is one already ({_failure(adapter)})"
+        )
     return adapter
 
 
-def _compile(executorch: Path, core: Path, folder: Path) -> Path:
+def _compile(folder: Path) -> Path:
     compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if shutil.which(compiler[0]) is None:
         raise BuildError(
@@ -152,10 +167,11 @@ def _compile(executorch: Path, core: Path, folder: Path) -> Path:
             "or set CXX. To fill the cache ahead of time, run: "
             'python -c "import torch_ethosu.runtime as r; r.register()"'
         )
-    include = executorch / "include"
-    c10 = include / "executorch/runtime/core/portable_type/c10"
+    include = _executorch_folder() / "include"
+    command: list[str | Path] = [*compiler, *_FLAGS, "-DC10_USING_CUSTOM_GENERATED_MACROS"]
+    command += ["-I", SOURCES.parent, "-isystem", include]
+    command += ["-isystem", include / "executorch/runtime/core/portable_type/c10"]
+    command += [SOURCES / name for name in _FILES]
     output = folder / f"adapter{SHARED_SUFFIX}"
-    headers: list[str | Path] = ["-I", SOURCES.parent, "-isystem", include, "-isystem", c10]
-    sources = [SOURCES / name for name in _FILES]
-    build_step([*compiler, *_FLAGS, *headers, *sources, core, library_path(), "-o", output], folder)
+    build_step([*command, _executorch_library(""), library_path(), "-o", output], folder)
     return output

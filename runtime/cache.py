@@ -26,12 +26,12 @@ def cache_folder() -> Path:
 
 
 def source_digest(folders: Iterable[str], *facts: str) -> str:
-    """Changes when a C++ or CMake file directly in one of these folders does, or a fact."""
+    """Changes when a C++ or CMake file in one of these folders does, or a fact."""
     digest = hashlib.sha256(repr(facts).encode())
     for folder in folders:
-        for path in sorted((SOURCES / folder).glob("*")):
+        for path in sorted((SOURCES / folder).rglob("*")):
             if path.suffix in _SOURCE_SUFFIXES:
-                digest.update(f"\0{folder}/{path.name}\0".encode() + path.read_bytes())
+                digest.update(f"\0{path.relative_to(SOURCES)}\0".encode() + path.read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -1,5 +1,5 @@
 // What the delegate needs from the machine. board.cpp provides it in firmware, and
-// host/executorch_adapter.cpp on a host.
+// host/executorch_platform.cpp on a host.
 #pragma once
 
 #include <executorch/runtime/core/error.h>

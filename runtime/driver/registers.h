@@ -23,6 +23,14 @@ constexpr uint32_t kAxiExt = 0x54;        // U85
 constexpr uint32_t kBasePointers = 0x80;  // Two words for each region, low first.
 constexpr uint32_t kControlEnd = 0xc0;
 
+// The performance monitor, and its registers from there.
+constexpr uint32_t kU55Pmu = 0x180;  // And the U65's.
+constexpr uint32_t kU85Pmu = 0x1180;
+constexpr uint32_t kPmuControl = 0x00;
+constexpr uint32_t kPmuEnableCounters = 0x04;
+constexpr uint32_t kPmuCycles = 0x20;       // 48 bits in two words, low first.
+constexpr uint32_t kPmuCycleEvents = 0x28;  // What starts the count, and from bit 16 what stops it.
+
 constexpr uint32_t kStatusRunning = 1 << 0;
 constexpr uint32_t kStatusIrqRaised = 1 << 1;
 constexpr uint32_t kStatusBusError = 1 << 2;
