@@ -210,9 +210,10 @@ class VelaConfig:
         system = _as_ini(
             {
                 "architecture": {"macs": self.target.macs // cores, "cores": cores},
-                "vela": {"system_config_name": "chosen", "memory_mode_name": "chosen"},
-                "System_Config.chosen": self.system,
-                "Memory_Mode.chosen": self.memory,
+                "vela": {"system_config_name": self.system_config, "memory_mode_name": "mode"},
+                # The name matters: Vela takes the bus width from it.
+                f"System_Config.{self.system_config}": self.system,
+                "Memory_Mode.mode": self.memory,
             }
         )
         get = self.options.get
