@@ -6,6 +6,7 @@ project(torch_ethosu LANGUAGES CXX)
 option(TORCH_ETHOSU_TESTS "Build the C++ tests" OFF)
 option(TORCH_ETHOSU_SANITIZE "Build everything with ASan and UBSan" OFF)
 option(TORCH_ETHOSU_FUZZ "Also build the libFuzzer targets (needs clang)" OFF)
+set(EXECUTORCH_WHEEL "" CACHE PATH "The installed executorch package, for the delegate's tests")
 
 # Where git checks out links as text files, the wheel would silently lack these folders.
 if(SKBUILD)
@@ -33,8 +34,8 @@ if(TORCH_ETHOSU_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
-if(TORCH_ETHOSU_TESTS)
-  include(runtime/delegate/executorch_wheel.cmake)
+if(TORCH_ETHOSU_TESTS AND EXECUTORCH_WHEEL)
+  include(test/runtime/native/executorch_wheel.cmake)
 endif()
 add_subdirectory(runtime)
 
@@ -46,5 +47,8 @@ install(TARGETS torch_ethosu LIBRARY DESTINATION torch_ethosu/lib)
 
 if(TORCH_ETHOSU_TESTS)
   enable_testing()
-  add_subdirectory(test/runtime)
+  add_subdirectory(test/runtime/native)
+  if(EXISTS "${PROJECT_SOURCE_DIR}/test/runtime/emulator/CMakeLists.txt")
+    add_subdirectory(test/runtime/emulator)
+  endif()
 endif()

@@ -36,7 +36,15 @@ def run_firmware(
     simulator: Simulator, payload: bytes, tensors: Sequence[Buffer], fast_scratch_size: int | None
 ) -> int | None:
     """Runs a payload on ``tensors``, inputs then outputs. Returns the cycles, if counted."""
-    input_count = len(read_payload(payload).inputs)
+    described = read_payload(payload)
+    input_count = len(described.inputs)
+    for index, (tensor, wanted) in enumerate(
+        zip(tensors[input_count:], described.outputs, strict=True)
+    ):
+        if tensor.size != wanted.nbytes:  # the firmware checks only the inputs, which it is given
+            raise ExecutionError(
+                "wrong output size", f"output {index} has {wanted.nbytes} bytes, not {tensor.size}"
+            )
     image = firmware_image(simulator.board)
     with tempfile.TemporaryDirectory(prefix="torch_ethosu-") as name:
         folder = Path(name)
@@ -50,9 +58,8 @@ def run_firmware(
         for index, tensor in enumerate(tensors[input_count:]):
             data = _read_output(folder / f"output{index}.bin", ending)
             if len(data) != tensor.size:
-                raise ExecutionError(
-                    "wrong output size",
-                    f"the firmware wrote {len(data)} bytes for output {index}, not {tensor.size}",
+                raise SimulatorError(
+                    f"the firmware wrote {len(data)} bytes for output {index}, not {tensor.size}"
                 )
             ctypes.memmove(tensor.data, data, len(data))
     return int(record["cycles"]) if record.get("cycles", "").isdecimal() else None

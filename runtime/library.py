@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_void_p
@@ -55,8 +56,9 @@ def library_path() -> Path:
     """In an editable install the library is in site-packages, and this file is not."""
     name = Path("lib", f"libtorch_ethosu{SHARED_SUFFIX}")
     package = __name__.partition(".")[0]
-    for folder in (*sys.modules[package].__path__, *(Path(entry, package) for entry in sys.path)):
-        if (path := folder / name).is_file():
+    folders = [*sys.modules[package].__path__, *(os.path.join(top, package) for top in sys.path)]
+    for folder in folders:
+        if (path := Path(folder, name).absolute()).is_file():
             return path
     raise EmulatorUnavailable(f"{name} is not installed; `pip install` of torch-ethosu builds it")
 

@@ -20,7 +20,7 @@ from .simulators import Fvp, Qemu
 if TYPE_CHECKING:
     import torch
 
-_SIMULATORS = {"qemu": Qemu, "fvp": Fvp}
+_SIMULATORS: dict[str, type[Qemu | Fvp]] = {"qemu": Qemu, "fvp": Fvp}
 
 
 class Program:

@@ -77,7 +77,10 @@ def run_vela(npz_path: str | os.PathLike[str], inputs: Sequence[np.ndarray]) -> 
     """
     with open(npz_path, "rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as raw:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is no .npz file")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as raw:
                 commands = aligned(raw["cmd_data"].tobytes())
                 sources, results = _tensors(raw, "input"), _tensors(raw, "output")
                 regions = _regions(raw, [*sources, *results])

@@ -94,6 +94,9 @@ Status bind_tensors(Program& program, et::Span<et::EValue*> args) {
 
 class Backend final : public et::BackendInterface {
  public:
+  // Otherwise the virtual destructor would link the heap into firmware.
+  static void operator delete(void*) {}
+
   bool is_available() const override { return true; }
 
   // `processed` is never freed: the NPU reads commands and weights from it in place.
@@ -142,7 +145,7 @@ class Backend final : public et::BackendInterface {
 et::Error register_backend() {
   // Never destroyed: a method may outlive static destructors, and firmware has no use for them.
   alignas(Backend) static uint8_t storage[sizeof(Backend)];
-  return et::register_backend({"EthosUBackend", new (storage) Backend});
+  return et::register_backend({"EthosUBackend", ::new (storage) Backend});
 }
 
 }  // namespace torch_ethosu::delegate

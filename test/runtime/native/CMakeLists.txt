@@ -1,0 +1,27 @@
+find_package(Threads REQUIRED)
+
+function(add_runtime_test name)
+  add_executable(${name} ${name}.cpp)
+  target_compile_options(${name} PRIVATE -Wall -Wextra)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+add_runtime_test(payload_test torch_ethosu_payload)
+add_runtime_test(driver_test torch_ethosu_inference torch_ethosu_emulated_driver)
+add_runtime_test(c_api_test torch_ethosu Threads::Threads)
+target_compile_features(c_api_test PRIVATE cxx_std_17)
+# This one brings its own bus.
+add_runtime_test(registers_test torch_ethosu_payload)
+target_sources(registers_test PRIVATE "${PROJECT_SOURCE_DIR}/runtime/driver/driver.cpp")
+if(TARGET torch_ethosu_delegate)
+  add_runtime_test(delegate_test torch_ethosu_delegate torch_ethosu_emulated_driver)
+else()
+  message(STATUS "Leaving out delegate_test, as EXECUTORCH_WHEEL is not set")
+endif()
+
+if(TORCH_ETHOSU_FUZZ)
+  add_executable(payload_fuzzer payload_fuzzer.cpp)
+  target_link_libraries(payload_fuzzer PRIVATE torch_ethosu_payload)
+  target_link_options(payload_fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
