@@ -30,6 +30,8 @@ class Program:
     resets them. Calls to one program take turns, and different programs run in parallel.
 
     Attributes:
+        inputs: The ``dtype`` (by name), ``shape`` and ``dim_order`` of each input tensor.
+        outputs: The same for each output tensor. Outputs that are no tensors are left out.
         cycles: What the NPU's counter showed for the last call on an FVP, summed over delegates.
             None elsewhere.
     """
@@ -55,7 +57,8 @@ class Program:
         self.cycles: int | None = None
         self._pte = read_pte(pte)
         self._plan = self._pte.method(method)
-        self._outputs = [spec for spec in self._plan.outputs if isinstance(spec, TensorSpec)]
+        self.inputs = tuple(x for x in self._plan.inputs if isinstance(x, TensorSpec))
+        self.outputs = tuple(x for x in self._plan.outputs if isinstance(x, TensorSpec))
         self._runner = None if runner is None else Path(runner).absolute()
         self._turn = threading.Lock()
         self._method: adapter.Method | None = None
@@ -104,11 +107,11 @@ class Program:
             for x in inputs
         ]
         redirect = self._on_firmware if self._simulator is not None else None
-        outputs = method.execute(arguments, len(self._outputs), redirect)
+        outputs = method.execute(arguments, len(self.outputs), redirect)
         self._method = method
         return [
             tensors.copied_from(output.data, spec, output.sizes[: output.rank])
-            for output, spec in zip(outputs, self._outputs, strict=True)
+            for output, spec in zip(outputs, self.outputs, strict=True)
         ]
 
     def _on_firmware(self, payload: bytes, buffers: list[Buffer], fast_size: int | None) -> None:
@@ -123,10 +126,10 @@ class Program:
         if not all(isinstance(x, TensorSpec) for x in (*self._plan.inputs, *self._plan.outputs)):
             raise ValueError("a runner image takes and returns only tensors")
         files = [tensors.to_bytes(x) for x in inputs]
-        count = len(self._outputs)
+        count = len(self.outputs)
         results = run_runner_image(self._simulator, self._runner, self._pte.data, files, count)
         try:
-            return list(map(tensors.from_bytes, results, self._outputs))
+            return list(map(tensors.from_bytes, results, self.outputs))
         except ValueError as error:
             raise SimulatorError(f"an output of the runner image {error}") from None
 

@@ -5,6 +5,7 @@ set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 project(torch_ethosu_corstone LANGUAGES CXX)
 
 add_subdirectory(.. runtime)
+set_target_properties(ethosu_emulator PROPERTIES POSITION_INDEPENDENT_CODE OFF)
 
 function(add_firmware name board npu_source driver)
   add_executable(${name} main.cpp record.cpp semihosting.cpp startup.cpp ${npu_source})

@@ -3,6 +3,9 @@
 #include "runtime/corstone/board.h"
 #include "runtime/corstone/npu.h"
 
+// The emulator's messages need snprintf, which links malloc but does not call it. There is no heap.
+extern "C" void* _sbrk(ptrdiff_t) { return reinterpret_cast<void*>(-1); }
+
 namespace torch_ethosu::corstone {
 
 Record run_on_npu(const Payload& payload, const Buffers& buffers, MutableBytes spare) {

@@ -15,6 +15,12 @@ Text& Text::operator<<(uint64_t number) {
   return *this << digit;
 }
 
+Text& Text::operator<<(Hex number) {
+  char digits[] = "0x00000000";
+  for (int i = 0; i < 8; ++i) digits[9 - i] = "0123456789abcdef"[number.value >> 4 * i & 0xf];
+  return *this << digits;
+}
+
 void finish(const Record& record) {
   Text text;
   text << "result=" << record.result << "\ndetail=" << record.detail << "\n";

@@ -21,11 +21,16 @@ struct Record {
 // Writes result.txt and stops the simulator.
 [[noreturn]] void finish(const Record& record);
 
+struct Hex {
+  uint32_t value;
+};
+
 // A short string. What does not fit is dropped.
 class Text {
  public:
   Text& operator<<(const char* text);
   Text& operator<<(uint64_t number);
+  Text& operator<<(Hex number);
 
   const char* c_str() const { return characters_; }
   size_t size() const { return size_; }

@@ -21,7 +21,7 @@ SECTIONS
   .data : ALIGN(8)
   {
     data_begin = .;
-    *(.data .data.*)
+    *(.data .data.* .got .got.* .igot.plt)
     data_end = .;
   } > DATA AT > CODE
   data_image = LOADADDR(.data);

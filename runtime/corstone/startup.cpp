@@ -24,18 +24,20 @@ namespace {
 constexpr uintptr_t kVtor = 0xe000ed08, kCfsr = 0xe000ed28, kCpacr = 0xe000ed88;
 constexpr uint32_t kFirstIrq = 16;
 
-extern "C" [[noreturn, gnu::used]] void report_fault() {
+extern "C" [[noreturn, gnu::used]] void report_fault(uint32_t address) {
   uint32_t exception;
   asm volatile("mrs %0, ipsr" : "=r"(exception));
   Text detail;
-  detail << "exception " << exception << ", CFSR " << system_register(kCfsr);
+  detail << "exception " << exception << " at " << Hex{address} << ", CFSR "
+         << Hex{system_register(kCfsr)};
   finish({kFirmwareFault, detail.c_str()});
 }
 
 // The fault may be a stack overflow, and nothing returns from here, so start the stack afresh.
 [[gnu::naked]] void fault_handler() {
-  asm("ldr r0, =stack_top\n"
-      "mov sp, r0\n"
+  asm("ldr r0, [sp, #24]\n"  // Where the fault happened.
+      "ldr r1, =stack_top\n"
+      "mov sp, r1\n"
       "b report_fault");
 }
 

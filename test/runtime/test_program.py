@@ -85,6 +85,7 @@ def test_outputs_outlast_the_next_call(tmp_path: Path, planned: bool) -> None:
     program = runtime.load(path)
     (first,), (second,) = program(X), program(X.numpy()[::-1])
     assert torch.equal(first, X) and torch.equal(second, X.flip(0))
+    assert (program.inputs[0].shape, program.outputs[0].dtype) == ((48,), "int8")
     assert program.cycles is None
 
 

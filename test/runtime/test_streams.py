@@ -59,6 +59,7 @@ def test_scratch_starts_as_noise() -> None:
         ("wrong input size", handmade.payload(), [X[1:]], {}),
         ("out of bounds", handmade.payload(scratch_size=368), [X], {}),
         ("out of bounds", handmade.via_fast_scratch(64), [X], {"fast_scratch_size": 96}),
+        ("limit reached", handmade.payload([0x4100, 0], config=handmade.U85), [X], {}),  # a loop
         ("unknown command", handmade.payload([0xFF]), [X], {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
