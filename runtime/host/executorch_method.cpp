@@ -6,9 +6,12 @@
 #include <executorch/runtime/core/exec_aten/util/dim_order_util.h>
 #include <executorch/runtime/executor/method.h>
 #include <executorch/runtime/executor/program.h>
+#include <executorch/runtime/platform/platform.h>
 
+#include <atomic>
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -112,8 +115,35 @@ struct torch_ethosu_method {
 
 namespace {
 
+std::atomic<pal_emit_log_message_method> g_usual_logger;
+thread_local std::string t_logged_errors;
+
+// During our own calls ExecuTorch's errors go into the failure, and its chatter is dropped.
+void log_message(et_timestamp_t time, et_pal_log_level_t level, const char* file,
+                 const char* function, size_t line, const char* message, size_t length) {
+  constexpr size_t kEnough = 400;
+  if (!torch_ethosu::adapter::this_thread().in_own_call || level == kFatal) {
+    g_usual_logger.load()(time, level, file, function, line, message, length);
+  } else if (level == kError && t_logged_errors.size() < kEnough) {
+    t_logged_errors.append("; ").append(message, length);
+  }
+}
+
+// The Python bindings use register_pal when they load, which may be later, and it complains of a
+// second caller. So this edits the table, again if need be.
+void intercept_log() {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  auto& logger = const_cast<et::PalImpl*>(et::get_pal_impl())->emit_log_message;
+  if (logger == log_message) return;
+  g_usual_logger = logger;
+  logger = log_message;
+}
+
 template <typename Call>
 int guarded(const char* step, torch_ethosu_redirect redirect, Call call) {
+  intercept_log();
+  t_logged_errors.clear();
   auto& state = torch_ethosu::adapter::this_thread();
   state = {true, redirect, ""};
   et::Error error = et::Error::MemoryAllocationFailed;
@@ -125,7 +155,8 @@ int guarded(const char* step, torch_ethosu_redirect redirect, Call call) {
   state.redirect = nullptr;
   if (error == et::Error::Ok) return 0;
   if (state.failure.empty()) {
-    state.failure = std::string("ExecuTorch error: ") + et::to_string(error) + " while " + step;
+    state.failure = std::string("ExecuTorch error: ") + et::to_string(error) + " while " + step +
+                    t_logged_errors;
   }
   return -1;
 }

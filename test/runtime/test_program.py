@@ -102,6 +102,14 @@ def test_state_lasts_until_reset_or_failure() -> None:
     assert program(x, one)[1].tolist() == [6, 6]
 
 
+def test_a_missing_kernel_is_named_in_the_error(capfd: pytest.CaptureFixture[str]) -> None:
+    pte = accumulating().replace(b"aten::mul", b"aten::mud")
+    capfd.readouterr()
+    with pytest.raises(runtime.ExecutionError, match=r"OperatorMissing while loading.*aten::mud"):
+        runtime.load(pte)
+    assert capfd.readouterr().err == ""
+
+
 def test_dynamic_shapes_and_fixed_inputs() -> None:
     program, index = runtime.load(accumulating()), torch.tensor([0])
     assert program(torch.ones(2, 2), 2, index)[0].tolist() == [[2, 2]] * 2
