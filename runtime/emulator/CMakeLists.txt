@@ -1,5 +1,6 @@
 # The command-stream emulator. It depends on nothing but the C library, on hosts and on Cortex-M.
 add_library(ethosu_emulator STATIC
+  allocator.cpp
   decode.cpp
   decode_u55.cpp
   decode_u85.cpp
@@ -26,3 +27,5 @@ target_compile_options(ethosu_emulator PRIVATE -Wall -Wextra -fno-exceptions)
 set_target_properties(ethosu_emulator PROPERTIES POSITION_INDEPENDENT_CODE ON)
 # The inner loops rely on the vectorizer, which GCC holds back below -O3.
 target_compile_options(ethosu_emulator PRIVATE "$<$<CONFIG:Release,RelWithDebInfo>:-O3>")
+# This one interleaves a depthwise convolution's taps, and the result no longer vectorizes.
+target_compile_options(ethosu_emulator PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-loop-unroll-and-jam>")

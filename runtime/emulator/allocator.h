@@ -17,31 +17,22 @@ class Allocator {
   ~Allocator() = default;
 };
 
-// Hands out one fixed buffer, for firmware. Only the newest block is reused when it is released.
+// Hands out one fixed buffer, for firmware: first fit, with the free list kept in the buffer.
 class ArenaAllocator final : public Allocator {
  public:
-  ArenaAllocator(void* buffer, size_t size) : buffer_(static_cast<uint8_t*>(buffer)), size_(size) {}
+  ArenaAllocator(void* buffer, size_t size);
 
-  void* allocate(size_t bytes) override {
-    const size_t gap = -reinterpret_cast<uintptr_t>(buffer_ + used_) % alignof(std::max_align_t);
-    if (gap > size_ - used_ || bytes > size_ - used_ - gap) return nullptr;
-    uint8_t* memory = buffer_ + used_ + gap;
-    used_ += gap + bytes;
-    if (used_ > peak_) peak_ = used_;
-    return memory;
-  }
-
-  void release(void* memory, size_t bytes) override {
-    if (static_cast<uint8_t*>(memory) + bytes == buffer_ + used_) used_ -= bytes;
-  }
+  void* allocate(size_t bytes) override;
+  void release(void* memory, size_t bytes) override;
 
   // The size of buffer that the runs so far needed.
   size_t peak() const { return peak_; }
 
  private:
+  struct FreeBlock;
+
   uint8_t* buffer_;
-  size_t size_;
-  size_t used_ = 0;
+  FreeBlock* first_free_ = nullptr;  // In order of address.
   size_t peak_ = 0;
 };
 

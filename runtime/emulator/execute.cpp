@@ -93,8 +93,8 @@ bool run(Machine& machine, const Operation& op) {
   OutputStage output(machine, op);
   Accumulators accumulators(machine, op);
   KernelType kernel(machine, op);
-  if (writes && !result.open()) return false;
-  if (!machine.spend(op.shape.size()) || !accumulators.open() || !kernel.open()) return false;
+  if (!machine.spend(op.shape.size()) || (writes && !result.open())) return false;
+  if (!accumulators.open() || !kernel.open()) return false;
   if (writes && !output.open()) return false;
 
   for (int32_t y = 0; y < op.shape.height; ++y) {

@@ -66,18 +66,22 @@ ETHOSU_VECTORIZED void multiply(const Tile& tile, const int16_t* weights, size_t
 
 // One output pixel of a depthwise convolution, over few enough taps for a 32-bit sum.
 void depthwise_pixel(const int16_t* input, const int64_t* tap_offsets, size_t taps,
-                     const int16_t* weights, size_t columns, int32_t depth,
+                     const int16_t* weights, size_t columns, size_t depth,
                      int64_t* __restrict accumulators) {
-  for (int32_t first = 0; first < depth; first += kLanes) {
-    int32_t sums[kLanes] = {};
-    for (size_t tap = 0; tap < taps; ++tap) {
+  constexpr size_t kChunk = 256;
+  int32_t sums[kChunk];
+  for (size_t first = 0; first < depth; first += kChunk) {
+    const size_t real = std::min(kChunk, depth - first);
+    const size_t lanes = round_up(real, kLanes);
+    for (size_t c = 0; c < lanes; ++c) {
+      sums[c] = input[tap_offsets[0] + first + c] * weights[first + c];
+    }
+    for (size_t tap = 1; tap < taps; ++tap) {
       const int16_t* values = input + tap_offsets[tap] + first;
       const int16_t* factors = weights + tap * columns + first;
-#pragma GCC unroll 1  // Unrolled early, these steps would stay scalar.
-      for (int c = 0; c < kLanes; ++c) sums[c] += values[c] * factors[c];
+      for (size_t c = 0; c < lanes; ++c) sums[c] += values[c] * factors[c];
     }
-    const int lanes = std::min<int32_t>(kLanes, depth - first);
-    for (int c = 0; c < lanes; ++c) accumulators[first + c] += sums[c];
+    for (size_t c = 0; c < real; ++c) accumulators[first + c] += sums[c];
   }
 }
 

@@ -1,0 +1,16 @@
+find_package(Threads REQUIRED)
+
+foreach(name errors kernels memory weights)
+  add_executable(emulator_${name}_test ${name}_test.cpp)
+  target_compile_options(emulator_${name}_test PRIVATE -Wall -Wextra)
+  target_link_libraries(emulator_${name}_test PRIVATE ethosu_emulator Threads::Threads)
+  add_test(NAME emulator_${name}_test COMMAND emulator_${name}_test)
+endforeach()
+
+if(TORCH_ETHOSU_FUZZ)
+  foreach(name command_fuzzer weight_fuzzer)
+    add_executable(${name} ${name}.cpp)
+    target_link_libraries(${name} PRIVATE ethosu_emulator)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  endforeach()
+endif()
