@@ -4,6 +4,11 @@ set(CMAKE_TOOLCHAIN_FILE "${CMAKE_CURRENT_SOURCE_DIR}/cortex-m55.cmake" CACHE FI
 set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 project(torch_ethosu_corstone LANGUAGES CXX)
 
+# GCC for Arm makes int32_t a long, which templates such as std::min tell from int. Make it an int,
+# as on the hosts for which the emulator is written. The two have the same size and ABI.
+add_compile_options(-U__INT32_TYPE__ -D__INT32_TYPE__=int
+                    -U__UINT32_TYPE__ -D__UINT32_TYPE__=unsigned)
+
 add_subdirectory(.. runtime)
 set_target_properties(ethosu_emulator PROPERTIES POSITION_INDEPENDENT_CODE OFF)
 
