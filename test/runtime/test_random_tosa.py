@@ -1,0 +1,70 @@
+"""Random graphs, compiled by Vela: the emulator must give the TOSA reference model's results."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pytest
+from differential import difference, random_config
+from random_ir import Case, random_case
+from vela_defects import defects_in
+
+from torch_ethosu.backends import tosa, vela
+from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.passes.ir import Op, ops, to_text
+from torch_ethosu.passes.ir.target import NPUS
+
+FAMILIES = ("u55", "u65", "u85")
+_BATCH = 50  # graphs for each start of Vela
+_ALL_OPERATORS = {op for op in vars(ops).values() if isinstance(op, Op)} - {ops.TAKE}
+_U85_ONLY = {
+    *(ops.EQUAL, ops.GREATER, ops.GREATER_EQUAL, ops.SELECT, ops.REDUCE_ANY, ops.REDUCE_ALL),
+    *(ops.LOGICAL_AND, ops.LOGICAL_OR, ops.LOGICAL_XOR, ops.LOGICAL_NOT),
+    *(ops.BITWISE_AND, ops.BITWISE_OR, ops.BITWISE_XOR, ops.BITWISE_NOT),
+    *(ops.LOGICAL_RIGHT_SHIFT, ops.INTDIV, ops.GATHER, ops.SCATTER),
+    *(ops.COND_IF, ops.WHILE_LOOP, ops.RESULT),
+}
+
+
+class Trial(NamedTuple):
+    seed: int
+    case: Case
+    config: VelaConfig
+    flatbuffer: bytes
+
+
+def trials(family: str) -> Iterator[Trial]:
+    """The family's sizes in turn, without the graphs that Vela is known to miscompile."""
+    sizes = [npu for npu in NPUS if npu.family == family]
+    for seed, npu in enumerate(itertools.cycle(sizes)):
+        key = (seed, FAMILIES.index(family))
+        case, config = random_case(key, npu), random_config((*key, 1), npu)
+        if not any(defects_in(case.graph, config)):
+            yield Trial(seed, case, config, tosa.serialize(case.graph))
+
+
+def compiled(family: str) -> Iterator[tuple[Trial, vela.Stream]]:
+    """The trials that Vela accepts."""
+    endless = trials(family)
+    while batch := list(itertools.islice(endless, _BATCH)):
+        results = vela.compile_each([(trial.flatbuffer, trial.config) for trial in batch])
+        accepted = [
+            (t, r) for t, r in zip(batch, results, strict=True) if isinstance(r, vela.Stream)
+        ]
+        assert len(accepted) > _BATCH // 2, f"Vela refuses most graphs: {results}"
+        yield from accepted
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("count", [700, pytest.param(5000, marks=pytest.mark.slow)])
+def test_emulator_matches_reference_model(family: str, count: int) -> None:
+    failures, operators = [], set()
+    for trial, stream in itertools.islice(compiled(family), count):
+        operators |= {value.op for value in trial.case.graph.values()}
+        if problem := difference(trial.case, trial.flatbuffer, stream):
+            flags = " ".join(trial.config.command_line())
+            failures.append(f"seed {trial.seed}, {flags}: {problem}\n{to_text(trial.case.graph)}")
+    assert not failures, "\n\n".join(failures)
+    assert operators >= _ALL_OPERATORS - (set() if family == "u85" else _U85_ONLY)
