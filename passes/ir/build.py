@@ -144,3 +144,15 @@ def rescale(
 def widen(x: Value, zero_point: int = 0, factor: float = 1.0) -> Value:
     """To int32. Vela fuses a RESCALE into the reader, where a CAST would be a pass of its own."""
     return rescale(x, DType.INT32, factor, zero_point)
+
+
+def accumulate(x: Value, weights: np.ndarray, op: Op = ops.CONV2D, **attrs: Any) -> Value:
+    """A convolution with small whole weights and no bias."""
+    channels = len(weights) if op is ops.CONV2D else math.prod(weights.shape[2:])
+    bias = const(np.zeros(channels), DType.INT32 if x.dtype is DType.INT8 else DType.INT48)
+    return op(x, const(weights, DType.INT8), bias, **attrs)
+
+
+def exact_convolution(x: Value, weights: np.ndarray, op: Op = ops.CONV2D, **attrs: Any) -> Value:
+    """One that only moves elements."""
+    return rescale(accumulate(x, weights, op, **attrs), x.dtype)

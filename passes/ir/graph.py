@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import enum
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -147,16 +147,16 @@ class Value:
         return f"{self.dtype}{list(self.shape)}"
 
 
-def ancestors(roots: Iterable[Value], known: Iterable[Value] = ()) -> list[Value]:
+def ancestors(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
     """The roots and all that they read, operands first, without passing through ``known``."""
     order: list[Value] = []
-    seen = set(known)
+    seen: set[Value] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         value, expanded = stack.pop()
         if expanded:
             order.append(value)
-        elif value not in seen:
+        elif value not in seen and value not in known:
             seen.add(value)
             stack.append((value, True))
             stack.extend((operand, False) for operand in reversed(value.inputs))
@@ -171,7 +171,7 @@ class Graph:
     outputs: tuple[Value, ...]
 
     def values(self) -> list[Value]:
-        return [*self.inputs, *ancestors(self.outputs, self.inputs)]
+        return [*self.inputs, *ancestors(self.outputs, set(self.inputs))]
 
     def readers(self) -> dict[Value, list[Value | None]]:
         """Who reads each value, once per operand. ``None`` stands for a graph output."""

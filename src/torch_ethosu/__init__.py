@@ -1,1 +1,72 @@
-"""An ExecuTorch backend for Arm Ethos-U55, U65 and U85 NPUs."""
+"""An ExecuTorch backend for Arm Ethos-U55, U65 and U85 NPUs.
+
+Names load on first use, so that the command line and the runtime start without importing torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch_ethosu.backends.borders import IOQuantization, TensorQuantization, quantize_io
+    from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+    from torch_ethosu.backends.partitioner import (
+        AccuracyWarning,
+        EthosUPartitioner,
+        FallbackWarning,
+    )
+    from torch_ethosu.backends.self_check import SelfCheckError
+    from torch_ethosu.backends.vela import VelaError
+    from torch_ethosu.quantizer.config import (
+        QuantizationConfig,
+        get_symmetric_a8w4_quantization_config,
+        get_symmetric_a16w8_quantization_config,
+        get_symmetric_quantization_config,
+        get_uint8_io_quantization_config,
+    )
+    from torch_ethosu.quantizer.quantizer import EthosUQuantizer
+
+_MODULES = {
+    "backends.borders": "IOQuantization TensorQuantization quantize_io",
+    "backends.compile_spec": "EthosUCompileSpec",
+    "backends.partitioner": "AccuracyWarning EthosUPartitioner FallbackWarning",
+    "backends.self_check": "SelfCheckError",
+    "backends.vela": "VelaError",
+    "quantizer.config": "QuantizationConfig get_symmetric_a8w4_quantization_config "
+    "get_symmetric_a16w8_quantization_config get_symmetric_quantization_config "
+    "get_uint8_io_quantization_config",
+    "quantizer.quantizer": "EthosUQuantizer",
+}
+_SUBMODULES = ("rules", "runtime", "testing")
+
+__all__ = [
+    "AccuracyWarning",
+    "EthosUCompileSpec",
+    "EthosUPartitioner",
+    "EthosUQuantizer",
+    "FallbackWarning",
+    "IOQuantization",
+    "QuantizationConfig",
+    "SelfCheckError",
+    "TensorQuantization",
+    "VelaError",
+    "get_symmetric_a8w4_quantization_config",
+    "get_symmetric_a16w8_quantization_config",
+    "get_symmetric_quantization_config",
+    "get_uint8_io_quantization_config",
+    "quantize_io",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for module, names in _MODULES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

@@ -1,0 +1,129 @@
+"""What to compile for, and how."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from torch_ethosu.backends.vela_config import BUNDLED_INI, VelaConfig
+from torch_ethosu.passes.ir.target import Target
+
+#: The key of the compile spec that holds our settings, as JSON, and the version of that JSON.
+SETTINGS_KEY, SETTINGS_VERSION = "torch_ethosu", 1
+#: The backend takes this one out again, so that no local path is left in the ``.pte``.
+DUMP_KEY = "torch_ethosu_dump"
+FAST_SCRATCH_KEY = "fast_scratch_size"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that the backend needs. It travels with each delegate, and ends up in the ``.pte``."""
+
+    target: Target
+    vela: VelaConfig | None  # None for plain TOSA
+    optimize: str = "speed"
+    sram_limit: int | None = None
+    weight_bits: int = 8
+    self_check: bool = True
+
+    def encode(self) -> bytes:
+        return json.dumps(
+            {"version": SETTINGS_VERSION, **asdict(self)}, separators=(",", ":")
+        ).encode()
+
+    @staticmethod
+    def decode(specs: Sequence[CompileSpec]) -> Settings:
+        found = [spec.value for spec in specs if spec.key == SETTINGS_KEY]
+        if not found:
+            raise ValueError("these compile specs were not made by torch_ethosu.EthosUCompileSpec")
+        fields = json.loads(found[0])
+        del fields["version"]
+        target = Target(**fields["target"])
+        vela = fields["vela"] and VelaConfig(**fields["vela"] | {"target": target})
+        return Settings(**fields | {"target": target, "vela": vela})
+
+
+class EthosUCompileSpec:
+    """The NPU and the system around it.
+
+    Args:
+        target: such as ``ethos-u55-128`` or ``u85-256``; or ``TOSA-1.0+INT``, for which the
+            delegates hold TOSA for other tools and cannot be run.
+        system_config, memory_mode: sections of ``config_ini``. Each NPU family has a default.
+        extra_flags: Vela's own flags, such as ``--disable-cascading``.
+        config_ini: a vendor's ``vela.ini``, or one that comes with Vela.
+        optimize: ``"size"`` takes the least SRAM, and ``"speed"`` the fewest cycles.
+        sram_limit: bytes. The fastest program that fits is made, or the compile fails.
+        weight_bits: below 8, weights are rounded further, so that they compress into less flash.
+        self_check: run each command stream on the emulator, and stop if it is wrong.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        system_config: str | None = None,
+        memory_mode: str | None = None,
+        extra_flags: Sequence[str] | None = None,
+        config_ini: str | os.PathLike[str] | None = BUNDLED_INI,
+        external_block_placements: Any = None,
+        *,
+        optimize: Literal["speed", "size"] = "speed",
+        sram_limit: int | None = None,
+        weight_bits: int = 8,
+        self_check: bool = True,
+    ) -> None:
+        if any(
+            getattr(external_block_placements, block, None) for block in ("cmd_data", "weight_data")
+        ):
+            raise NotImplementedError(
+                "external_block_placements is not supported: blocks stay in the .pte"
+            )
+        if optimize not in ("speed", "size"):
+            raise ValueError(f"optimize is {optimize!r}, and must be 'speed' or 'size'")
+        if sram_limit is not None and not (isinstance(sram_limit, int) and 0 < sram_limit < 2**32):
+            raise ValueError(
+                f"sram_limit is {sram_limit!r}, and must be a number of bytes below 4 GiB"
+            )
+        if weight_bits not in range(2, 9):
+            raise ValueError(f"weight_bits is {weight_bits!r}, and must be from 2 to 8")
+        npu = Target.named(target)
+        vela = (
+            VelaConfig.load(npu, system_config, memory_mode, extra_flags or (), config_ini)
+            if npu.is_npu
+            else None
+        )
+        self._settings = Settings(npu, vela, optimize, sram_limit, weight_bits, bool(self_check))
+        self._dump_folder: str | None = None
+
+    @property
+    def target(self) -> str:
+        return self._settings.target.name
+
+    @property
+    def compiler_flags(self) -> list[str]:
+        """The same settings as flags of Vela's command line."""
+        return self._settings.vela.command_line() if self._settings.vela else []
+
+    def dump_intermediate_artifacts_to(
+        self, output_path: str | os.PathLike[str] | None
+    ) -> EthosUCompileSpec:
+        """For each delegate: NAME.tosa, NAME.flags for Vela's command line, and NAME.ir as text."""
+        self._dump_folder = None if output_path is None else os.path.abspath(output_path)
+        return self
+
+    def _to_list(self) -> list[CompileSpec]:
+        specs = [
+            CompileSpec("target", self.target.encode()),
+            CompileSpec(SETTINGS_KEY, self._settings.encode()),
+        ]
+        return specs + (
+            [CompileSpec(DUMP_KEY, os.fsencode(self._dump_folder))] if self._dump_folder else []
+        )
+
+    def __repr__(self) -> str:
+        return f"EthosUCompileSpec({' '.join(self.compiler_flags) or self.target})"

@@ -1,0 +1,28 @@
+"""Whether ExecuTorch can run an operator that is left on the CPU."""
+
+from __future__ import annotations
+
+import functools
+
+from torch._ops import OpOverload
+from torch.fx import Node
+
+
+@functools.cache
+def _kernel_names() -> frozenset[str]:
+    from executorch.runtime import Runtime
+
+    return frozenset(Runtime.get().operator_registry.operator_names)
+
+
+def has_cpu_kernel(node: Node) -> bool:
+    op = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "_op", None)
+    if not isinstance(op, OpOverload):
+        return True  # control flow, and other delegates
+    if not hasattr(node.target, "to_out_variant"):  # not yet decomposed, so it is too early to say
+        return True
+    try:
+        schema = node.target.to_out_variant()._schema
+    except RuntimeError:
+        return False
+    return f"{schema.name}.{schema.overload_name}" in _kernel_names()

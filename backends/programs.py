@@ -1,0 +1,68 @@
+"""Reading the constants of an exported program, and copying one before it is edited."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from torch_ethosu.passes.legalize.nodes import Constants
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def _real_tensors(fakes: list[FakeTensor]) -> dict[int, torch.Tensor]:
+    """ExecuTorch shows a partitioner fake weights. Their fake mode still knows the real ones."""
+    found = {}
+    for converter in {
+        id(fake.fake_mode): fake.fake_mode.fake_tensor_converter for fake in fakes
+    }.values():
+        for real, number in list(converter.meta_converter.describer.lookup_tensor.items()):
+            if (
+                not isinstance(real, FakeTensor)
+                and (fake := converter.tensor_memo.get(number)) is not None
+            ):
+                found[id(fake)] = real
+    return found
+
+
+def written_buffers(program: ExportedProgram) -> set[str]:
+    signature = program.graph_signature
+    writes = (node for node in program.graph.nodes if node.target is torch.ops.aten.copy_.default)
+    in_place = {signature.inputs_to_buffers.get(node.args[0].name) for node in writes}
+    return set(signature.buffers_to_mutate.values()) | {name for name in in_place if name}
+
+
+def constants_of(program: ExportedProgram) -> Constants:
+    stored, written = {**program.constants, **program.state_dict}, written_buffers(program)
+    real = _real_tensors([tensor for tensor in stored.values() if isinstance(tensor, FakeTensor)])
+    values = {
+        spec.arg.name: real.get(id(stored[spec.target]), stored[spec.target])
+        for spec in program.graph_signature.input_specs
+        if spec.kind in _STORED and spec.target not in written
+    }
+
+    def constant(node: Node) -> torch.Tensor | None:
+        return (
+            values.get(node.name)
+            if node.op == "placeholder" and node.graph is program.graph
+            else None
+        )
+
+    return constant
+
+
+def editable(program: ExportedProgram) -> ExportedProgram:
+    """Its own graph, signature and tables of tensors. The tensors themselves are shared."""
+    module = copy.deepcopy(program.graph_module)
+    for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):
+        new.name = old.name  # copying renames a node that shadows a builtin, such as "input"
+    module.recompile()
+    signature = copy.deepcopy(program.graph_signature)
+    return program._update(
+        module, signature, state_dict=dict(program.state_dict), constants=dict(program.constants)
+    )

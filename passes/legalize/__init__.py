@@ -1,0 +1,1 @@
+"""Turns PyTorch operators into the IR, by one rule for each."""

@@ -1,0 +1,126 @@
+"""Arithmetic on two tensors, in the forms that Vela fuses into one operation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Op, Shape, Value, build, ops
+from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
+from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, accumulated, hull
+
+# The U55 fuses an ADD only if the larger of its two input multipliers is exactly this.
+_ADD_MULTIPLIER = {DType.INT8: 2.0**19, DType.INT16: 2.0**14}
+
+
+def common_shape(*tensors: Real) -> Shape:
+    return np.broadcast_shapes(*(x.shape for x in tensors))
+
+
+def _aligned(*tensors: Real) -> list[Real]:
+    """With equal ranks, and without repeats in constants that broadcasting would make anyway."""
+    shape = common_shape(*tensors)
+    compact = [x.compact() if isinstance(x, Const) else x for x in tensors]
+    operands = compact if common_shape(*compact) == shape else tensors
+    return [x.reshape((1,) * (len(shape) - x.rank) + x.shape) for x in operands]
+
+
+def _settled_pair(a: Real, b: Real) -> tuple[Quantized, Quantized]:
+    """In one type, without which Vela does not fuse the rescales."""
+    narrow = all(x.dtype is DType.INT8 for x in (a, b) if not isinstance(x, Const))
+    first, second = (x.settled(DType.INT8 if narrow else DType.INT16) for x in _aligned(a, b))
+    return first, second
+
+
+def add(a: Real, b: Real, subtract: bool = False) -> Real:
+    x, y = _settled_pair(a, b)
+    unit = max(x.grid.scale, y.grid.scale)
+    if x.grid.scale != y.grid.scale:
+        unit /= _ADD_MULTIPLIER[x.dtype]
+    operands = (each.centred(each.grid.scale / unit) for each in (x, y))
+    low, high = (-b.bounds[1], -b.bounds[0]) if subtract else b.bounds
+    total = (ops.SUB if subtract else ops.ADD)(*operands)
+    return accumulated(total, unit, (a.bounds[0] + low, a.bounds[1] + high))
+
+
+def multiply(a: Real, b: Real) -> Real:
+    x, y = _settled_pair(a, b)
+    corners = np.outer(a.bounds, b.bounds)
+    product = ops.MUL(x.centred(), y.centred())
+    return accumulated(product, x.grid.scale * y.grid.scale, (corners.min(), corners.max()))
+
+
+def extreme_codes(op: Op, a: Value, b: Value) -> Value:
+    return build.rescale(build.binary(op, build.widen(a), build.widen(b)), a.dtype)
+
+
+def extremum(op: Op, a: Real, b: Real) -> Real:
+    """MAXIMUM or MINIMUM. Rounding and saturating first changes neither."""
+    x, y = _aligned(a, b)
+    return Pending(
+        common_shape(a, b), hull(a, b), lambda grid: extreme_codes(op, x.to(grid), y.to(grid))
+    )
+
+
+def integer(op: Op, a: Real, b: Real, **attrs: bool) -> Quantized:
+    """An int32 operator on integer tensors."""
+    x, y = _aligned(a, b)
+    return Quantized(op(x.to(INT32), y.to(INT32), **attrs), INT32)
+
+
+def lookup(x: Value, entries: np.ndarray) -> Value:
+    """An int8 table, given its entries for the codes -128 to 127."""
+    return ops.TABLE(x, table=np.asarray(entries).astype(np.int8))
+
+
+def _ceiling(mask: Real, dtype: DType, when: bool) -> Value:
+    """The type's largest value where the mask equals ``when``, and its smallest elsewhere."""
+    if isinstance(mask, Const):
+        return build.const(np.where((mask.data != 0) == when, dtype.max, dtype.min), dtype)
+    signs = lookup(mask.to(MASK), np.where((np.arange(-128, 128) != 0) == when, 127, -128))
+    return signs if dtype is DType.INT8 else build.rescale(signs, dtype, 512)
+
+
+def select(mask: Real, a: Real, b: Real) -> Real:
+    """``where``, from operations that the U55 has too. It is no slower than the U85's SELECT."""
+    shape = common_shape(mask, a, b)
+    mask, a, b = _aligned(mask, a, b)
+
+    def finish(grid: Grid) -> Value:
+        x, y = a.to(grid), b.to(grid)
+        if grid.dtype is DType.INT32:
+            keep = mask.to(INT32)
+            drop = ops.SUB(build.scalar(1, keep), keep)
+            return ops.ADD(ops.MUL(keep, x), ops.MUL(drop, y))
+        kept = [
+            extreme_codes(ops.MINIMUM, side, _ceiling(mask, grid.dtype, when))
+            for side, when in ((x, True), (y, False))
+            if side.op is not ops.CONST or (side.data > grid.dtype.min).any()
+        ] or [x]
+        either = kept[0] if len(kept) == 1 else extreme_codes(ops.MAXIMUM, *kept)
+        return build.broadcast_to(either, shape)
+
+    return Pending(shape, hull(a, b), finish)
+
+
+def sign_of_difference(a: Real, b: Real) -> Value:
+    """int8 that is negative, zero or positive as ``a - b`` is."""
+    if DType.INT32 not in (a.dtype, b.dtype):
+        homes = [x.home for x in (a, b) if x.home]
+        step = min(
+            (home.scale for home in homes), default=min(x.settled().grid.scale for x in (a, b))
+        )
+        # Codes on two grids never quite meet: within half a step of the finer one is equal.
+        return add(a, b, subtract=True).to(Grid(DType.INT8, step))
+    x, y = (each.to(INT32) for each in _aligned(a, b))
+    # Clamping x to y +- 1 first keeps the difference from overflowing.
+    below = build.binary(ops.SUB, build.clamp(y, DType.INT32.min + 1, DType.INT32.max), 1)
+    above = build.binary(ops.ADD, build.clamp(y, DType.INT32.min, DType.INT32.max - 1), 1)
+    return build.rescale(ops.SUB(ops.MINIMUM(ops.MAXIMUM(x, below), above), y), DType.INT8)
+
+
+def wrapped(x: Value, grid: Grid) -> Value:
+    """int32 to a narrower integer type, wrapping as PyTorch's integers do."""
+    spare = 32 - grid.dtype.bits
+    shifted = build.binary(ops.ADD, x, grid.zero_point) if grid.zero_point else x
+    high = build.binary(ops.LOGICAL_LEFT_SHIFT, shifted, spare)
+    return build.rescale(build.binary(ops.ARITHMETIC_RIGHT_SHIFT, high, spare), grid.dtype)

@@ -1,0 +1,95 @@
+"""The steps that prepare a partition's operators for their rules.
+
+They work on our own list of calls. The FX graph belongs to the caller and to other backends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from torch_ethosu.passes.legalize.nodes import Constants, aten, bind, operator_of
+from torch_ethosu.passes.legalize.patterns import match_normalisation
+from torch_ethosu.passes.legalize.tensors import Const
+
+#: Not an ATen operator: what ``recognise_norms`` makes of a spelled-out normalisation.
+NORMALISE = "normalise"
+
+_BINARY = "add sub mul div eq ne lt le gt ge remainder fmod bitwise_and bitwise_or bitwise_xor"
+TENSOR_FORMS: dict[OpOverload, OpOverload] = {
+    **{getattr(aten, name).Scalar: getattr(aten, name).Tensor for name in _BINARY.split()},
+    aten.rsub.Scalar: aten.rsub.Tensor,
+    aten.div.Scalar_mode: aten.div.Tensor_mode,
+    aten.pow.Scalar: aten.pow.Tensor_Tensor,
+    aten.pow.Tensor_Scalar: aten.pow.Tensor_Tensor,
+    aten.bitwise_left_shift.Tensor_Scalar: aten.bitwise_left_shift.Tensor,
+    aten.bitwise_right_shift.Tensor_Scalar: aten.bitwise_right_shift.Tensor,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    node: Node
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    @property
+    def operands(self) -> list[Node]:
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Node)]
+
+
+def normalize_dialect(call: Call, _: Constants) -> Call:
+    """``view_copy`` is ``view`` and a dim order is no argument, so that rules know ATen alone."""
+    op = operator_of(call.node)
+    return (
+        Call(call.node, op, *bind(op, call.args, call.kwargs))
+        if isinstance(op, OpOverload)
+        else call
+    )
+
+
+def recognise_norms(call: Call, constants: Constants) -> Call:
+    if found := match_normalisation(call.node, constants):
+        return Call(call.node, NORMALISE, (found.x, found.axes, found.eps, found.factor), {})
+    return call
+
+
+def scalars_to_tensors(call: Call, _: Constants) -> Call:
+    """``eq.Scalar`` becomes ``eq.Tensor``, and the 1 of ``x + 1`` a constant, at full precision."""
+    if not isinstance(call.op, OpOverload):
+        return call
+    op = TENSOR_FORMS.get(call.op, call.op)
+    names = (argument.name for argument in call.op._schema.arguments)
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    args, kwargs = bind(op, call.args[: sum(not a.kwarg_only for a in op._schema.arguments)], given)
+    for index, (item, argument) in enumerate(zip(args, op._schema.arguments, strict=False)):
+        if isinstance(item, int | float) and isinstance(argument.type, torch.TensorType):
+            args[index] = Const(item if isinstance(item, float) else torch.tensor(item))
+    return replace(call, op=op, args=args, kwargs=kwargs)
+
+
+STEPS: list[Callable[[Call, Constants], Call]] = [
+    normalize_dialect,
+    recognise_norms,
+    scalars_to_tensors,
+]
+
+
+def prepare(nodes: Sequence[Node], outputs: Sequence[Node], constants: Constants) -> list[Call]:
+    """The calls that the outputs need, in order."""
+    needed, calls = set(outputs), []
+    for node in reversed(nodes):
+        if node in needed and node.op == "call_function":
+            call = Call(node, node.target, node.args, dict(node.kwargs))
+            for step in STEPS:
+                call = step(call, constants)
+            needed.update(call.operands)
+            calls.append(call)
+    return calls[::-1]

@@ -1,0 +1,149 @@
+"""One rule for each ATen operator: how it is quantized, and how it becomes IR."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Node
+
+from torch_ethosu.passes.ir import Shape
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.legalize.tensors import Real
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Role(enum.Enum):
+    """What the quantizer does around an operator."""
+
+    COMPUTE = enum.auto()  # its result gets a range of its own
+    POINTWISE = enum.auto()  # the same, but a chain of functions of one tensor is observed once
+    CLAMP = enum.auto()  # pointwise, and fused into the operator before it
+    MOVE = enum.auto()  # its result keeps the grid of its first operand
+    NORM = enum.auto()  # it wants a 16-bit input
+
+
+@dataclass
+class Context:
+    """What a rule knows besides its arguments. ``shape`` and ``dtype`` are the first result's."""
+
+    target: Target
+    op: OpOverload
+    shape: Shape
+    dtype: torch.dtype
+    #: Whether the result leaves the model, perhaps after being moved about.
+    is_result: bool
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.dtype.is_floating_point
+
+
+def always(_: Real) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class Rule:
+    """``lower(context, *arguments)`` takes the operator's own arguments, with tensors as ``Real``.
+
+    ``weights`` maps the position of a possible weight to its output-channel axis. ``tabulate``
+    says when a pointwise operator with one run-time operand becomes a table in place of ``lower``.
+    """
+
+    lower: Callable[..., Any] | None
+    role: Role | Callable[[Node], Role] = Role.COMPUTE
+    weights: Callable[[Node], dict[int, int]] = lambda _: {}
+    tabulate: Callable[[Real], bool] = always
+
+    def role_of(self, node: Node) -> Role:
+        return self.role if isinstance(self.role, Role) else self.role(node)
+
+
+class Hint(NamedTuple):
+    wide: bool = False
+    shared: object = None
+
+
+# What the quantizer's tracer keeps on the tensors that it hands to an expansion.
+HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
+_RULES: dict[OpOverload, Rule] = {}
+_EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def _overloads(operators: tuple[OpOverload | OpOverloadPacket, ...]) -> list[OpOverload]:
+    for op in operators:
+        if not isinstance(op, OpOverload | OpOverloadPacket):
+            raise TypeError(f"expected an operator such as torch.ops.aten.relu.default, not {op!r}")
+    return [op.default if isinstance(op, OpOverloadPacket) else op for op in operators]
+
+
+def lowers(*operators: OpOverload | OpOverloadPacket, **traits: Any) -> Callable[[F], F]:
+    """Register the decorated function as these operators' lowering. See ``Rule`` for the traits."""
+
+    def register(lower: F) -> F:
+        _RULES.update(dict.fromkeys(_overloads(operators), Rule(lower, **traits)))
+        return lower
+
+    return register
+
+
+def pointwise(*operators: OpOverload | OpOverloadPacket) -> None:
+    """Run elementwise operators of one tensor as tables, sampled from the operators themselves."""
+    _RULES.update(dict.fromkeys(_overloads(operators), Rule(None, Role.POINTWISE)))
+
+
+def expands(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
+    """Replace these operators, before quantization, with what the decorated function computes.
+
+    It takes the operator's arguments and is written in plain PyTorch. It may return
+    ``NotImplemented`` to leave a call as it is.
+    """
+
+    def register(expansion: F) -> F:
+        _EXPANSIONS.update(dict.fromkeys(_overloads(operators), expansion))
+        return expansion
+
+    return register
+
+
+def hint(tensor: Tensor, *, wide: bool = False, shared: object = None) -> Tensor:
+    """In an expansion: keep 16 bits here, or use one range for all that name the same ``shared``."""
+    vars(tensor)[HINT] = Hint(wide, shared)
+    return tensor
+
+
+def is_constant(x: object) -> bool:
+    """In an expansion: whether this is known at compile time, as numbers and weights are."""
+    return not isinstance(x, Tensor) or VALUE in vars(x)
+
+
+def holds(x: Tensor) -> bool:
+    """In an expansion: whether this is known at compile time to be true everywhere."""
+    value = vars(x).get(VALUE)
+    return value is not None and not isinstance(value, FakeTensor) and bool(value.all())
+
+
+@functools.cache
+def _load() -> None:
+    importlib.import_module("torch_ethosu.passes.legalize.rules")
+
+
+def rules() -> dict[OpOverload, Rule]:
+    _load()
+    return _RULES
+
+
+def expansions() -> dict[OpOverload, Callable[..., Any]]:
+    _load()
+    return _EXPANSIONS

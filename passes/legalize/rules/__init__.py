@@ -1,0 +1,18 @@
+"""The rules, by family. Importing a family registers it."""
+
+from torch_ethosu.passes.legalize.rules import (  # noqa: F401
+    attention,
+    compare,
+    conv,
+    index,
+    integer,
+    matmul,
+    movement,
+    norm,
+    pointwise,
+    pool,
+    recurrent,
+    reduce,
+    resize,
+    softmax,
+)

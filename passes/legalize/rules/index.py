@@ -1,0 +1,211 @@
+"""Reading and writing at indices, constant or given at run time.
+
+The U85 has indexed DMA. The U55 compares each index with every position, so it has limits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_ethosu.passes.ir import DType, Shape, Value, build, ops
+from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.legalize import arithmetic, tables
+from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
+from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
+from torch_ethosu.passes.legalize.rules.movement import overwritten
+from torch_ethosu.passes.legalize.rules.reduce import extreme_along
+from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, hull
+
+U55_TABLE_ROWS = 1024
+U55_COMPARED_ELEMENTS = 1 << 18
+U55_WRITTEN_ROWS = 64
+
+
+def _positions(index: Real, size: int, wraps: bool) -> Real:
+    """From 0 to size - 1. Where PyTorch would raise an error, the nearest position is used."""
+    if isinstance(index, Const):
+        return Const(index.tensor.long() % size)
+    value = index.to(INT32)
+    if wraps:
+        value = ops.SUB(value, build.binary(ops.MUL, build.clamp(value, -1, 0), size))
+    return Quantized(build.clamp(value, 0, size - 1), INT32)
+
+
+def _one_hot(positions: Value, size: int) -> Value:
+    """A mask with a new last axis."""
+    column = build.rescale(build.reshape(positions, (*positions.shape, 1)), DType.INT16)
+    places = build.with_rank(build.const(np.arange(size), DType.INT16), column.rank)
+    distance = build.rescale(ops.SUB(build.widen(column), build.widen(places)), DType.INT8)
+    return arithmetic.lookup(distance, tables.all_codes(DType.INT8) == 0)
+
+
+def _rows_by_convolution(table: np.ndarray, positions: Value, dtype: DType) -> Value:
+    """The table is the weights of a one-hot input. 16-bit entries are split into two bytes."""
+    hot = build.reshape(_one_hot(positions, len(table)), (1, 1, -1, len(table)))
+    weights, bias, wide = table.T, 0, DType.INT32
+    if dtype is DType.INT16:
+        hot = build.concat([build.rescale(hot, dtype, factor) for factor in (256, 1)], 3)
+        weights, bias, wide = np.hstack([weights >> 8, (weights & 255) - 128]), 128, DType.INT48
+    kernel = build.const(weights[:, None, None], DType.INT8)
+    return build.rescale(ops.CONV2D(hot, kernel, build.const([bias] * len(weights), wide)), dtype)
+
+
+def _gathered(b: Context, x: Real, positions: Value) -> Real:
+    """[N, K, C] at [N, W] gives [N, W, C]."""
+    (batch, size, width), count = x.shape, positions.shape[1]
+    shape = (batch, count, width)
+
+    def finish(grid: Grid) -> Value:
+        rows = x.to(grid)
+        if not b.target.is_u55:
+            return ops.GATHER(rows, positions)
+        if size > U55_TABLE_ROWS:
+            raise Unsupported(f"the U55 has no gather, and {size} rows exceed {U55_TABLE_ROWS}")
+        if rows.op is ops.CONST and batch == 1 and grid.dtype is not DType.INT32:
+            return build.reshape(_rows_by_convolution(rows.data[0], positions, grid.dtype), shape)
+        if size * math.prod(shape) > U55_COMPARED_ELEMENTS:
+            raise Unsupported("the U55 has no gather, and this one is too large to do with masks")
+        hot = Quantized(_one_hot(positions, size), MASK).reshape((batch, count, size, 1))
+        choices = Quantized(rows, grid).reshape((batch, 1, size, width))
+        chosen = arithmetic.select(hot, choices, Const(-math.inf)).to(grid)
+        return build.reshape(extreme_along(b, chosen, 2, largest=True), shape)
+
+    return Pending(shape, x.bounds, finish, x.home)
+
+
+def _for_each(batch: int, positions: Real) -> Value:
+    return build.broadcast_to(
+        build.reshape(positions.to(INT32), (1, -1)), (batch, math.prod(positions.shape))
+    )
+
+
+def _pick(b: Context, x: Real, axis: int, positions: Real) -> Real:
+    """``x`` with one axis replaced by the axes of ``positions``."""
+    shape = build.replaced(x.shape, axis, *positions.shape)
+    if isinstance(positions, Const):
+        return x.take(axis, positions.tensor.numpy()).reshape(shape)
+    rows = x.reshape(build.around(x.shape, axis))
+    return _gathered(b, rows, _for_each(rows.shape[0], positions)).reshape(shape)
+
+
+@lowers(aten.index_select.default, role=Role.MOVE)
+def index_select(b: Context, x: Real, dim: int, index: Real) -> Real:
+    return _pick(b, x, dim, _positions(index, x.shape[dim], wraps=False))
+
+
+@lowers(aten.embedding, role=Role.MOVE)
+def embedding(b: Context, table: Real, ids: Real, *_: Any) -> Real:
+    return index_select(b, table, 0, ids)
+
+
+@lowers(aten.gather.default, role=Role.MOVE)
+def gather(b: Context, x: Real, dim: int, index: Real, **_: Any) -> Real:
+    dim %= x.rank
+    for axis in set(range(x.rank)) - {dim}:
+        x = x.narrow(axis, 0, index.shape[axis])
+    perm = [*range(dim), *range(dim + 1, x.rank), dim]
+    positions = _positions(index, x.shape[dim], wraps=False).permute(perm)
+    rows = x.permute(perm).reshape((math.prod(x.shape) // x.shape[dim], x.shape[dim], 1))
+    flat = positions.reshape((rows.shape[0], index.shape[dim]))
+    if isinstance(flat, Const):
+        starts = np.arange(rows.shape[0])[:, None] * x.shape[dim]
+        picked = rows.reshape((math.prod(x.shape),)).take(0, starts + flat.tensor.numpy())
+    else:
+        picked = _gathered(b, rows, flat.to(INT32))
+    return picked.reshape(positions.shape).permute(build.inverse(perm))
+
+
+def _is_mask(index: Real) -> bool:
+    return (
+        index.tensor.element_size() == 1 if isinstance(index, Const) else index.dtype is DType.INT8
+    )
+
+
+def _flattened(
+    x: Real, indices: Sequence[Real | None]
+) -> tuple[Real, int, Real, Sequence[int], Shape]:
+    """Advanced indexing as one index into one axis: the tensor, the axis and the positions.
+
+    Also gives the permutation that brought the indexed axes together, and the shape after it.
+    """
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(_is_mask(index) for index in given.values()):
+        raise Unsupported("it indexes with a mask")
+    axes = list(given)
+    adjacent = axes == list(range(axes[0], axes[-1] + 1))
+    perm = range(x.rank) if adjacent else [*axes, *(a for a in range(x.rank) if a not in given)]
+    first, total = axes[0] if adjacent else 0, None
+    for axis, index in given.items():
+        positions = _positions(index, x.shape[axis], wraps=True)
+        if isinstance(total, Const) and isinstance(positions, Const):
+            positions = Const(total.tensor * x.shape[axis] + positions.tensor)
+        elif total is not None:
+            scaled = arithmetic.integer(ops.MUL, total, Const(float(x.shape[axis])))
+            positions = arithmetic.integer(ops.ADD, scaled, positions)
+        total = positions
+    moved = x.permute(perm)
+    size = math.prod(x.shape[axis] for axis in axes)
+    shape = (*moved.shape[:first], size, *moved.shape[first + len(axes) :])
+    assert total is not None
+    return moved.reshape(shape), first, total, perm, moved.shape
+
+
+@lowers(aten.index.Tensor, role=Role.MOVE)
+def index(b: Context, x: Real, indices: Sequence[Real | None]) -> Real:
+    return _pick(b, *_flattened(x, indices)[:3])
+
+
+def _scattered(b: Context, x: Real, positions: Real, rows: Real) -> Real:
+    """[N, K, C] with the rows [N, W, C] written at W positions."""
+    (batch, size, _), count = x.shape, rows.shape[1]
+
+    def finish(grid: Grid) -> Value:
+        if not b.target.is_u55:
+            return ops.SCATTER(x.to(grid), _for_each(batch, positions), rows.to(grid))
+        if count > U55_WRITTEN_ROWS or size > DType.INT16.max:
+            raise Unsupported("the U55 has no scatter, and this one is too large to do with masks")
+        hot = Quantized(_one_hot(build.reshape(positions.to(INT32), (count,)), size), MASK)
+        result, new = x.on(grid), rows.on(grid)
+        for row in range(count):
+            here = hot.narrow(0, row, 1).reshape((1, size, 1))
+            result = arithmetic.select(here, new.narrow(1, row, 1), result).on(grid)
+        return result.value
+
+    return Pending(x.shape, hull(x, rows), finish)
+
+
+@lowers(aten.index_put.default)
+def index_put(
+    b: Context, x: Real, indices: Sequence[Real | None], new: Real, accumulate: bool
+) -> Real:
+    if accumulate:
+        raise Unsupported("the NPU cannot accumulate at indices")
+    flat, axis, positions, perm, shape = _flattened(x, indices)
+    count = math.prod(positions.shape)
+    new = new.expand(build.replaced(flat.shape, axis, *positions.shape))
+    new = new.reshape(build.replaced(flat.shape, axis, count))
+    if isinstance(positions, Const):
+        result = overwritten(b, flat, new, axis, positions.tensor.numpy().ravel())
+    else:
+        old, rows = (each.reshape(build.around(each.shape, axis)) for each in (flat, new))
+        result = _scattered(b, old, positions, rows)
+    return result.reshape(shape).permute(build.inverse(perm))
+
+
+@expands(aten.index_put.default)
+def put_under_mask(
+    x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulate: bool
+) -> Any:
+    """``x[mask] = number``."""
+    mask = indices[0]
+    if len(indices) > 1 or mask is None or mask.dtype != torch.bool or new.numel() > 1:
+        return NotImplemented
+    mask = mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))
+    return torch.where(mask, x + new.reshape(()) if accumulate else new.reshape(()), x)

@@ -1,0 +1,142 @@
+"""Normalisations, whole, with 16- and 32-bit insides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_ethosu.passes.ir import DType
+from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.legalize import arithmetic, floating
+from torch_ethosu.passes.legalize.functions import affine
+from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.registry import Context, Role, expands, hint, is_constant, lowers
+from torch_ethosu.passes.legalize.rules.reduce import summed
+from torch_ethosu.passes.legalize.tensors import Const, Real, constant
+
+
+def normalise(_: Context, x: Real, axes: Sequence[int], eps: float, factor: float = 1.0) -> Real:
+    return affine(floating.over_root_mean_square(x.settled(DType.INT16), axes, eps), factor)
+
+
+def _standardised(b: Context, x: Real, axes: Sequence[int], eps: float) -> Real:
+    wide = x.settled(DType.INT16)
+    mean = summed(wide, axes, mean=True).on(wide.grid)
+    centred = arithmetic.add(wide, mean, subtract=True).on(wide.grid.scaled(2))
+    return normalise(b, centred, axes, eps)
+
+
+def _with_affine(x: Real, weight: Real | None, bias: Real | None, shape: Sequence[int]) -> Real:
+    gain = 1.0 if weight is None else constant(weight, "scale").data.reshape(shape)
+    return affine(x, gain, 0.0 if bias is None else constant(bias, "shift").data.reshape(shape))
+
+
+def _last_axes(x: Real, shape: Sequence[int]) -> range:
+    return range(x.rank - len(shape), x.rank)
+
+
+@lowers(aten.layer_norm, role=Role.NORM)
+def layer_norm(
+    b: Context,
+    x: Real,
+    shape: Sequence[int],
+    weight: Real | None,
+    bias: Real | None,
+    eps: float,
+    *_: Any,
+) -> Real:
+    return _with_affine(_standardised(b, x, _last_axes(x, shape), eps), weight, bias, shape)
+
+
+lowers(aten.native_layer_norm, role=Role.NORM)(lambda *args: [layer_norm(*args)])
+
+
+@lowers(aten.rms_norm, role=Role.NORM)
+def rms_norm(
+    b: Context, x: Real, shape: Sequence[int], weight: Real | None, eps: float | None
+) -> Real:
+    eps = torch.finfo(b.dtype).eps if eps is None else eps
+    return _with_affine(normalise(b, x, _last_axes(x, shape), eps), weight, None, shape)
+
+
+@expands(aten.layer_norm, aten.rms_norm)
+def norm_with_tensors(x: Tensor, shape: Sequence[int], weight: Tensor | None, *rest: Any) -> Any:
+    """A scale or a shift that is computed at run time is applied on its own."""
+    bias, eps = (None, rest[0]) if len(rest) == 1 else rest[:2]
+    if is_constant(weight) and is_constant(bias):
+        return NotImplemented
+    bare = aten.rms_norm.default if len(rest) == 1 else aten.layer_norm.default
+    x = hint(bare(x, shape, eps=eps), wide=True)
+    x = x if weight is None else hint(x * weight, wide=bias is not None)
+    return x if bias is None else x + bias
+
+
+@lowers(aten.native_group_norm, role=Role.NORM)
+def native_group_norm(
+    b: Context, x: Real, weight: Real | None, bias: Real | None, *rest: Any
+) -> list[Real]:
+    batch, channels, places, groups, eps = rest
+    rows = _standardised(b, x.reshape((batch, groups, channels // groups * places)), [2], eps)
+    shape = (channels, *[1] * (x.rank - 2))
+    return [_with_affine(rows.reshape(x.shape), weight, bias, shape)]
+
+
+@expands(aten.instance_norm)
+def instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+    mean, variance, use_input_statistics, _, eps, _ = rest
+    if use_input_statistics:
+        return torch.nn.functional.group_norm(x, x.shape[1], weight, bias, eps)
+    return _batch_norm(x, weight, bias, mean, variance, eps)
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
+) -> Tensor:
+    return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, 0.0, eps)[0]
+
+
+@lowers(aten._native_batch_norm_legit_no_training)
+def frozen_batch_norm(
+    b: Context, x: Real, weight: Real | None, bias: Real | None, *rest: Any
+) -> list[Real]:
+    mean, variance = (constant(statistic, "statistics").data for statistic in rest[:2])
+    gain = (1.0 if weight is None else constant(weight, "scale").data) / np.sqrt(
+        variance + rest[-1]
+    )
+    offset = (0.0 if bias is None else constant(bias, "shift").data) - mean * gain
+    return [_with_affine(x, Const(gain), Const(offset), (-1, *[1] * (x.rank - 2)))]
+
+
+@lowers(aten.batch_norm)
+def batch_norm(b: Context, x: Real, *rest: Any) -> Real:
+    *tensors, training, _, eps, _ = rest
+    if training:
+        raise Unsupported("it is in training mode")
+    return frozen_batch_norm(b, x, *tensors, eps)[0]
+
+
+def unit_length(x: Tensor, axes: Sequence[int], eps: float, factor: float) -> Tensor:
+    """``factor * x / sqrt(mean(x**2, axes) + eps)``, as the one operator that has a rule."""
+    last = list(range(x.dim() - len(axes), x.dim()))
+    rows = x if list(axes) == last else x.movedim(list(axes), last)
+    rows = aten.rms_norm.default(rows, rows.shape[last[0] :], None, eps)
+    rows = rows if list(axes) == last else rows.movedim(last, list(axes))
+    return rows if math.isclose(factor, 1) else rows * factor
+
+
+@expands(aten.cosine_similarity)
+def cosine_similarity(x: Tensor, y: Tensor, dim: int, eps: float) -> Tensor:
+    x, y = torch.broadcast_tensors(x, y)
+    axes, count = [dim % x.dim()], x.shape[dim]
+    x, y = (hint(unit_length(each, axes, eps**2 / count, 1.0), wide=True) for each in (x, y))
+    return hint(x * y, wide=True).mean(dim)

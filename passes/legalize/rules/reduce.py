@@ -1,0 +1,168 @@
+"""Reductions. They keep their axes, so that layout can place them and ``fit`` can speed them up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_ethosu.passes.ir import DType, Value, build, ops
+from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.legalize.floating import shifted_down, sum_axes
+from torch_ethosu.passes.legalize.grid import INT32, MASK
+from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.registry import Context, Role, expands, hint, lowers
+from torch_ethosu.passes.legalize.rules.compare import truth
+from torch_ethosu.passes.legalize.tensors import Quantized, Real, accumulated, reach
+
+Dims = Sequence[int] | int | None
+
+
+def axes_of(rank: int, dims: Dims) -> list[int]:
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted({dim % rank for dim in listed}) if rank else []
+
+
+def _summable(x: Quantized, count: int) -> tuple[Value, float]:
+    """int32 of which ``count`` can be added without overflow, and its scale."""
+    dropped = max(0, count.bit_length() + x.dtype.bits - (31 if x.dtype is DType.INT8 else 32))
+    return shifted_down(x.centred(), dropped), x.grid.scale * 2**dropped
+
+
+def summed(x: Real, axes: Sequence[int], mean: bool) -> Real:
+    count = math.prod(x.shape[axis] for axis in axes)
+    terms, scale = _summable(x.settled(), count)
+    bounds = x.bounds if mean else (x.bounds[0] * count, x.bounds[1] * count)
+    return accumulated(sum_axes(terms, axes), scale / count if mean else scale, bounds)
+
+
+@lowers(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default)
+def total(b: Context, x: Real, dims: Dims = None, *_: Any, **__: Any) -> Real:
+    axes = axes_of(x.rank, dims)
+    if b.is_integer:
+        return Quantized(sum_axes(x.to(INT32), axes), INT32)
+    return summed(x, axes, mean=b.op is not aten.sum.dim_IntList)
+
+
+@lowers(aten.cumsum.default)
+def cumsum(b: Context, x: Real, dim: int, **_: Any) -> Real:
+    """Doubling strides: log2(n) exact additions."""
+    length = x.shape[dim] if x.rank else 1
+    sums, scale = (x.to(INT32), 1.0) if b.is_integer else _summable(x.settled(), length)
+    for power in range((length - 1).bit_length()):
+        sums = ops.ADD(sums, build.pad_axis(sums, dim % x.rank, 1 << power, -(1 << power)))
+    extent = reach(x) * length
+    return Quantized(sums, INT32) if b.is_integer else accumulated(sums, scale, (-extent, extent))
+
+
+def extreme_along(b: Context, x: Value, axis: int, largest: bool) -> Value:
+    if x.dtype is DType.INT32 and b.target.is_u55:
+        while (length := x.shape[axis]) > 1:
+            half = -(-length // 2)
+            halves = (build.narrow(x, axis, start, half) for start in (0, length - half))
+            x = (ops.MAXIMUM if largest else ops.MINIMUM)(*halves)
+    return (ops.REDUCE_MAX if largest else ops.REDUCE_MIN)(x, axis=axis) if x.shape[axis] > 1 else x
+
+
+@lowers(aten.amax, aten.amin, role=Role.MOVE)
+def extreme(b: Context, x: Real, dims: Dims = None, *_: Any) -> Real:
+    for axis in axes_of(x.rank, dims):
+        x = x.moved(lambda v, axis=axis: extreme_along(b, v, axis, b.op is not aten.amin.default))  # type: ignore[misc]
+    return x
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(b: Context, x: Real, dims: Dims = None, *_: Any) -> Real:
+    return truth(x) if dims == [] else extreme(b, truth(x).on(MASK), dims)
+
+
+@lowers(aten.argmax, aten.argmin, role=Role.NORM)
+def arg_extreme(b: Context, x: Real, dim: int | None, *_: Any) -> Real:
+    """Of equal codes the first wins, as in PyTorch."""
+    codes = x.settled().value
+    if dim is None or not x.rank:
+        codes, dim = build.reshape(codes, (-1,)), 0
+    axis, largest = dim % codes.rank, b.op is aten.argmax.default
+    length = codes.shape[axis]
+    if largest and codes.dtype is not DType.INT32 and not b.target.is_u55 and length < 32768:
+        return Quantized(ops.ARGMAX(codes, axis=axis), INT32)
+    if length > DType.INT16.max:
+        raise Unsupported(f"it searches {length} elements, and the limit is {DType.INT16.max}")
+    # Zero where the element is the best and the lowest int16 elsewhere, plus a falling ramp.
+    pair = [build.widen(codes), build.widen(extreme_along(b, codes, axis, largest))]
+    gap = ops.SUB(*(pair if largest else pair[::-1]))
+    gap = build.clamp(gap, -1, 0) if codes.dtype is DType.INT32 else gap
+    floor = build.rescale(gap, DType.INT16, 2 ** (15 if codes.dtype is DType.INT32 else 13))
+    floor = (
+        floor
+        if codes.dtype is DType.INT32 or length <= 2**13
+        else build.rescale(floor, DType.INT16, 4)
+    )
+    ramp = build.const(
+        np.arange(length)[::-1].reshape(-1, *[1] * (codes.rank - 1 - axis)), DType.INT16
+    )
+    scores = build.binary(
+        ops.ADD, build.widen(floor), build.widen(build.with_rank(ramp, codes.rank))
+    )
+    best = build.widen(extreme_along(b, build.rescale(scores, DType.INT16), axis, largest=True))
+    return Quantized(ops.SUB(build.scalar(length - 1, best), best), INT32)
+
+
+expands(aten.max.dim)(lambda x, dim, keepdim: (x.amax(dim, keepdim), x.argmax(dim, keepdim)))
+expands(aten.min.dim)(lambda x, dim, keepdim: (x.amin(dim, keepdim), x.argmin(dim, keepdim)))
+expands(aten.max.default)(lambda x: x.amax())
+expands(aten.min.default)(lambda x: x.amin())
+
+
+@expands(aten.var.correction)
+def var(
+    x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
+    axes = axes_of(x.dim(), dims)
+    count = math.prod(x.shape[axis] for axis in axes)
+    centred = hint(x - hint(x.mean(axes, keepdim=True), wide=True), wide=True)
+    mean_square = hint(centred**2, wide=True).mean(axes, keepdim=keepdim)
+    divisor = count - (1 if correction is None else correction)
+    return (
+        mean_square
+        if divisor == count
+        else mean_square * (count / divisor if divisor > 0 else math.nan)
+    )
+
+
+@expands(aten.var_mean.correction)
+def var_mean(x: Tensor, dims: Dims = None, **options: Any) -> tuple[Tensor, Tensor]:
+    mean = x.mean(axes_of(x.dim(), dims), keepdim=options.get("keepdim", False))
+    return var(x, dims, **options), mean
+
+
+@expands(aten.linalg_vector_norm)
+def vector_norm(x: Tensor, order: float, dims: Dims, keepdim: bool, **_: Any) -> Any:
+    axes = axes_of(x.dim(), dims)
+    if order in (math.inf, -math.inf):
+        return x.abs().amax(axes, keepdim) if order > 0 else x.abs().amin(axes, keepdim)
+    if order in (0, 1):
+        return (x.abs() if order else (x != 0).to(x.dtype)).sum(axes, keepdim)
+    powers = hint(x**2 if order == 2 else x.abs() ** order, wide=True)
+    return hint(powers.sum(axes, keepdim), wide=True) ** (1 / order)
+
+
+@expands(aten.prod.dim_int)
+def prod(x: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    while (length := x.shape[dim]) > 1:
+        half = length // 2
+        paired = hint(x.narrow(dim, 0, half) * x.narrow(dim, half, half), wide=True)
+        x = (
+            hint(torch.cat([paired, x.narrow(dim, length - 1, 1)], dim), wide=True)
+            if length % 2
+            else paired
+        )
+    return x if keepdim else x.squeeze(dim)
+
+
+expands(aten.prod.default)(lambda x, dtype=None: prod(x.flatten(), 0, False, dtype))

@@ -1,0 +1,150 @@
+"""Resizing. PyTorch itself is asked where each output samples, so its rounding rules hold."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_ethosu.passes.ir import DType, InvalidGraph, ops
+from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
+from torch_ethosu.passes.legalize.tensors import Const, Real, accumulated, side_by_side
+from torch_ethosu.passes.legalize.weighted import convolve, resample
+
+_TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_MOST_PHASES = 64
+
+
+def _along(b: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np.ndarray:
+    """The operator on rows of ``probe``, as if they lay along one spatial axis."""
+    *flags, scales = options
+    image = probe[None, :, :, None] if axis == 0 else probe[None, :, None, :]
+    size, scales = (
+        [n if i == axis else 1 for i, n in enumerate(each)] if each else None
+        for each in (size, scales)
+    )
+    return b.op(image, size, *flags, scales).reshape(len(probe), -1).double().numpy()
+
+
+@lowers(aten.upsample_nearest2d.vec, role=Role.MOVE)
+def nearest(b: Context, x: Real, *options: Any) -> Real:
+    picks = [_along(b, torch.arange(float(x.shape[2 + a]))[None], a, *options)[0] for a in range(2)]
+    factors = [len(p) // size for p, size in zip(picks, x.shape[2:], strict=True)]
+    repeats = all(
+        f and np.array_equal(p, np.arange(len(p)) // f) and len(p) == f * n
+        for p, f, n in zip(picks, factors, x.shape[2:], strict=True)
+    )
+    native = set(factors) in ({2}, {4}, {8}) if b.target.is_u55 else 1 < max(factors) <= 64
+    if not (repeats and native and max(b.shape[2:]) < 16384) or b.is_integer:
+        return x.take(2, picks[0].astype(int)).take(3, picks[1].astype(int))
+    scale = (2 * factors[0], 2, 2 * factors[1], 2)
+    offset, border = tuple(1 - f for f in factors), tuple(f - 1 for f in factors)
+    image = x.permute(_TO_NHWC)
+    return image.moved(lambda v: ops.RESIZE(v, scale=scale, offset=offset, border=border)).permute(
+        _TO_NCHW
+    )
+
+
+def _native_bilinear(x: Real, matrices: list[np.ndarray], align_corners: bool) -> Real | None:
+    """TOSA's RESIZE, where it samples just as PyTorch does."""
+    scale, offset, border = [], [], []
+    for matrix in matrices:
+        count, size = matrix.shape
+        ratio = (
+            Fraction(max(count - 1, 1), max(size - 1, 1))
+            if align_corners
+            else Fraction(count, size)
+        )
+        n, d = (part * (1 if align_corners else 2) for part in ratio.as_integer_ratio())
+        start = 0 if align_corners else (d - n) // 2
+        places = np.clip((np.arange(count) * d + start) / n, 0, size - 1)
+        if (
+            min(count, size) == 1
+            or n > 128
+            or not np.allclose(matrix @ np.arange(size), places, atol=1e-3)
+        ):
+            return None
+        scale += [n, d]
+        offset.append(start)
+        border.append((count - 1) * d + start - (size - 1) * n)
+    source = x.settled()
+    # RESIZE takes no zero point, and none can be subtracted from its 32-bit result in one step.
+    codes = source.settled(DType.INT16) if source.grid.zero_point else source
+    try:
+        total = ops.RESIZE(codes.value, scale=scale, offset=offset, border=border, bilinear=True)
+    except InvalidGraph:
+        return None
+    return accumulated(total, codes.grid.scale / (scale[0] * scale[2]), x.bounds)
+
+
+def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
+    """Whole factors: one small depthwise convolution for each phase, on an edge-padded input."""
+    kernels = []
+    for matrix in matrices:
+        (count, size), factor = matrix.shape, len(matrix) // matrix.shape[1]
+        if count != factor * size:
+            return None
+        centres = (np.arange(factor) + 0.5) / factor - 0.5
+        taps = np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(-1, 2)))
+        edges = np.eye(size)[np.clip(np.arange(size)[:, None] + np.arange(-1, 2), 0, size - 1)]
+        if not np.allclose((taps @ edges).reshape(count, size), matrix, atol=1e-4):
+            return None
+        kernels.append(taps)
+    if len(kernels[0]) * len(kernels[1]) > _MOST_PHASES:
+        return None
+    padded: Real = x.settled()
+    for axis in (1, 2):
+        padded = padded.take(axis, np.clip(np.arange(-1, x.shape[axis] + 1), 0, x.shape[axis] - 1))
+
+    def phase(*taps: np.ndarray) -> Real:
+        part = padded
+        for axis, (used, *others) in enumerate(map(np.flatnonzero, taps), 1):
+            part = part.narrow(axis, used, x.shape[axis] + len(others))
+        kernel = np.outer(*(each[each > 0] for each in taps))[None, :, :, None]
+        return convolve(part, Const(kernel).expand((x.shape[3], *kernel.shape[1:])), depthwise=True)
+
+    rows = [side_by_side([phase(y, each) for each in kernels[1]], 3) for y in kernels[0]]
+    return side_by_side(rows, 2).reshape((x.shape[0], *map(len, matrices), x.shape[3]))
+
+
+@lowers(aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)
+def interpolate(b: Context, x: Real, size: Any, align_corners: bool, scales: Any) -> Real:
+    matrices = [
+        _along(b, torch.eye(x.shape[2 + a]), a, size, align_corners, scales).T for a in range(2)
+    ]
+    image, result = x.permute(_TO_NHWC), None
+    if b.op is aten.upsample_bilinear2d.vec:
+        result = _polyphase(image, matrices)
+        if result is None and not b.target.is_u55:
+            result = _native_bilinear(image, matrices, align_corners)
+    if result is not None:
+        return result.permute(_TO_NCHW)
+    return resample(resample(x, 3, matrices[1]), 2, matrices[0])
+
+
+@expands(aten.upsample_nearest1d.vec, aten.upsample_nearest3d.vec)
+def nearest_by_axis(x: Tensor, size: Any, scales: Any, mode: str = "nearest") -> Tensor:
+    for axis in range(2, x.dim()):
+        count, scale = size and size[axis - 2], scales and scales[axis - 2]
+        places = torch.arange(x.shape[axis], device=x.device, dtype=torch.float32)[None, None]
+        x = x.index_select(
+            axis, torch.nn.functional.interpolate(places, count, scale, mode)[0, 0].long()
+        )
+    return x
+
+
+expands(
+    aten._upsample_nearest_exact1d.vec,
+    aten._upsample_nearest_exact2d.vec,
+    aten._upsample_nearest_exact3d.vec,
+)(lambda x, size, scales: nearest_by_axis(x, size, scales, "nearest-exact"))
+
+
+@expands(aten.upsample_linear1d.vec)
+def linear_as_bilinear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
+    size, scales = size and [1, *size], scales and [1.0, *scales]
+    return aten.upsample_bilinear2d.vec(x.unsqueeze(2), size, align_corners, scales).squeeze(2)

@@ -1,0 +1,116 @@
+"""Convolutions with constant weights: quantizing the weights, and building the operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Value, build, ops
+from torch_ethosu.passes.ir.target import MAX_AXIS, Unsupported
+from torch_ethosu.passes.legalize.grid import Grid
+from torch_ethosu.passes.legalize.tensors import Const, Pending, Real, reach
+
+_BIAS_BITS = {DType.INT8: 29, DType.INT16: 38}
+_MOST_WEIGHT_SUM = 3 * 2**29 // 255  # with the bias, the 32-bit accumulator cannot overflow
+# A weight step that moves the output by less than this many of its own steps is wasted precision.
+_NEGLIGIBLE = 1 / 16
+
+
+def _steps(weights: Const, rows: np.ndarray) -> np.ndarray:
+    """The scale of each output channel: the quantizer's, or else the finest that fits."""
+    if weights.step is not None:
+        given = weights.step.reshape(len(rows), -1).numpy()
+        step = given.max(1).astype(np.float64)
+        if (np.abs(rows).max(1) < 127.5 * step).all() and (
+            (given == step[:, None]) | (rows == 0)
+        ).all():
+            return step
+    largest = np.abs(rows).max(1)
+    whole = (rows == np.rint(rows)).all(1) & (largest <= 127) & (np.count_nonzero(rows, 1) > 1)
+    return np.where(whole, 1.0, largest / 127)
+
+
+def convolve(
+    x: Real, weights: Const, bias: Any = 0.0, depthwise: bool = False, **window: Sequence[int]
+) -> Pending:
+    """NHWC input. Weights are [out, height, width, in], where ``in`` is 1 for a depthwise one."""
+    source = x.settled(DType.INT8 if x.dtype is DType.INT8 else DType.INT16)
+    channels = weights.shape[0]
+    rows = weights.data.reshape(channels, -1)
+    offsets = np.broadcast_to(np.asarray(bias, np.float64).ravel(), channels)
+    if not (np.isfinite(rows).all() and np.isfinite(offsets).all()):
+        raise Unsupported("its weights hold an infinity")
+    if max(channels, x.shape[-1]) > MAX_AXIS:
+        raise Unsupported(f"it has more than {MAX_AXIS} channels")
+    scale, step = source.grid.scale, _steps(weights, rows)
+    # A channel whose weights are nearly zero gets a coarser step, so that its bias still fits.
+    step = np.maximum(step, np.abs(offsets) / scale / 2 ** _BIAS_BITS[source.dtype])
+    extent = float((np.abs(rows).sum(1) * reach(source) + np.abs(offsets)).max())
+
+    def accumulate(steps: np.ndarray) -> Value:
+        codes = np.rint(rows / steps[:, None]).astype(np.int8)
+        if np.abs(codes).sum(1, dtype=np.int64).max() > _MOST_WEIGHT_SUM:
+            raise Unsupported("its sums could overflow the NPU's accumulator")
+        kernel = codes.reshape(weights.shape)
+        if depthwise:
+            kernel = np.moveaxis(kernel, 0, -1).reshape(*weights.shape[1:3], x.shape[-1], -1)
+        wide = DType.INT32 if source.dtype is DType.INT8 else DType.INT48
+        return (ops.DEPTHWISE_CONV2D if depthwise else ops.CONV2D)(
+            source.value,
+            build.const(kernel, DType.INT8),
+            build.const(np.rint(offsets / steps / scale), wide),
+            input_zp=source.grid.zero_point,
+            **{key: tuple(numbers) for key, numbers in window.items()},
+        )
+
+    def finish(grid: Grid) -> Value:
+        floor = _NEGLIGIBLE * grid.scale / (reach(source) * math.sqrt(rows.shape[1]))
+        # Requantizing adds a second rounding, so it is for channels far below the floor alone.
+        steps = np.where(step < floor / 8, floor, step)
+        factors = steps * scale / grid.scale
+        return build.rescale(accumulate(steps), grid.dtype, factors, 0, grid.zero_point)
+
+    pad, stride = window.get("pad", (0,) * 4), window.get("stride", (1, 1))
+    spans = zip(weights.shape[1:3], window.get("dilation", (1, 1)), strict=True)
+    sizes = [
+        (x.shape[1 + i] + pad[2 * i] + pad[2 * i + 1] - (taps - 1) * gap - 1) // stride[i] + 1
+        for i, (taps, gap) in enumerate(spans)
+    ]
+    return Pending((x.shape[0], *sizes, channels), (-extent, extent), finish)
+
+
+def _as_image(shape: Sequence[int]) -> tuple[int, ...]:
+    """A batch of one, keeping the last two axes: the NPU runs each batch entry separately."""
+    *outer, width, depth = (1, 1, *shape)
+    return 1, math.prod(outer), width, depth
+
+
+def project(x: Real, weights: Const, bias: Any = 0.0) -> Real:
+    """``x @ weights.T + bias``."""
+    rows = x.reshape((1, 1, math.prod(x.shape[:-1]), x.shape[-1]))
+    kernel = weights.reshape((weights.shape[0], 1, 1, weights.shape[1]))
+    return convolve(rows, kernel, bias).reshape((*x.shape[:-1], weights.shape[0]))
+
+
+def with_axis_last(x: Real, axis: int) -> tuple[Real, tuple[int, ...]]:
+    """Also gives the permutation that puts the axis back."""
+    axis %= x.rank
+    perm = [*range(axis), *range(axis + 1, x.rank), axis]
+    return x.permute(perm), build.inverse(perm)
+
+
+def resample(x: Real, axis: int, matrix: np.ndarray) -> Real:
+    """Any linear map along one axis, as a matrix of [outputs, inputs]."""
+    rows, back = with_axis_last(x, axis)
+    return project(rows, Const(matrix)).permute(back)
+
+
+def scale_channels(x: Real, axis: int, gain: np.ndarray, offset: np.ndarray) -> Real:
+    """A gain and an offset for each index of one axis, with a single rounding."""
+    rows, back = with_axis_last(x, axis)
+    kernel = np.broadcast_to(np.ravel(gain), rows.shape[-1]).reshape(-1, 1, 1, 1).copy()
+    image = rows.reshape(_as_image(rows.shape))
+    return convolve(image, Const(kernel), offset, depthwise=True).reshape(rows.shape).permute(back)

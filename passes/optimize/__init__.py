@@ -1,0 +1,1 @@
+"""Passes over the IR. Each keeps the values that a graph computes."""

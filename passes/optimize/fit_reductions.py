@@ -1,0 +1,154 @@
+"""Reductions in the forms that the NPU is quick at, once layout has placed their axes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Value, build, ops
+from torch_ethosu.passes.ir.target import MAX_AXIS
+from torch_ethosu.passes.optimize.kinds import NARROW, is_widening
+from torch_ethosu.passes.optimize.rewrite import Rules, Site
+
+merge_reductions, fit_reductions = Rules(), Rules()
+_TALLEST_KERNEL, _LARGEST_KERNEL = 64, 4096
+_LANES = 16
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
+
+
+def _viewed(x: Value, shape: tuple[int, ...]) -> Value:
+    """A reshape, before the widening if there is one, so that it stays next to its reader."""
+    return (
+        x.rebuilt(build.reshape(x.inputs[0], shape))
+        if is_widening(x) and len(x.shift) == 1
+        else build.reshape(x, shape)
+    )
+
+
+@merge_reductions.on(ops.REDUCE_SUM, ops.REDUCE_MAX, ops.REDUCE_MIN)
+def merge_neighbouring_axes(v: Value, site: Site) -> Value | None:
+    inner = v.inputs[0].inputs[0] if v.inputs[0].op is ops.RESHAPE else v.inputs[0]
+    if inner.op is not v.op or not site.only_use(inner) or not site.only_use(v.inputs[0]):
+        return None
+    x = inner.inputs[0]
+    (before, length, after), first = (
+        build.around(v.inputs[0].shape, v.axis),
+        build.around(x.shape, inner.axis),
+    )
+    if first[0] not in (before, before * length):
+        return None
+    return build.reshape(v.rebuilt(_viewed(x, (before, length * first[1], after)), axis=1), v.shape)
+
+
+def _summed_by_convolution(x: Value, zero_point: int) -> Value | None:
+    """The accumulator for [before, length, after] summed along its middle axis."""
+    before, length, after = x.shape
+    if before == 1 and after % _LANES == 0 and length <= _TALLEST_KERNEL:
+        image, kernel = build.reshape(x, (1, length, -1, _LANES)), (length, 1, _LANES, 1)
+    elif length <= _LARGEST_KERNEL and after <= MAX_AXIS:
+        image, kernel = build.with_rank(x, 4), (1, length, after, 1)
+    else:
+        return None
+    return build.accumulate(image, np.ones(kernel), ops.DEPTHWISE_CONV2D, input_zp=zero_point)
+
+
+def _partial_sums(x: Value, zero_point: int) -> Value | None:
+    """Exact int16 sums of int8 rows, fewer than there were."""
+    before, length, after = x.shape
+    rows = largest_divisor(length, _TALLEST_KERNEL)
+    if x.dtype is not DType.INT8 or rows < 4 or length <= _TALLEST_KERNEL:
+        return None
+    sums = _summed_by_convolution(build.reshape(x, (before, rows, -1)), zero_point)
+    return sums and build.reshape(build.rescale(sums, DType.INT16), (before, -1, after))
+
+
+@fit_reductions.on(ops.RESCALE)
+def sum_with_ones(v: Value, site: Site) -> Value | None:
+    """Across rows, REDUCE_SUM needs a 32-bit transpose, and a depthwise convolution does not.
+
+    Over 16-bit data the scale then has 15 bits, which can move a result by one step.
+    """
+    total = v.inputs[0]
+    if total.op is not ops.REDUCE_SUM or len(v.shift) > 1 or not site.only_use(total):
+        return None
+    terms = total.inputs[0]
+    if (
+        not is_widening(terms)
+        or (build.factors(terms) != 1).any()
+        or math.prod(total.shape[total.axis + 1 :]) == 1
+    ):
+        return None
+    x, zero_point = (
+        build.reshape(terms.inputs[0], build.around(terms.shape, total.axis)),
+        terms.input_zp,
+    )
+    if (fewer := _partial_sums(x, zero_point)) is not None:
+        x, zero_point = fewer, 0
+    sums = _summed_by_convolution(x, zero_point)
+    return sums and build.reshape(
+        build.rescale(sums, v.dtype, build.factors(v), 0, v.output_zp), v.shape
+    )
+
+
+@fit_reductions.on(ops.REDUCE_SUM, ops.REDUCE_MAX, ops.REDUCE_MIN)
+def halve_long_axes(v: Value, _: Site) -> Value | None:
+    x = v.inputs[0]
+    before, length, after = build.around(x.shape, v.axis)
+    if length <= MAX_AXIS:
+        return None
+    inner = largest_divisor(length, _LARGEST_KERNEL)
+    if inner < _LANES:
+        inner = _LARGEST_KERNEL
+        neutral = {ops.REDUCE_SUM: 0, ops.REDUCE_MAX: x.dtype.min, ops.REDUCE_MIN: x.dtype.max}[
+            v.op
+        ]
+        x = build.pad_axis(x, v.axis, 0, -length % inner, neutral)
+    partial = v.rebuilt(_viewed(x, (-1, inner, after)), axis=1)
+    return build.reshape(v.rebuilt(build.reshape(partial, (before, -1, after)), axis=1), v.shape)
+
+
+@fit_reductions.on(ops.REDUCE_SUM)
+def sum_the_last_axis(v: Value, _: Site) -> Value | None:
+    """Unit axes after it would make Vela transpose."""
+    x = v.inputs[0]
+    before, length, after = build.around(x.shape, v.axis)
+    if after == 1 and (v.axis < x.rank - 1 or math.prod(x.shape[:-3]) > 1):
+        return build.reshape(v.rebuilt(_viewed(x, (1, before, length)), axis=2), v.shape)
+    return None
+
+
+def _inverted(x: Value) -> Value:
+    """-1 - x, which swaps the order of the codes and never saturates."""
+    return build.rescale(ops.SUB(build.widen(build.scalar(-1, x)), build.widen(x)), x.dtype)
+
+
+@fit_reductions.on(ops.REDUCE_MIN)
+def minimum_as_maximum(v: Value, site: Site) -> Value | None:
+    """The U55 has no minimum pool, and Vela's own rewrite breaks next to a reshape."""
+    if v.dtype not in NARROW or not site.target.is_u55:
+        return None
+    return _inverted(ops.REDUCE_MAX(_inverted(v.inputs[0]), axis=v.axis))
+
+
+def _pooled(x: Value, before: int, length: int) -> Value:
+    return ops.MAX_POOL2D(build.reshape(x, (1, before, length, -1)), kernel=(1, length))
+
+
+@fit_reductions.on(ops.REDUCE_MAX)
+def maximum_by_pooling(v: Value, site: Site) -> Value | None:
+    """A pool over single channels wastes the NPU's lanes, so a row is first folded into columns."""
+    x = v.inputs[0]
+    before, length, after = build.around(x.shape, v.axis)
+    if x.dtype not in NARROW or max(before, after) > MAX_AXIS:
+        return None
+    if after == 1:
+        lanes = largest_divisor(length, 8 if site.target.is_u55 else _LANES)
+        if 4 <= lanes < length:
+            x, length = _pooled(x, before, length // lanes), lanes
+        if before >= 4 and (length > _LANES or not site.target.is_u55):
+            x, before = build.transpose(build.reshape(x, (before, length)), (1, 0)), 1
+    return build.reshape(_pooled(x, before, length), v.shape)

@@ -1,0 +1,143 @@
+"""Chooses the axis order of every region whose operators work in any order.
+
+Rules put transposes around each convolution. A region between them is given the order that leaves
+the fewest bytes to transpose on its border, and ``simplify`` then cancels the pairs. Any
+permutation is allowed, and transposes are seen through the reshapes beside them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.optimize.kinds import (
+    ACTIVATIONS,
+    MOVES,
+    is_per_channel,
+    is_pointwise_convolution,
+    is_widening,
+)
+from torch_ethosu.passes.optimize.rewrite import connected, substitute
+from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
+from torch_ethosu.passes.optimize.simplify import simplify
+
+Readers = Mapping[Value, Sequence[Value | None]]
+_ROUNDS = 3
+_CHANNELS_AT_ONCE = 8  # a shorter last axis leaves the NPU's lanes idle
+_PER_AXIS = ("start", "shape", "before", "after", "multiples")
+
+
+def free_values(readers: Readers) -> dict[Value, None]:
+    """Those that work in any order, less the output stage of an operator that does not."""
+    free: dict[Value, None] = {}
+    for value in readers:
+        if value.op.layout is Layout.FIXED or is_per_channel(value):
+            continue
+        x = value.inputs[0]
+        computed = x not in free and x.inputs and x.op not in MOVES and len(readers[x]) == 1
+        output_stage = value.op in ACTIVATIONS or (
+            value.op is ops.RESCALE and not is_widening(value)
+        )
+        if not (computed and output_stage):
+            free[value] = None
+    return free
+
+
+def _price(shuffle: Shuffle | None, value: Value, reader: Value | None = None) -> float:
+    if shuffle is None:
+        return 4 * value.nbytes
+    if reader is not None and is_pointwise_convolution(reader) and (axes := shuffle.axes()):
+        # The order within its channels can be folded into the weights.
+        shuffle = Shuffle.of_axes(
+            [*axes[:-1], sorted(axes[-1], key=lambda f: -f[1])], shuffle.shape
+        )
+    return 0 if shuffle.is_reshape else value.nbytes * (1 + shuffle.moves_innermost)
+
+
+class _Region:
+    def __init__(self, members: list[Value], readers: Readers) -> None:
+        self.members, self.readers, self.inside = members, readers, set(members)
+        operands = dict.fromkeys(x for v in members for x in v.inputs)
+        self.entries = [x for x in operands if x not in self.inside and x.op is not ops.CONST]
+        self.exits = {v: list(self._ends(v, [])) for v in members}
+
+    def _ends(self, value: Value, chain: list[Value]) -> Iterator[tuple[list[Value], Value | None]]:
+        """Each chain of moves that leads out of the region, and who reads its end."""
+        for reader in self.readers[value]:
+            if reader is not None and reader.op in MOVES:
+                yield from self._ends(reader, [*chain, reader])
+            elif chain or reader not in self.inside:
+                yield chain, reader
+
+    def _leaving(self, value: Value, chain: list[Value], perm: Shape) -> Shuffle | None:
+        shuffle = Shuffle.keeping(tuple(value.shape[axis] for axis in perm)).transposed(
+            build.inverse(perm)
+        )
+        for move in chain:
+            shuffle = shuffle and shuffle.then(move)
+        return shuffle
+
+    def cost(self, perm: Shape) -> float:
+        total = 0.0
+        for entry in self.entries:
+            _, shuffle, _ = shuffle_of(entry)
+            moved = shuffle.transposed(perm)
+            shared = any(reader not in self.inside for reader in self.readers[entry])
+            if not (shared and moved and moved.factors == shuffle.factors):
+                total += _price(moved, entry)
+        for value, ends in self.exits.items():
+            prices = {}
+            for chain, reader in ends:
+                shuffle = self._leaving(value, chain, perm)
+                prices[shuffle and shuffle.factors] = _price(shuffle, value, reader)
+            total += sum(prices.values())
+            depth = value.shape[perm[-1]]
+            total += 0.1 * value.size * max(_CHANNELS_AT_ONCE / depth - 1, 0)
+        return total
+
+    def best(self) -> Shape | None:
+        widest = max(self.members, key=lambda value: value.size)
+        unchanged = tuple(range(widest.rank))
+        options = [unchanged, tuple(sorted(unchanged, key=lambda axis: widest.shape[axis] > 1))]
+        options += filter(None, (shuffle_of(entry)[1].source_order() for entry in self.entries))
+        for value, ends in self.exits.items():
+            shuffles = filter(None, (self._leaving(value, chain, unchanged) for chain, _ in ends))
+            options += filter(None, (shuffle.perm_of(value.shape) for shuffle in shuffles))
+        chosen = min(dict.fromkeys(options), key=self.cost)
+        return None if chosen == unchanged else chosen
+
+
+def _permuted(value: Value, operands: Sequence[Value], perm: Shape) -> Value:
+    changes = {
+        key: [value.attrs[key][axis] for axis in perm] for key in _PER_AXIS if key in value.attrs
+    }
+    axis = {"axis": perm.index(value.axis)} if "axis" in value.attrs else {}
+    return value.rebuilt(*operands, **changes, **axis)
+
+
+def _regions_to_turn(graph: Graph) -> dict[Value, Shape]:
+    readers, perms = graph.readers(), {}
+    for members in connected(free_values(readers)):
+        region = _Region(members, readers)
+        # Two neighbours that both turned to suit each other would only swap their orders.
+        busy = any(shuffle_of(entry)[0] in perms for entry in region.entries)
+        busy |= any(reader in perms for ends in region.exits.values() for _, reader in ends)
+        if members[0].rank > 1 and not busy and (perm := region.best()):
+            perms |= dict.fromkeys(members, perm)
+    return perms
+
+
+def assign_layouts(graph: Graph, target: Target) -> Graph:
+    for _ in range(_ROUNDS):
+        if not (perms := _regions_to_turn(graph)):
+            break
+
+        def turned(old: Value, new: Value, perms: dict[Value, Shape] = perms) -> Value:
+            if (perm := perms.get(old)) is None:
+                return new
+            operands = [build.transpose(x, perm) for x in new.inputs]
+            return build.transpose(_permuted(new, operands, perm), build.inverse(perm))
+
+        graph = simplify(substitute(graph, turned), target)
+    return graph

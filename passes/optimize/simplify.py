@@ -1,0 +1,204 @@
+"""Rewrites that only ever remove work."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Layout, Op, Value, build, ops
+from torch_ethosu.passes.ir.evaluate import compute
+from torch_ethosu.passes.optimize.kinds import (
+    CONVOLUTIONS,
+    MOVES,
+    NARROW,
+    is_per_channel,
+    is_unary,
+    is_widening,
+    kernel_of,
+)
+from torch_ethosu.passes.optimize.rewrite import Rules, Site
+from torch_ethosu.passes.optimize.shuffle import shuffle_of
+
+simplify = Rules()
+_FOLDABLE = [
+    op for op in vars(ops).values() if isinstance(op, Op) and op.layout is not Layout.FIXED
+]
+_UNARY = (ops.CLAMP, ops.TABLE, ops.RESCALE)
+_CODES = np.arange(-128, 128).astype(np.int8)
+
+
+@simplify.on(*_FOLDABLE, *MOVES)
+def fold_constants(v: Value, _: Site) -> Value | None:
+    if all(x.op is ops.CONST for x in v.inputs) and not is_widening(v):
+        return build.const(compute(v, [x.data for x in v.inputs]), v.dtype)
+    return None
+
+
+@simplify.on(ops.IDENTITY, ops.SLICE, ops.PAD, ops.TILE, ops.CONCAT, ops.RESHAPE)
+def drop_what_changes_nothing(v: Value, _: Site) -> Value | None:
+    return v.inputs[0] if v.shape == v.inputs[0].shape else None
+
+
+@simplify.on(ops.RESHAPE)
+def merge_reshapes(v: Value, _: Site) -> Value | None:
+    return build.reshape(v.inputs[0], v.shape) if v.inputs[0].op is ops.RESHAPE else None
+
+
+@simplify.on(ops.TRANSPOSE)
+def merge_transposes(v: Value, _: Site) -> Value | None:
+    source, shuffle, chain = shuffle_of(v)
+    several = sum(move.op is ops.TRANSPOSE for move in chain) > 1
+    return shuffle.apply(source) if several or shuffle.is_reshape else None
+
+
+@simplify.on(ops.SLICE)
+def slice_the_source(v: Value, site: Site) -> Value | None:
+    """Through a slice, a pad or a join, to the parts that hold the elements."""
+    x = v.inputs[0]
+    if x.op is ops.SLICE:
+        return v.rebuilt(x.inputs[0], start=tuple(np.add(v.start, x.start).tolist()))
+    if x.op is ops.PAD:
+        start = np.subtract(v.start, x.before)
+        low, high = np.maximum(start, 0), np.minimum(start + v.shape, x.inputs[0].shape)
+        if (low < high).all() and (site.only_use(x) or (high - low == v.shape).all()):
+            inside = v.rebuilt(x.inputs[0], start=low.tolist(), shape=(high - low).tolist())
+            return x.rebuilt(
+                inside, before=(low - start).tolist(), after=(start + v.shape - high).tolist()
+            )
+    if x.op is ops.CONCAT:
+        parts, at, axis = [], v.start[x.axis], x.axis
+        for part in x.inputs:
+            low, high = max(at, 0), min(at + v.shape[axis], part.shape[axis])
+            if low < high:
+                where = {
+                    "start": build.replaced(v.start, axis, low),
+                    "shape": build.replaced(v.shape, axis, high - low),
+                }
+                parts.append(v.rebuilt(part, **where))
+            at -= part.shape[axis]
+        if len(parts) == 1 or (site.only_use(x) and v.shape[axis] < x.shape[axis]):
+            return build.concat(parts, axis)
+    return None
+
+
+@simplify.on(ops.CONCAT)
+def flatten_joins(v: Value, site: Site) -> Value | None:
+    nested = [x.op is ops.CONCAT and x.axis == v.axis and site.only_use(x) for x in v.inputs]
+    parts = [
+        part
+        for x, inner in zip(v.inputs, nested, strict=True)
+        for part in (x.inputs if inner else [x])
+    ]
+    return v.rebuilt(*parts) if any(nested) else None
+
+
+@simplify.on(ops.PAD)
+def merge_pads(v: Value, site: Site) -> Value | None:
+    x = v.inputs[0]
+    if x.op is ops.PAD and x.fill == v.fill and site.only_use(x):
+        return x.rebuilt(
+            before=np.add(v.before, x.before).tolist(), after=np.add(v.after, x.after).tolist()
+        )
+    return None
+
+
+def _before_reshape(x: Value, op: Op) -> Value | None:
+    """``x`` as this operator, if it is one behind a reshape that only adds or drops unit axes."""
+    if x.op is not ops.RESHAPE or (inner := x.inputs[0]).op is not op:
+        return x if x.op is op else None
+    old, new = ([axis for axis, size in enumerate(each.shape) if size > 1] for each in (inner, x))
+    if [inner.shape[axis] for axis in old] != [x.shape[axis] for axis in new]:
+        return None
+
+    def carried(numbers: tuple[int, ...], default: int) -> list[int]:
+        moved = dict(zip(new, (numbers[axis] for axis in old), strict=True))
+        return [moved.get(axis, default) for axis in range(x.rank)]
+
+    source = build.reshape(inner.inputs[0], carried(inner.inputs[0].shape, 1))
+    return inner.rebuilt(source, before=carried(inner.before, 0), after=carried(inner.after, 0))
+
+
+@simplify.on(*CONVOLUTIONS, ops.MAX_POOL2D)
+def pad_in_the_window(v: Value, _: Site) -> Value | None:
+    """The NPU pads for free, by less than a kernel."""
+    pad = _before_reshape(v.inputs[0], ops.PAD)
+    if pad is None or pad.fill != v.attrs.get("input_zp", v.dtype.min):
+        return None
+    amounts = np.add(v.pad, [pad.before[1], pad.after[1], pad.before[2], pad.after[2]])
+    spans = np.repeat((np.array(kernel_of(v)) - 1) * v.attrs.get("dilation", 1), 2)
+    if (amounts > spans).any() or any(pad.before[::3] + pad.after[::3]):
+        return None
+    return v.rebuilt(pad.inputs[0], *v.inputs[1:], pad=amounts.tolist())
+
+
+@simplify.on(*_UNARY)
+def apply_before_moving(v: Value, site: Site) -> Value | None:
+    """Next to the operation that made its input, an activation is fused into it."""
+    x = v.inputs[0]
+    if not is_unary(v) or is_widening(v) or not site.only_use(x):
+        return None
+    if x.op is ops.RESHAPE or (x.op is ops.TRANSPOSE and v.dtype.bits <= x.dtype.bits):
+        return x.rebuilt(v.rebuilt(x.inputs[0]))
+    if x.op is ops.CONCAT and v.dtype in NARROW and all(map(site.only_use, x.inputs)):
+        return x.rebuilt(*(v.rebuilt(part) for part in x.inputs))
+    return None
+
+
+def _as_table(v: Value) -> np.ndarray | None:
+    if not is_unary(v) or not v.dtype is v.inputs[0].dtype is DType.INT8:
+        return None
+    return np.asarray(v.op.compute(v, _CODES)).astype(np.int8)
+
+
+@simplify.on(*_UNARY)
+def merge_int8_functions(v: Value, site: Site) -> Value | None:
+    """Exactly. An operation fuses one activation, and any other is a pass of its own."""
+    x, table = v.inputs[0], _as_table(v)
+    if table is None:
+        return None
+    fuses = x.op is ops.RESCALE and v.op is ops.CLAMP
+    if (
+        not fuses
+        and (inner := _as_table(x)) is not None
+        and (site.only_use(x) or x.inputs[0].op is ops.INPUT)
+    ):
+        return ops.TABLE(x.inputs[0], table=table[inner.astype(int) + 128])
+    if np.array_equal(table, _CODES.clip(table[0], table[-1])) and table[0] <= table[-1]:
+        return (
+            None
+            if v.op is ops.CLAMP and (table[0], table[-1]) != (-128, 127)
+            else build.clamp(x, table[0], table[-1])
+        )
+    return None
+
+
+@simplify.on(ops.CLAMP)
+def merge_clamps(v: Value, site: Site) -> Value | None:
+    x = v.inputs[0]
+    if x.op is ops.CLAMP and site.only_use(x):
+        return build.clamp(x.inputs[0], *np.clip([x.low, x.high], v.low, v.high))
+    return None
+
+
+@simplify.on(ops.RESCALE)
+def skip_exact_widening(v: Value, _: Site) -> Value | None:
+    """A first rescale that neither rounds nor saturates can be part of the second."""
+    x = v.inputs[0]
+    if x.op is not ops.RESCALE or is_per_channel(x) or x.multiplier != (1 << 30,):
+        return None
+    source, lift = x.inputs[0], 30 - x.shift[0]
+    needed = source.dtype.bits + bool(x.input_zp) + lift
+    plain = not any(
+        each.double_round or each.input_unsigned or each.output_unsigned for each in (v, x)
+    )
+    feeds_arithmetic = v.dtype is DType.INT32 and x.dtype in NARROW
+    if (
+        lift < 0
+        or needed > x.dtype.bits
+        or not plain
+        or feeds_arithmetic
+        or min(v.shift) - lift < 2
+    ):
+        return None
+    if x.output_zp or v.input_zp:
+        return None
+    return build.rescale(source, v.dtype, build.factors(v) * 2**lift, x.input_zp, v.output_zp)

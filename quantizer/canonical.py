@@ -1,0 +1,226 @@
+"""Brings a float model into the operators that have rules, before any observer goes in."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from torch_ethosu.passes.legalize import nodes
+from torch_ethosu.passes.legalize.nodes import aten, dtype_of, is_float, origin_of
+from torch_ethosu.passes.legalize.patterns import match_normalisation
+from torch_ethosu.passes.legalize.registry import expansions
+from torch_ethosu.passes.legalize.rules.norm import unit_length
+from torch_ethosu.quantizer import folding
+from torch_ethosu.quantizer.aliasing import counts_batches, remove_aliasing
+from torch_ethosu.quantizer.editor import CONFIG, Editor, NoRule, is_pure, is_selected, rule_of
+from torch_ethosu.quantizer.regions import inline_regions
+from torch_ethosu.quantizer.ranges import split_before_joining
+
+
+_OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
+
+
+def _trains(node: Node) -> bool:
+    if node.target is aten.dropout.default:
+        return bool(node.args[1] and node.args[2])
+    return counts_batches(node) or (node.target is aten.batch_norm.default and bool(node.args[5]))
+
+
+def check_model(editor: Editor) -> None:
+    for node in editor.graph.nodes:
+        value = node.meta.get("val")
+        if _trains(node) and is_selected(node) and not editor.trainable:
+            raise ValueError(
+                f"the model is in training mode ({origin_of(node)}): call .eval() before export"
+            )
+        if node.op == "placeholder" and isinstance(value, Tensor | torch.SymInt):
+            sizes = value.shape if isinstance(value, Tensor) else [value]
+            if any(
+                isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in sizes
+            ):
+                raise ValueError(
+                    f"input '{node.name}' has a dynamic shape, and a command stream is compiled "
+                    "for fixed ones: export without dynamic_shapes, one method for each shape"
+                )
+        if (
+            node.op in ("placeholder", "get_attr")
+            and node.users
+            and dtype_of(node) in _OTHER_FLOATS
+        ):
+            raise TypeError(
+                f"'{node.target}' is {dtype_of(node)}, and ExecuTorch quantizes only float32: "
+                "call .float() on the model and its inputs before export"
+            )
+
+
+def _drop_assertions(editor: Editor) -> None:
+    """They repeat what export already proved, and would keep float tensors alive."""
+    for node in editor.graph.find_nodes(
+        op="call_function", target=aten._assert_tensor_metadata.default
+    ):
+        editor.graph.erase_node(node)
+
+
+def find_constants(editor: Editor) -> None:
+    written = {
+        n.args[0] for n in editor.graph.nodes if n.target is aten.copy_.default or counts_batches(n)
+    }
+    for node in editor.graph.nodes:
+        if (
+            node.op == "get_attr"
+            and node not in written
+            and isinstance(editor.attribute(node), Tensor)
+        ):
+            node.meta.setdefault("val", editor.fake(editor.attribute(node)))
+            editor.adopt_attribute(node)
+        elif node.op == "call_function" and is_pure(node.target) and node not in editor.constants:
+            if all(operand in editor.constants for operand in node.all_input_nodes):
+                editor.constants[node] = None
+
+
+def _expand(editor: Editor) -> None:
+    """Fold constants, apply expansions, and decompose what has no rule if its pieces all have."""
+    for node in list(editor.graph.nodes):
+        op = node.target
+        if not isinstance(op, OpOverload) or op._schema.is_mutable or node._erased:
+            continue
+        settled = rule_of(op) and op not in expansions() and op is not aten.view.default
+        if node in editor.constants or all(n in editor.constants for n in node.all_input_nodes):
+            settled = False
+        if settled or not is_selected(node):
+            continue
+        with contextlib.suppress(NoRule):
+            editor.replace(node, editor.trace(node, op, *node.args, **node.kwargs))
+    editor.sweep()
+
+
+def _cast_mixed_operands(editor: Editor) -> None:
+    """An integer tensor that meets real ones becomes real first, so that it gets an observer."""
+    for node in list(editor.graph.nodes):
+        op = node.target
+        if not (is_selected(node) and rule_of(op)) or op is aten._to_copy.default:
+            continue
+        mixes = torch.Tag.pointwise in op.tags or op in (
+            aten.cat.default,
+            aten.sum.dim_IntList,
+            aten.cumsum.default,
+        )
+        operands = [n for n in node.all_input_nodes if n not in editor.constants]
+        if mixes and (is_float(node) or any(map(is_float, operands))):
+            for operand in operands:
+                if not is_float(operand) and not (
+                    op is aten.where.self and operand is node.args[0]
+                ):
+                    with editor.graph.inserting_before(node):
+                        cast = editor.call(
+                            node, aten._to_copy.default, operand, dtype=torch.float32
+                        )
+                    node.replace_input_with(operand, cast)
+
+
+def _merge_duplicates(editor: Editor) -> None:
+    first: dict[object, Node] = {}
+    for node in list(editor.graph.nodes):
+        if (
+            is_selected(node)
+            and rule_of(node.target)
+            and is_pure(node.target)
+            and not _trains(node)
+        ):
+            key = (node.target, repr((node.args, node.kwargs)), id(node.meta[CONFIG]))
+            if first.setdefault(key, node) is not node and node.target is not aten.clone.default:
+                editor.replace(node, first[key])
+
+
+def _recognise_norms(editor: Editor) -> None:
+    for node in list(editor.graph.nodes):
+        if is_selected(node) and (found := match_normalisation(node, editor.value)):
+            editor.replace(
+                node, editor.trace(node, unit_length, found.x, found.axes, found.eps, found.factor)
+            )
+    editor.sweep()
+
+
+def _narrow_int64(editor: Editor) -> None:
+    """Casts to int32 and back mark where an int64 tensor may cross a delegate's border."""
+
+    def runs(node: Node) -> bool:
+        return is_selected(node) and rule_of(node.target) is not None
+
+    for node in list(editor.graph.nodes):
+        if (
+            dtype_of(node) is not torch.int64
+            or node in editor.constants
+            or nodes.is_conversion(node)
+        ):
+            continue
+        users = [u for u in node.users if (runs(node) or runs(u)) and not nodes.is_conversion(u)]
+        users = [u for u in users if u.target is not aten.copy_.default or u.args[0] is not node]
+        if users:
+            with editor.graph.inserting_before(min(users)):
+                narrow = editor.call(
+                    node if runs(node) else users[0], aten._to_copy.default, node, dtype=torch.int32
+                )
+            for user in users:
+                with editor.graph.inserting_before(user):
+                    wide = editor.call(user, aten._to_copy.default, narrow, dtype=torch.int64)
+                user.replace_input_with(node, wide)
+
+
+def _private_copy(editor: Editor, node: Node) -> Node:
+    copy = editor.graph.node_copy(
+        node, lambda n: _private_copy(editor, n) if n in editor.constants else n
+    )
+    editor.constants[copy] = editor.constants[node]
+    return copy
+
+
+def _unshare_constants(editor: Editor) -> None:
+    """Two readers of one weight may end up in different partitions, each needing all of it."""
+    for node in list(editor.graph.nodes):
+        if is_selected(node) and node not in editor.constants:
+            for operand in node.all_input_nodes:
+                computed = operand.op == "call_function"
+                if operand in editor.constants and (len(operand.users) > 1 or computed):
+                    with editor.graph.inserting_before(node):
+                        node.replace_input_with(operand, _private_copy(editor, operand))
+    editor.sweep()
+
+
+def _check_weights(editor: Editor) -> None:
+    for node in filter(is_selected, editor.graph.nodes):
+        rule = rule_of(node.target)
+        for operand in node.all_input_nodes if rule else ():
+            value = editor.value(operand)
+            if (
+                rule
+                and value is not None
+                and value.is_floating_point()
+                and not value.isfinite().all()
+            ):
+                if rule.weights(node) or value.isnan().any():
+                    raise ValueError(
+                        f"the weights '{operand.target}' of {origin_of(node)} hold NaN or infinity"
+                    )
+
+
+STEPS = [
+    check_model,
+    inline_regions,
+    _drop_assertions,
+    remove_aliasing,
+    find_constants,
+    _expand,
+    _cast_mixed_operands,
+    _merge_duplicates,
+    _recognise_norms,
+    split_before_joining,
+    _check_weights,
+    folding.fold_into_weights,
+    _narrow_int64,
+    _unshare_constants,
+]

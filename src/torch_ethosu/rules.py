@@ -1,0 +1,9 @@
+"""Teaches the backend a custom operator. Register it before the model is quantized.
+
+``pointwise(op)`` runs an elementwise function of one tensor as a table, sampled from the operator.
+``@expands(op)`` gives any other operator a definition in plain PyTorch, whose pieces have rules.
+"""
+
+from torch_ethosu.passes.legalize.registry import expands, pointwise
+
+__all__ = ["expands", "pointwise"]
