@@ -109,9 +109,7 @@ bool run(Machine& machine, const Operation& op) {
   return true;
 }
 
-}  // namespace
-
-bool execute(Machine& machine, const Operation& op) {
+bool dispatch(Machine& machine, const Operation& op) {
   switch (op.kernel) {
     case Kernel::kConvolution:
     case Kernel::kDepthwise:
@@ -127,6 +125,18 @@ bool execute(Machine& machine, const Operation& op) {
       break;
   }
   return run<NoKernel>(machine, op);
+}
+
+}  // namespace
+
+bool execute(Machine& machine, const Operation& op) {
+  if (dispatch(machine, op)) return true;
+  // An operation takes all its memory before it changes anything, so it can start again.
+  WeightCache& cache = machine.workspace.weights;
+  if (machine.fault.status().error != Error::kOutOfMemory || cache.empty()) return false;
+  cache.clear();
+  machine.fault.withdraw();
+  return dispatch(machine, op);
 }
 
 }  // namespace torch_ethosu::emulator

@@ -24,6 +24,7 @@ class Fault {
     return raise(Error::kInvalidOperand, "%s %d is reserved", field, static_cast<int>(value));
   }
 
+  void withdraw() { status_ = {}; }
   const Status& status() const { return status_; }
 
  private:

@@ -1,6 +1,8 @@
 // The state that commands act on, and the checks that stand between them and memory.
 #pragma once
 
+#include <cstring>
+
 #include "runtime/emulator/buffer.h"
 #include "runtime/emulator/emulator.h"
 #include "runtime/emulator/fault.h"
@@ -28,7 +30,7 @@ class Workspace {
   Buffer channel_scales;
   Buffer result;  // Dense, until the operation is done reading: outputs often overwrite inputs.
   Buffer chain[kChainBuffers];
-  uint8_t tables[kTableMemoryBytes] = {};
+  uint8_t tables[kTableMemoryBytes];
 };
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -47,7 +49,9 @@ class Machine {
         fault(fault),
         regions_(regions),
         region_count_(region_count),
-        work_left_(max_work) {}
+        work_left_(max_work) {
+    std::memset(workspace.tables, 0, sizeof workspace.tables);
+  }
 
   // The address of a range of at least one byte, if all of it is inside its region.
   uint8_t* resolve(const char* what, const ByteRange& range, Access access);

@@ -57,11 +57,7 @@ int16_t* WeightCache::insert(const EncodedWeights& weights) {
 
   if (bytes_ + bytes > max_bytes_) clear();
   void* memory = allocator_.allocate(bytes);
-  if (memory == nullptr) {
-    clear();
-    memory = allocator_.allocate(bytes);
-    if (memory == nullptr) return nullptr;
-  }
+  if (memory == nullptr) return nullptr;
   Entry*& bucket = buckets_[sample_hash(weights) % kBuckets];
   Entry* entry = bucket = new (memory) Entry{bucket, bytes, weights};
   bytes_ += bytes;

@@ -34,6 +34,7 @@ class WeightCache {
   // memory. May drop all other entries. A caller that fails to fill it must `clear()`.
   int16_t* insert(const EncodedWeights& weights);
 
+  bool empty() const { return bytes_ == 0; }
   void clear();
 
  private:

@@ -154,8 +154,9 @@ struct Placer {
   int16_t stray = 0;  // The OR of all that should have been zero.
 
   void run(int32_t output, int32_t y, int32_t x, int32_t first_input) {
-    const int32_t real =
-        output < order.outputs ? std::clamp(order.inputs - first_input, 0, order.input_run) : 0;
+    const int32_t real = output < order.outputs
+                             ? std::clamp<int32_t>(order.inputs - first_input, 0, order.input_run)
+                             : 0;
     const int64_t tap = int64_t{y} * order.width + x;
     const int64_t place = order.traversal == Traversal::kDepthwise
                               ? tap * columns + output

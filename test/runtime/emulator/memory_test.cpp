@@ -112,6 +112,27 @@ TEST(an_arena_of_the_peak_size_is_enough_for_any_number_of_programs) {
   for (int factor = 1; factor < 9; ++factor) CHECK(scales_by(emulator, factor));
 }
 
+TEST(cached_weights_make_way_for_working_memory) {
+  std::vector<uint8_t> buffer(1 << 14);
+  ArenaAllocator arena(buffer.data(), buffer.size());
+  Emulator emulator(arena);
+  for (int factor = -31; arena.peak() < buffer.size() - 1000; ++factor) {
+    CHECK(scales_by(emulator, factor));
+  }
+  CHECK(Program(kU55).tensors({1, 1, 250}).copy().run(emulator).ok());
+}
+
+TEST(a_run_does_not_see_the_tables_of_the_last) {
+  HeapAllocator allocator;
+  Emulator emulator(allocator);
+  for (const uint32_t loaded_bytes : {256, 16}) {
+    Program program(kU85);
+    program.constants[128] = 77;
+    program.dma(0, 0, 0x103, 0, loaded_bytes).tensors({1, 1, 1}).set(Reg16::kActivation, 4).copy();
+    CHECK(program.run(emulator).ok() && program.output_is<int8_t>({77}) == (loaded_bytes == 256));
+  }
+}
+
 TEST(two_threads_run_two_programs) {
   const auto work = [](int factor, bool* right) {
     HeapAllocator allocator;
