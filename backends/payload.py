@@ -16,7 +16,7 @@ def pack(stream: Stream) -> bytes:
     blocks = {
         b"vela_bin_stream": b"",
         b"cmd_data": stream.commands,
-        b"weight_data": stream.weights,
+        b"weight_data": stream.weights or b"\0",  # never empty, as Vela's own command writes it
         b"scratch_size": struct.pack("<I", stream.scratch),
         b"inputs": _ports(stream.inputs),
         b"outputs": _ports(stream.outputs),

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import itertools
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -164,10 +168,27 @@ def serialize(graph: Graph) -> bytes:
     return serialize_with_sources(graph)[0]
 
 
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    sys.stdout.flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with open(os.devnull, "wb") as nowhere:
+        try:
+            for descriptor in saved:
+                os.dup2(nowhere.fileno(), descriptor)
+            yield
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            for descriptor, original in saved.items():
+                os.dup2(original, descriptor)
+                os.close(original)
+
+
 def run_reference(flatbuffer: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     import tosa_reference_model as reference
 
-    results, status = reference.run(flatbuffer, [np.array(x, order="C") for x in inputs])
+    with _silenced():  # it warns, on every call, that it also knows a newer TOSA
+        results, status = reference.run(flatbuffer, [np.array(x, order="C") for x in inputs])
     if status != reference.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph or its input: {status}")
     return [np.array(result) for result in results]

@@ -92,8 +92,8 @@ class _Annotator:
             return None
         if nodes.is_getitem(node):
             return Role.COMPUTE if role_of(node.all_input_nodes[0]) else None
-        tensors = [example(x) for x in (node, *node.all_input_nodes)]
-        return role_of(node) if tensors[0] is None or tensors[0].numel() else None
+        result = example(node)
+        return role_of(node) if isinstance(result, torch.Tensor) and result.numel() else None
 
     def _inside_chains(self) -> set[Node]:
         """Nodes that only one-input functions of the same tensor read."""
@@ -154,7 +154,17 @@ class _Annotator:
             return self._weighs_values(node)
         if reader.target is aten.batch_norm.default:  # torchao's QAT folds it into a convolution
             return self.editor.trainable and str(node.target).startswith("aten.conv")
-        return self.roles[reader] is Role.CLAMP and reader not in self.unobserved
+        fuses = self.roles[reader] is Role.CLAMP or (
+            self._is_affine(node) and self._is_affine(reader)
+        )
+        return fuses and reader not in self.unobserved
+
+    def _is_affine(self, node: Node) -> bool:
+        """It scales or shifts by a constant."""
+        if node.target not in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+            return False
+        varying = [x for x in node.args if isinstance(x, Node) and x not in self.editor.constants]
+        return varying == [node.args[0]] and node not in self.precision.masking
 
     def _new_range(self, node: Node, spec: QuantizationSpec, may_widen: bool) -> _Range:
         if may_widen and node in self.precision.wide and spec.dtype is not torch.int16:

@@ -65,6 +65,11 @@ def _drop_assertions(editor: Editor) -> None:
         editor.graph.erase_node(node)
 
 
+def _drop_aliases(editor: Editor) -> None:
+    for node in editor.graph.find_nodes(op="call_function", target=aten.alias.default):
+        editor.replace(node, node.args[0])
+
+
 def find_constants(editor: Editor) -> None:
     written = {
         n.args[0] for n in editor.graph.nodes if n.target is aten.copy_.default or counts_batches(n)
@@ -213,6 +218,7 @@ STEPS = [
     inline_regions,
     _drop_assertions,
     remove_aliasing,
+    _drop_aliases,
     find_constants,
     _expand,
     _cast_mixed_operands,

@@ -17,6 +17,7 @@ _CONVOLUTIONS = {
     for form in ("default", "padding")
 }
 _BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 # Folded into the next layer, uneven gains cost its weights precision, and large shifts its input.
 _MOST_UNEVEN_GAIN = 4.0
@@ -63,8 +64,7 @@ def _affine(editor: Editor, node: Node) -> _Affine | None:
         torch.float32,
     ):
         return None
-    arithmetic = op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
-    if not (arithmetic or op in _BATCH_NORMS) or call.args.count(source) != 1:
+    if op not in _ARITHMETIC + _BATCH_NORMS or call.args.count(source) != 1:
         return None
     zero, one = (torch.full((), number, device=like.device) for number in (0.0, 1.0))
     if op in _BATCH_NORMS:
@@ -158,6 +158,15 @@ def _fold_norm(editor: Editor, node: Node) -> None:
         node.args, node.kwargs = (x, shape, *[None] * count, *rest[count:]), {}
 
 
+def _spell_out(editor: Editor, node: Node, affine: _Affine) -> None:
+    """While any batch norm is left, ``convert_pt2e`` spends many seconds looking for QAT's."""
+    with editor.graph.inserting_before(node):
+        scaled = editor.call(node, aten.mul.Tensor, affine.source, editor.constant(affine.gain))
+        editor.replace(
+            node, editor.call(node, aten.add.Tensor, scaled, editor.constant(affine.offset))
+        )
+
+
 def fold_into_weights(editor: Editor) -> None:
     if editor.trainable:
         return
@@ -166,6 +175,7 @@ def fold_into_weights(editor: Editor) -> None:
             _fold_norm(editor, node)
         elif (affine := _affine(editor, node)) and not _fold_into_producer(editor, node, affine):
             # Other scales and shifts may be what gives a tensor a sensible range.
-            if affine.source.target in _NORMS:
-                _fold_into_readers(editor, node, affine)
+            folded = affine.source.target in _NORMS and _fold_into_readers(editor, node, affine)
+            if not folded and node.target not in _ARITHMETIC:
+                _spell_out(editor, node, affine)
     editor.sweep()

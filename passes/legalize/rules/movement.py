@@ -101,6 +101,27 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     return x
 
 
+@expands(aten.unfold)
+def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    """Windows of the logical tensor: unlike ``as_strided``, it means the same for any storage."""
+    if not x.dim():
+        return x.reshape(size)
+    places = torch.arange(x.shape[dim], device=x.device)
+    windows = places[: x.shape[dim] - size + 1 : step, None] + places[:size]
+    return (
+        x.index_select(dim, windows.flatten())
+        .unflatten(dim, windows.shape)
+        .movedim(dim % x.dim() + 1, -1)
+    )
+
+
+@expands(aten.diagonal.default)
+def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    planes = x.movedim((dim1, dim2), (-2, -1))
+    places = torch.arange(x.shape[dim1] * x.shape[dim2], device=x.device).reshape(planes.shape[-2:])
+    return planes.flatten(-2).index_select(-1, places.diagonal(offset))
+
+
 def joined(b: Context, parts: Sequence[Real], axis: int) -> Real:
     parts = [part for part in parts if 0 not in part.shape]
     ranges = [reach(part) for part in parts if not isinstance(part, Const)]
