@@ -12,10 +12,10 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
-from torch_ethosu.backends.compile_spec import DUMP_KEY, FAST_SCRATCH_KEY, Settings
 from torch_ethosu.backends.compiler import Compiled, compile_graph
 from torch_ethosu.backends.files import write_atomically
 from torch_ethosu.backends.programs import constants_of
+from torch_ethosu.backends.settings import DUMP_KEY, FAST_SCRATCH_KEY, Settings
 from torch_ethosu.passes.ir import to_text
 from torch_ethosu.passes.legalize.importer import import_nodes
 

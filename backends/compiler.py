@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch_ethosu import runtime
 from torch_ethosu.backends import payload, self_check, tosa, vela
-from torch_ethosu.backends.compile_spec import Settings
+from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.vela import Port, Stream, VelaError
 from torch_ethosu.backends.vela_config import VelaConfig
 from torch_ethosu.passes.ir import Graph, Origin, Value
