@@ -244,6 +244,17 @@ EXAMPLES: dict[str, tuple[tuple[str, ...], Value | tuple[Value, ...]]] = {
             stride=(2, 2),
         ),
     ),
+    "long_stride_with_long_dilation": (
+        ("u85-128", "Dedicated_Sram", "--optimise=Size"),
+        weighted(
+            ops.DEPTHWISE_CONV2D,
+            new(I8, 2, 9, 136, 30),
+            (2, 12, 30, 1),
+            dilation=(4, 3),
+            pad=(1, 0, 14, 1),
+            stride=(5, 3),
+        ),
+    ),
     "large_padded_average_with_batches": (
         ("u85-512", "Dedicated_Sram"),
         ops.AVG_POOL2D(new(I16, 3, 3, 2, 4), kernel=(3, 10), pad=(1, 2, 0, 8), stride=(3, 4)),

@@ -144,7 +144,8 @@ def reduction_into_join(v: Value, _: Context) -> object:
 @_defect("u55", "u85")
 def split_convolution_into_join(v: Value, _: Context) -> object:
     return _joins(v) and any(
-        _has_variable_weights(x) or _multiplies_depth(x) for x in _sources(v, ops.RESCALE)
+        _has_variable_weights(x) or _multiplies_depth(x) or x.op is ops.TRANSPOSE_CONV2D
+        for x in _sources(v, ops.RESCALE)
     )
 
 
@@ -174,7 +175,11 @@ def int32_rescale_beside_slice_or_join(v: Value, context: Context) -> object:
 @_defect("u85")
 def chained_unary_into_join(v: Value, _: Context) -> object:
     unary = (ops.ABS, ops.CLZ, ops.BITWISE_NOT, ops.LOGICAL_NOT)
-    return _joins(v) and any(x.op in unary and _source(x).inputs for x in _sources(v))
+    # A bool input is converted by an operation of its own, which starts a chain.
+    return _joins(v) and any(
+        x.op in unary and (_source(x).inputs or x.dtype is DType.BOOL)
+        for x in _sources(v, ops.RESCALE)
+    )
 
 
 # A RESCALE that is fused into a neighbour which cannot hold all of it.
@@ -220,7 +225,12 @@ def saturating_unit_rescale(v: Value, context: Context) -> object:
     if v.op is not ops.RESCALE or (build.factors(v) != 1).any():
         return False
     rescaled_again = any(x and x.op is ops.RESCALE for x in context.uses(v))
-    return v.input_unsigned or (rescaled_again and v.dtype.bits <= v.inputs[0].dtype.bits)
+    moves_rescaled = v.output_zp and _source(v).op is ops.RESCALE
+    return (
+        v.input_unsigned
+        or moves_rescaled
+        or (rescaled_again and v.dtype.bits <= v.inputs[0].dtype.bits)
+    )
 
 
 @_defect("u55")
@@ -264,7 +274,11 @@ def minimum_beside_reshape(v: Value, context: Context) -> object:
 def transposed_output_transposed_again(v: Value, context: Context) -> object:
     x = _source(v)
     transposes = v.op is ops.TRANSPOSE or (v.op is ops.REDUCE_SUM and v.axis < v.rank - 1)
-    return transposes and x.op is ops.TRANSPOSE and None in context.uses(x)
+    return (
+        transposes
+        and x.op is ops.TRANSPOSE
+        and None in (*context.uses(x), *context.uses(_source(x)))
+    )
 
 
 # Tables and clamps.
@@ -339,6 +353,11 @@ def padded_transposed_convolution(v: Value, _: Context) -> object:
 @_defect("u85")
 def cropped_transposed_convolution(v: Value, _: Context) -> object:
     return v.op is ops.TRANSPOSE_CONV2D and any(-n > v.stride[i // 2] for i, n in enumerate(v.pad))
+
+
+@_defect("u85")
+def long_stride_with_long_dilation(v: Value, _: Context) -> object:
+    return "dilation" in v.attrs and max(v.stride) > 3 and max(v.dilation) > 2 and any(v.pad)
 
 
 @_defect("u85")
