@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,6 +10,8 @@ from dataclasses import dataclass, replace
 from torch_ethosu import runtime
 from torch_ethosu.backends import payload, self_check, tosa, vela
 from torch_ethosu.backends.settings import Settings
+from torch_ethosu.backends.tuning import choose_alternatives
+from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.backends.vela import Port, Stream, VelaError
 from torch_ethosu.backends.vela_config import VelaConfig
 from torch_ethosu.passes.ir import Graph, Origin, Value
@@ -119,9 +122,11 @@ def _verify(compiled: Compiled, config: VelaConfig) -> None:
 
 
 def compile_graph(graph: Graph, settings: Settings) -> Compiled:
-    graph = optimize(graph, settings.target)
+    graph = with_weight_bits(graph, settings.weight_bits)
     if settings.vela is None:
+        graph = optimize(graph, settings.target)
         return Compiled(graph, *tosa.serialize_with_sources(graph))
+    graph = optimize(graph, settings.target, functools.partial(choose_alternatives, config=settings.vela))
     graph = avoid_defects(graph, settings.target)
     try:
         compiled = build_stream(graph, settings.vela)

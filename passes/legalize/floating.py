@@ -15,9 +15,11 @@ from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize import tables
 from torch_ethosu.passes.legalize.grid import Grid
-from torch_ethosu.passes.legalize.tensors import Pending, Quantized, Real
+from torch_ethosu.passes.legalize.tensors import Pending, Quantized, Real, accumulated
 
 _MANTISSAS = tables.all_codes(DType.INT16).astype(np.float64)
+_FEW_DIVISIONS = 32  # the U85 divides in one command, but takes 33 cycles for each element
+_SHORT_SPAN = 16
 
 
 def sum_axes(x: Value, axes: Sequence[int]) -> Value:
@@ -42,16 +44,27 @@ def spare_bits(total: Value) -> Value:
 
 
 def reciprocal(total: Value, numerator: int, least: int, target: Target) -> Value:
-    """``numerator / total`` as int32. No total is below ``least``, and the numerator is large."""
-    if not target.is_u55:
+    """``numerator / total`` as int32, to 13 bits or more. No total is below ``least``."""
+    if not target.is_u55 and total.size <= _FEW_DIVISIONS:
         return ops.INTDIV(build.scalar(numerator, total), total)
-    spare = spare_bits(total)
-    # numerator / total = table * 2**(spare - 30) with table = numerator / 2**16 * 2**14 / mantissa
-    entries = numerator / 4 / np.maximum(_MANTISSAS, 2**14)
+    spare, most, unused = spare_bits(total), 31 - least.bit_length(), 31 - numerator.bit_length()
+    # total = mantissa * 2**(16 - spare), so the quotient is entry * 2**(spare - 14 - unused).
+    entries = np.minimum((numerator << unused) / 4 / np.maximum(_MANTISSAS, 2**14), 32767)
     table = tables.from_int16(mantissa_of(total, spare), entries)
-    most = 31 - least.bit_length()
-    lifted = build.widen(table, factor=2.0 ** (most - 14))
-    return ops.ARITHMETIC_RIGHT_SHIFT(lifted, ops.SUB(build.scalar(most, spare), spare))
+    lift = max(most - 14 - unused, 0)
+    shift = ops.SUB(build.scalar(14 + unused + lift, spare), spare)
+    return ops.ARITHMETIC_RIGHT_SHIFT(build.widen(table, factor=2.0**lift), shift)
+
+
+def short_reciprocal(total: Value, least: int, most: int, target: Target) -> Quantized:
+    """``least / total`` in 16 bits. Over a short span, one table is accurate enough."""
+    grid = Grid(DType.INT16, 1 / 32767)
+    if most > _SHORT_SPAN * least:
+        return Quantized(build.rescale(reciprocal(total, 32767 * least, least, target), DType.INT16), grid)
+    one = 2 ** math.floor(math.log2(32767 * least / most))  # on a knot, where the curve is sharpest
+    spread = build.rescale(total, DType.INT16, one / least)
+    knots = np.maximum(np.arange(-256, 257) * 128, one)
+    return Quantized(tables.interpolated(spread, 32767 * one / knots), grid)
 
 
 def divided(x: Value, scale: float, total: Value, least: int, bound: float, target: Target) -> Real:
@@ -60,7 +73,7 @@ def divided(x: Value, scale: float, total: Value, least: int, bound: float, targ
     def finish(grid: Grid) -> Value:
         # The output's scale goes into the reciprocal: the U55 can only shift a 32-bit product.
         fraction, exponent = math.frexp(scale / grid.scale)
-        inverse = reciprocal(total, int(fraction * 2**31) - 2**16, least, target)
+        inverse = reciprocal(total, int(fraction * 2**31), least, target)
         shift = 31 - exponent
         product = build.binary(ops.MUL, x, inverse, shift=min(max(shift, 0), 31))
         rest = 2.0 ** (product.shift - shift)
@@ -69,22 +82,23 @@ def divided(x: Value, scale: float, total: Value, least: int, bound: float, targ
     return Pending(x.shape, (-bound, bound), finish)
 
 
-def over_root_mean_square(x: Quantized, axes: Sequence[int], eps: float) -> Quantized:
-    """``x / sqrt(mean(x**2) + eps)``, from 16 bits to 16 bits."""
+def over_root_mean_square(x: Quantized, axes: Sequence[int], eps: float) -> Real:
+    """``x / sqrt(mean(x**2) + eps)``, for 16-bit ``x``."""
     count = math.prod(x.shape[axis] for axis in axes)
     epsilon = eps * count / x.grid.scale**2
-    largest = count * 2.0**30 + epsilon
-    dropped = 2 * max(0, math.ceil((math.log2(largest) - 30.9) / 2))
+    dropped = 2 * max(0, math.ceil((math.log2(count * 2.0**30 + epsilon) - 30.9) / 2))
     squares = shifted_down(ops.MUL(x.centred(), x.centred()), dropped)
-    total = build.binary(ops.ADD, sum_axes(squares, axes), max(1, round(epsilon / 2**dropped)))
+    total = build.binary(ops.ADD, sum_axes(squares, axes), max(4, round(epsilon / 2**dropped)))
 
     # total = mantissa * 2**(16 - 2 * half), so the root of the power of two is exact.
     half = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, build.binary(ops.SUB, ops.CLZ(total), 2), 1)
     mantissa = mantissa_of(total, ops.ADD(half, half))
     root = tables.from_int16(mantissa, 32767 * np.sqrt(2**13 / np.maximum(_MANTISSAS, 2**13)))
-    product = ops.MUL(x.centred(), build.widen(root))
+    power = build.rescale(ops.LOGICAL_LEFT_SHIFT(build.scalar(1, half), half), DType.INT16)
 
-    # x / sqrt(sum of squares) = product * 2**half / (32767 * 2**14.5 * 2**(dropped / 2))
-    shift = ops.SUB(build.scalar(15 + dropped // 2, half), half)
-    codes = build.rescale(ops.ARITHMETIC_RIGHT_SHIFT(product, shift), DType.INT16)
-    return Quantized(codes, Grid(DType.INT16, math.sqrt(2 * count) / 32767))
+    # Two 16-bit products cost less than one of 32 bits and its shift. The first brings every row
+    # to the same size, and the second gives it unit length.
+    level = build.rescale(ops.MUL(x.centred(), build.widen(power)), DType.INT16, 2.0 ** -(dropped // 2 + 1))
+    extent = math.sqrt(count)
+    product = ops.MUL(build.widen(level), build.widen(root))
+    return accumulated(product, extent / (32767 * 2**13.5), (-extent, extent))

@@ -1,16 +1,21 @@
-"""Folds permutations of channels into the weights that read them."""
+"""Folds permutations of channels into weights, and removes channels that are constant or unread."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from torch_ethosu.passes.ir import Value, build, ops
+from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.optimize.fit_windows import with_weights
+from torch_ethosu.passes.optimize.kinds import ACTIVATIONS, convolution_of, is_per_channel
 from torch_ethosu.passes.optimize.rewrite import Rules, Site
 from torch_ethosu.passes.optimize.shuffle import Factor, Shuffle, shuffle_of
 from torch_ethosu.passes.optimize.simplify import simplify
 
-fold_channels = Rules(simplify)
+find_channel_shuffles, fold_channels = Rules(simplify), Rules(simplify)
+_LONGEST_SHUFFLED_AXIS = 4096
 
 
 def _offsets(factors: list[Factor]) -> np.ndarray:
@@ -20,28 +25,143 @@ def _offsets(factors: list[Factor]) -> np.ndarray:
     return offsets
 
 
+def _in_memory_order(factors: list[Factor]) -> list[Factor]:
+    return sorted(factors, key=lambda factor: -factor[1])
+
+
+@find_channel_shuffles.on(ops.RESHAPE, ops.TRANSPOSE)
+def shuffle_as_take(v: Value, _: Site) -> Value | None:
+    """Moves that end by interleaving the parts of one axis. Unlike them, a TAKE has any layout."""
+    source, shuffle, chain = shuffle_of(v)
+    axes = shuffle.axes() if chain else None
+    for axis, factors in enumerate(axes or ()):
+        ordered = _in_memory_order(factors)
+        was_one_axis = len(Shuffle.of_axes([ordered], ()).factors) == 1
+        if axes and ordered != factors and was_one_axis and v.rank == source.rank == 4:
+            plain = Shuffle.of_axes([*axes[:axis], ordered, *axes[axis + 1 :]], v.shape)
+            if v.shape[axis] <= _LONGEST_SHUFFLED_AXIS and sorted(v.shape) == sorted(source.shape):
+                return build.take(plain.apply(source), axis, _offsets(factors) // ordered[-1][1])
+    return None
+
+
+def _sorted_take(x: Value) -> tuple[Value, np.ndarray] | None:
+    """For a TAKE that reorders: the same elements in their old order, and where each one goes."""
+    if x.op is not ops.TAKE or (np.diff(x.indices) >= 0).all():
+        return None
+    order = np.argsort(x.indices, kind="stable")
+    return build.take(x.inputs[0], x.axis, np.take(x.indices, order)), order
+
+
+def of_channels(v: Value, conv: Value, x: Value, picked: np.ndarray) -> Value:
+    """``v``, the RESCALE of a convolution, for these output channels only."""
+    weights, bias = (operand.data for operand in conv.inputs[1:])
+    weights = weights[picked] if conv.op is ops.CONV2D else weights[:, :, picked]
+    total = conv.rebuilt(x, build.const(weights, conv.inputs[1].dtype), build.const(bias[picked], conv.dtype))
+    scales = {key: np.take(v.attrs[key], picked).tolist() for key in ("multiplier", "shift") if is_per_channel(v)}
+    return v.rebuilt(total, **scales)
+
+
+def _is_plain_depthwise(conv: Value) -> bool:
+    return conv.op is ops.DEPTHWISE_CONV2D and conv.inputs[1].shape[3] == 1
+
+
 @fold_channels.on(ops.CONV2D)
 def read_channels_in_memory_order(v: Value, _: Site) -> Value | None:
-    """After a flatten, a channel shuffle or a patch embedding, for example."""
+    """After a flatten or a patch embedding, for example."""
     source, shuffle, _chain = shuffle_of(v.inputs[0])
     axes = shuffle.axes()
-    if axes is None or v.inputs[1].op is not ops.CONST:
+    if axes is None or v.inputs[1].op is not ops.CONST or _in_memory_order(axes[-1]) == axes[-1]:
         return None
-    in_order = sorted(axes[-1], key=lambda factor: -factor[1])
-    if in_order == axes[-1]:
-        return None
-    x = Shuffle.of_axes([*axes[:-1], in_order], shuffle.shape).apply(source)
+    x = Shuffle.of_axes([*axes[:-1], _in_memory_order(axes[-1])], shuffle.shape).apply(source)
     return with_weights(v, x, v.inputs[1].data[..., np.argsort(_offsets(axes[-1]))])
 
 
+@fold_channels.on(ops.RESCALE)
+def read_taken_channels_in_order(v: Value, _: Site) -> Value | None:
+    conv = convolution_of(v)
+    found = conv and _sorted_take(conv.inputs[0])
+    if not conv or not found or conv.inputs[0].axis != 3:
+        return None
+    x, order = found
+    if conv.op is ops.CONV2D:
+        return v.rebuilt(with_weights(conv, x, conv.inputs[1].data[..., order]))
+    return build.take(of_channels(v, conv, x, order), 3, np.argsort(order)) if _is_plain_depthwise(conv) else None
+
+
+@fold_channels.on(ops.CONCAT)
+def reorder_after_joining(v: Value, _: Site) -> Value | None:
+    """The order is passed on until a convolution takes it into its weights."""
+    found = [_sorted_take(x) if x.attrs.get("axis") == v.axis == v.rank - 1 else None for x in v.inputs]
+    if not any(found):
+        return None
+    parts: list[Value] = []
+    places = []
+    for x, each in zip(v.inputs, found, strict=True):
+        at = sum(part.shape[-1] for part in parts)
+        parts.append(each[0] if each else x)
+        places.append(at + (np.argsort(each[1]) if each else np.arange(x.shape[-1])))
+    return build.take(v.rebuilt(*parts), v.axis, np.concatenate(places))
+
+
+@fold_channels.on(ops.TAKE)
+def take_from_the_parts(v: Value, _: Site) -> Value | None:
+    x, indices = v.inputs[0], np.array(v.indices)
+    if x.op is not ops.CONCAT or x.axis != v.axis or (np.diff(indices) <= 0).any():
+        return None
+    starts = np.cumsum([0, *(part.shape[v.axis] for part in x.inputs)])
+    picks = [indices[(low <= indices) & (indices < high)] - low for low, high in zip(starts, starts[1:], strict=False)]
+    return build.concat([build.take(part, v.axis, p) for part, p in zip(x.inputs, picks, strict=True) if p.size], v.axis)
+
+
+def _constant_channels(x: Value) -> np.ndarray:
+    """The code that each channel always has, or NaN."""
+    unknown = np.full(x.shape[-1], np.nan)
+    if x.op in ACTIVATIONS and x.dtype is x.inputs[0].dtype:
+        known = _constant_channels(x.inputs[0])
+        codes = x.op.compute(x, np.nan_to_num(known).astype(x.dtype.numpy))
+        return np.where(np.isnan(known), np.nan, codes)
+    if not (conv := convolution_of(x)) or not (conv.op is ops.CONV2D or _is_plain_depthwise(conv)):
+        return unknown
+    weights, total = conv.inputs[1].data, conv.inputs[2].data.astype(np.int64)
+    fixed = ~weights.any(axis=(1, 2, 3) if conv.op is ops.CONV2D else (0, 1, 3))
+    if conv.op is ops.DEPTHWISE_CONV2D:
+        level = _constant_channels(conv.inputs[0]) - conv.input_zp
+        level = np.where(level == 0, 0, np.nan) if any(conv.pad) else level
+        fixed |= ~np.isnan(level)
+        total = total + np.nan_to_num(level).astype(np.int64) * weights.sum((0, 1, 3), np.int64)
+    row = x.rebuilt(ops.INPUT(shape=total.shape, dtype=conv.dtype))
+    return np.where(fixed, compute(row, [total]), np.nan)
+
+
+def _with_only(x: Value, kept: np.ndarray, site: Site) -> Value | None:
+    """``x`` computed for these channels alone, if nothing else reads the others."""
+    if not site.only_use(x):
+        return None
+    if x.op in (*ACTIVATIONS, ops.MAX_POOL2D):
+        inner = _with_only(x.inputs[0], kept, site)
+        return inner and x.rebuilt(inner)
+    if not (conv := convolution_of(x)) or not site.only_use(conv):
+        return None
+    if conv.op is ops.CONV2D:
+        return of_channels(x, conv, conv.inputs[0], kept)
+    inner = _with_only(conv.inputs[0], kept, site) if _is_plain_depthwise(conv) else None
+    return inner and of_channels(x, conv, inner, kept)
+
+
 @fold_channels.on(ops.CONV2D)
-def read_taken_channels(v: Value, _: Site) -> Value | None:
-    x = v.inputs[0]
-    if x.op is not ops.TAKE or x.axis != 3 or v.inputs[1].op is not ops.CONST:
+def drop_idle_channels(v: Value, site: Site) -> Value | None:
+    """Training with weight decay leaves channels that are constant, or that nothing reads."""
+    x, weights, bias = v.inputs
+    if not weights.op is bias.op is ops.CONST:
         return None
-    order = np.argsort(x.indices, kind="stable")
-    if (order == np.arange(len(order))).all():
+    level = _constant_channels(x) - v.input_zp
+    fixed = level == 0 if any(v.pad) else ~np.isnan(level)
+    kept = np.flatnonzero(weights.data.any(axis=(0, 1, 2)) & ~fixed)
+    kept = kept if kept.size else np.arange(1)
+    fixed[kept] = False
+    if kept.size == x.shape[3] or (fewer := _with_only(x, kept, site)) is None:
         return None
-    return with_weights(
-        v, build.take(x.inputs[0], 3, np.sort(x.indices)), v.inputs[1].data[..., order]
-    )
+    total = bias.data + weights.data[..., fixed].sum((1, 2), np.int64) @ level[fixed].astype(np.int64)
+    if np.abs(total).max() >= math.ldexp(1, min(bias.dtype.bits, 40) - 2):
+        return None
+    return v.rebuilt(fewer, build.const(weights.data[..., kept], weights.dtype), build.const(total, bias.dtype))

@@ -14,6 +14,7 @@ from torch_ethosu.passes.optimize.rewrite import Rules, Site
 merge_reductions, fit_reductions = Rules(), Rules()
 _TALLEST_KERNEL, _LARGEST_KERNEL = 64, 4096
 _LANES = 16
+_WORTH_FOLDING, _MOST_HALVED = 64, 16
 
 
 def largest_divisor(number: int, at_most: int) -> int:
@@ -42,6 +43,31 @@ def merge_neighbouring_axes(v: Value, site: Site) -> Value | None:
     if first[0] not in (before, before * length):
         return None
     return build.reshape(v.rebuilt(_viewed(x, (before, length * first[1], after)), axis=1), v.shape)
+
+
+@merge_reductions.on(ops.RESCALE)
+def sum_shared_image(v: Value, site: Site) -> Value | None:
+    """Down the columns and then along the row. Merging the two axes would make Vela copy it."""
+    x = v.inputs[0]
+    x = x.inputs[0] if x.op is ops.RESHAPE else x
+    terms = x.inputs[0] if x.op is ops.REDUCE_SUM and len(v.shift) == 1 else x
+    if not is_widening(terms) or (build.factors(terms) != 1).any() or terms.inputs[0].op is not ops.RESHAPE:
+        return None
+    image = terms.inputs[0].inputs[0]
+    if image.rank != 4 or image.dtype is not DType.INT8 or site.only_use(image):
+        return None
+    batch, height, width, depth = image.shape
+    if terms.shape != (batch, height * width, depth) or x.axis != 1 or max(height, width) > 128:
+        return None
+
+    def summed(x: Value, *kernel: int, **attrs: int) -> Value:
+        return build.accumulate(x, np.ones((*kernel, depth, 1)), ops.DEPTHWISE_CONV2D, **attrs)
+
+    first, second = ((height, 1), (1, width)) if height <= _TALLEST_KERNEL else ((1, width), (height, 1))
+    if max(first[0], second[0]) > _TALLEST_KERNEL:
+        return None
+    total = summed(build.rescale(summed(image, *first, input_zp=terms.input_zp), DType.INT16), *second)
+    return build.reshape(build.rescale(total, v.dtype, build.factors(v), 0, v.output_zp), v.shape)
 
 
 def _summed_by_convolution(x: Value, zero_point: int) -> Value | None:
@@ -138,17 +164,27 @@ def _pooled(x: Value, before: int, length: int) -> Value:
     return ops.MAX_POOL2D(build.reshape(x, (1, before, length, -1)), kernel=(1, length))
 
 
+def _folded(x: Value, axis: int, width: int) -> Value:
+    """The larger of the first and the last ``width`` elements, which may overlap."""
+    ends = (build.widen(build.narrow(x, axis, start, width)) for start in (0, x.shape[axis] - width))
+    return build.rescale(ops.MAXIMUM(*ends), x.dtype)
+
+
 @fit_reductions.on(ops.REDUCE_MAX)
 def maximum_by_pooling(v: Value, site: Site) -> Value | None:
     """A pool over single channels wastes the NPU's lanes, so a row is first folded into columns."""
-    x = v.inputs[0]
+    x, u55 = v.inputs[0], site.target.is_u55
     before, length, after = build.around(x.shape, v.axis)
     if x.dtype not in NARROW or max(before, after) > MAX_AXIS:
         return None
-    if after == 1:
-        lanes = largest_divisor(length, 8 if site.target.is_u55 else _LANES)
-        if 4 <= lanes < length:
+    if after == 1 and x.size >= _WORTH_FOLDING:
+        lanes = _LANES // 2 if u55 else _LANES
+        halving = not u55 or x.dtype is DType.INT16  # then elementwise is the quicker of the two
+        while length > lanes and (length % lanes or (halving and length <= _MOST_HALVED * lanes)):
+            length = -(-length // (2 * lanes)) * lanes
+            x = _folded(x, v.axis, length)
+        if length > lanes:
             x, length = _pooled(x, before, length // lanes), lanes
-        if before >= 4 and (length > _LANES or not site.target.is_u55):
+        if before >= 4 and not u55:
             x, before = build.transpose(build.reshape(x, (before, length)), (1, 0)), 1
     return build.reshape(_pooled(x, before, length), v.shape)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from torch_ethosu.passes.ir import Graph
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.optimize.channels import fold_channels
+from torch_ethosu.passes.optimize.channels import find_channel_shuffles, fold_channels
+from torch_ethosu.passes.optimize.demand import compute_only_what_is_read
+from torch_ethosu.passes.optimize.forks import expose_transposed_operands, one_shape_for_all_readers
 from torch_ethosu.passes.optimize.fit_reductions import fit_reductions, merge_reductions
 from torch_ethosu.passes.optimize.fit_shapes import fit_shapes
 from torch_ethosu.passes.optimize.fit_windows import fit_windows
@@ -19,17 +21,26 @@ Pass = Callable[[Graph, Target], Graph]
 
 PASSES: dict[str, Pass] = {
     "simplify": simplify,
+    "compute_only_what_is_read": compute_only_what_is_read,
+    "find_channel_shuffles": find_channel_shuffles,
     "assign_layouts": assign_layouts,
     "merge_reductions": Rules(merge_reductions, simplify),
     "fit_windows": fit_windows,
     "fold_channels": fold_channels,
     "fit_reductions": Rules(simplify, fit_reductions, lower_takes),
     "fit_shapes": fit_shapes,
-    "simplify_again": simplify,
+    "simplify_shapes": simplify,
+    "expose_transposed_operands": expose_transposed_operands,
+    "simplify_choices": simplify,
+    "one_shape_for_all_readers": one_shape_for_all_readers,
+    "simplify_forks": simplify,
+    "expose_transposed_operands_again": expose_transposed_operands,
 }
 
 
-def optimize(graph: Graph, target: Target) -> Graph:
-    for run in PASSES.values():
+def optimize(graph: Graph, target: Target, choose: Pass | None = None) -> Graph:
+    """``choose`` picks among ``alternatives``, which takes a cost model that the IR does not have."""
+    for name, run in PASSES.items():
+        graph = choose(graph, target) if choose and name == "simplify_choices" else graph
         graph = run(graph, target)
     return graph

@@ -54,6 +54,9 @@ def merge_transposes(v: Value, _: Site) -> Value | None:
 def slice_the_source(v: Value, site: Site) -> Value | None:
     """Through a slice, a pad or a join, to the parts that hold the elements."""
     x = v.inputs[0]
+    if x.op is ops.TAKE:
+        inside = v.rebuilt(x.inputs[0], start=build.replaced(v.start, x.axis, 0), shape=build.replaced(v.shape, x.axis, x.inputs[0].shape[x.axis]))
+        return build.take(inside, x.axis, x.indices[v.start[x.axis] :][: v.shape[x.axis]])
     if x.op is ops.SLICE:
         return v.rebuilt(x.inputs[0], start=tuple(np.add(v.start, x.start).tolist()))
     if x.op is ops.PAD:
@@ -80,6 +83,14 @@ def slice_the_source(v: Value, site: Site) -> Value | None:
     return None
 
 
+@simplify.on(ops.TAKE)
+def merge_takes(v: Value, _: Site) -> Value | None:
+    x = v.inputs[0]
+    if x.op is ops.TAKE and x.axis == v.axis:
+        return build.take(x.inputs[0], v.axis, np.take(x.indices, v.indices))
+    return None
+
+
 @simplify.on(ops.CONCAT)
 def flatten_joins(v: Value, site: Site) -> Value | None:
     nested = [x.op is ops.CONCAT and x.axis == v.axis and site.only_use(x) for x in v.inputs]
@@ -101,26 +112,31 @@ def merge_pads(v: Value, site: Site) -> Value | None:
     return None
 
 
-def _before_reshape(x: Value, op: Op) -> Value | None:
-    """``x`` as this operator, if it is one behind a reshape that only adds or drops unit axes."""
-    if x.op is not ops.RESHAPE or (inner := x.inputs[0]).op is not op:
-        return x if x.op is op else None
-    old, new = ([axis for axis, size in enumerate(each.shape) if size > 1] for each in (inner, x))
-    if [inner.shape[axis] for axis in old] != [x.shape[axis] for axis in new]:
+def _as_pad(x: Value) -> Value | None:
+    """``x`` as a PAD, if it is one behind transposes, or reshapes that add or drop unit axes."""
+    if x.op not in MOVES:
+        return x if x.op is ops.PAD else None
+    if (pad := _as_pad(x.inputs[0])) is None:
+        return None
+    if x.op is ops.TRANSPOSE:
+        amounts = {key: np.take(pad.attrs[key], x.perm).tolist() for key in ("before", "after")}
+        return pad.rebuilt(x.rebuilt(pad.inputs[0]), **amounts)
+    old, new = ([axis for axis, size in enumerate(each.shape) if size > 1] for each in (pad, x))
+    if [pad.shape[axis] for axis in old] != [x.shape[axis] for axis in new]:
         return None
 
     def carried(numbers: tuple[int, ...], default: int) -> list[int]:
         moved = dict(zip(new, (numbers[axis] for axis in old), strict=True))
         return [moved.get(axis, default) for axis in range(x.rank)]
 
-    source = build.reshape(inner.inputs[0], carried(inner.inputs[0].shape, 1))
-    return inner.rebuilt(source, before=carried(inner.before, 0), after=carried(inner.after, 0))
+    source = build.reshape(pad.inputs[0], carried(pad.inputs[0].shape, 1))
+    return pad.rebuilt(source, before=carried(pad.before, 0), after=carried(pad.after, 0))
 
 
 @simplify.on(*CONVOLUTIONS, ops.MAX_POOL2D)
 def pad_in_the_window(v: Value, _: Site) -> Value | None:
     """The NPU pads for free, by less than a kernel."""
-    pad = _before_reshape(v.inputs[0], ops.PAD)
+    pad = _as_pad(v.inputs[0])
     if pad is None or pad.fill != v.attrs.get("input_zp", v.dtype.min):
         return None
     amounts = np.add(v.pad, [pad.before[1], pad.after[1], pad.before[2], pad.after[2]])
@@ -136,7 +152,8 @@ def apply_before_moving(v: Value, site: Site) -> Value | None:
     x = v.inputs[0]
     if not is_unary(v) or is_widening(v) or not site.only_use(x):
         return None
-    if x.op is ops.RESHAPE or (x.op is ops.TRANSPOSE and v.dtype.bits <= x.dtype.bits):
+    reorders = x.op is ops.TRANSPOSE or (x.op is ops.TAKE and x.size >= x.inputs[0].size)
+    if x.op is ops.RESHAPE or (reorders and v.dtype.bits <= x.dtype.bits):
         return x.rebuilt(v.rebuilt(x.inputs[0]))
     if x.op is ops.CONCAT and v.dtype in NARROW and all(map(site.only_use, x.inputs)):
         return x.rebuilt(*(v.rebuilt(part) for part in x.inputs))

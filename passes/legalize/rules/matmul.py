@@ -15,6 +15,7 @@ from torch_ethosu.passes.legalize.registry import Context, expands, is_constant,
 from torch_ethosu.passes.legalize.rules.softmax import Softmax
 from torch_ethosu.passes.legalize.tensors import (
     Const,
+    Pending,
     Quantized,
     Real,
     accumulated,
@@ -25,6 +26,7 @@ from torch_ethosu.passes.legalize.weighted import project
 
 _LONGEST_SUM = 32_768  # products of 9-bit numbers that a 32-bit accumulator holds
 _MOST_CONSTANT_BATCHES = 16
+_SHORT_ROW = 256  # a weighted sum of so many values still has 8 bits for each in an int16
 
 
 def _bytes_of(x: Value) -> tuple[Value, Value]:
@@ -53,11 +55,16 @@ def _weighted_average(b: Context, weights: Softmax, values: Real) -> Real:
     """Attention divides by the row's sum last, so the weights keep their whole range."""
     exp = weights.exponentials(values.dtype)
     total, scale = _product(exp, values.settled(), b.target)
-    if total.dtype is DType.INT48:
-        dropped = exp.shape[2].bit_length()
-        total, scale = floating.shifted_down(total, dropped), scale * 2**dropped
     row_sum, one = ops.REDUCE_SUM(exp.centred(), axis=2), round(1 / exp.grid.scale)
-    return floating.divided(total, scale * one, row_sum, one, reach(values), b.target)
+    length, extent = exp.shape[2], reach(values)
+    if values.dtype is DType.INT8 and length <= _SHORT_ROW:
+        sums = accumulated(total, scale, (-extent * length, extent * length))
+        mean = arithmetic.multiply(sums, floating.short_reciprocal(row_sum, one, one * length, b.target))
+        return Pending(mean.shape, (-extent, extent), mean.to)
+    if total.dtype is DType.INT48:
+        dropped = length.bit_length()
+        total, scale = floating.shifted_down(total, dropped), scale * 2**dropped
+    return floating.divided(total, scale * one, row_sum, one, extent, b.target)
 
 
 @lowers(aten.bmm.default, weights=lambda _: {0: 1, 1: 2})

@@ -69,8 +69,8 @@ class Softmax(Pending):
         total, one = _row_sum(exp, self.axis)
         if grid.dtype is DType.INT16:
             return floating.divided(exp.centred(), one / 32767, total, one, 1.0, target).to(grid)
-        inverse = build.rescale(floating.reciprocal(total, 32767 * one, one, target), DType.INT16)
-        return arithmetic.multiply(exp, Quantized(inverse, exp.grid)).to(grid)
+        inverse = floating.short_reciprocal(total, one, one * exp.shape[self.axis], target)
+        return arithmetic.multiply(exp, inverse).to(grid)
 
 
 def _row_sum(exp: Quantized, axis: int) -> tuple[Value, int]:

@@ -1,0 +1,148 @@
+"""Other ways to compute a value, which are quicker for some shapes and NPUs and slower for others.
+
+Each proposer gives the operand that its alternatives start from, and the alternatives.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Layout, Value, build, ops
+from torch_ethosu.passes.optimize.channels import of_channels
+from torch_ethosu.passes.optimize.fit_reductions import largest_divisor
+from torch_ethosu.passes.optimize.fit_windows import stride_into_channels, with_weights
+from torch_ethosu.passes.optimize.kinds import (
+    ACTIVATIONS,
+    NARROW,
+    convolution_of,
+    is_per_channel,
+    is_pointwise_convolution,
+)
+from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
+
+Readers = Mapping[Value, Sequence[Value | None]]
+Proposal = tuple[Value, list[Value]] | None
+_LANES, _FEW_PLANES, _SHALLOW, _MOST_HEADS = 16, 8, 32, 16
+
+
+def _side_by_side(v: Value, conv: Value, count: int) -> Value:
+    """``count`` neighbouring outputs as the channels of one: [H, W, C] is [H, W / n, n * C]."""
+    weights, step = conv.inputs[1].data, conv.stride[1]
+    shifted = [np.pad(weights, [(0, 0), (0, 0), (i * step, (count - 1 - i) * step), (0, 0)]) for i in range(count)]
+    wide = conv.rebuilt(
+        conv.inputs[0],
+        build.const(np.concatenate(shifted), DType.INT8),
+        build.const(np.tile(conv.inputs[2].data, count), conv.dtype),
+        stride=(conv.stride[0], step * count),
+    )
+    scales = {key: v.attrs[key] * count for key in ("multiplier", "shift") if is_per_channel(v)}
+    return build.reshape(v.rebuilt(stride_into_channels(wide, 1), **scales), v.shape)
+
+
+def _after_activation(v: Value, readers: Readers) -> Value:
+    (first, *others) = readers[v]
+    return first if first is not None and first.op in ACTIVATIONS and not others else v
+
+
+def fuller_lanes(v: Value, readers: Readers) -> Proposal:
+    """A convolution over few channels, with pixels of a row taken as more channels."""
+    conv = convolution_of(v)
+    if conv is None or conv.op is not ops.CONV2D or conv.dilation != (1, 1):
+        return None
+    x = conv.inputs[0]
+    if x.shape[3] > _SHALLOW or len(readers[x]) > 1:  # with a second reader, a reshape is a copy
+        return None
+    chained = any(r and r.op.layout is not Layout.FIXED for r in readers[_after_activation(v, readers)])
+    counts = [n for n in (2, 4) if v.shape[2] % n == 0 and n * x.shape[3] <= 2 * _SHALLOW and not chained]
+    return x, [_side_by_side(v, conv, n) for n in [1] * (conv.stride[1] > 1) + counts]
+
+
+def _interleaving(x: Value, planes: int, lanes: int) -> Value:
+    """[planes, pixels] to [pixels, planes], as a convolution down the planes."""
+    weights = np.eye(lanes * planes).reshape(-1, lanes, planes).transpose(0, 2, 1)[:, :, None]
+    return build.exact_convolution(build.reshape(x, (1, planes, -1, lanes)), weights)
+
+
+def _separating(x: Value, planes: int, lanes: int) -> Value:
+    """[pixels, planes] to [planes, pixels], as one convolution for each plane."""
+    rows, picks = build.reshape(x, (1, 1, -1, lanes * planes)), np.eye(lanes * planes)[:, None, None]
+    return build.concat([build.exact_convolution(rows, picks[plane::planes]) for plane in range(planes)], 1)
+
+
+def _by_rotations(x: Value, shuffle: Shuffle) -> Value:
+    """As swaps of two blocks of axes, which need no more than three dimensions."""
+    order, wanted, inner = sorted(shuffle.factors, key=lambda f: -f[1]), list(shuffle.factors), 1
+    while wanted:
+        cut = order.index(wanted.pop()) + 1
+        first, second = (math.prod(size for size, _ in part) for part in (order[:cut], order[cut:]))
+        if second > 1:
+            blocks = build.reshape(x, (first, second, inner) if inner > 1 else (first, second))
+            x = build.transpose(blocks, (1, 0, 2)[: blocks.rank])
+        *order, (size, _) = order[cut:] + order[:cut]
+        inner *= size
+    return x
+
+
+def other_transposes(v: Value, readers: Readers) -> Proposal:
+    if v.op is not ops.TRANSPOSE:
+        return None
+    x, shuffle, chain = shuffle_of(v)
+    if any(len(readers[move]) > 1 for move in chain[:-1]) or shuffle.is_reshape:
+        return None
+    options = [_by_rotations(x, shuffle)]
+    if len(shuffle.factors) == 2 and v.dtype in NARROW:
+        (columns, _), (rows, _) = shuffle.factors
+        if rows <= _FEW_PLANES and (lanes := largest_divisor(columns, _LANES)) >= _LANES // 2:
+            options.append(_interleaving(x, rows, lanes))
+        if columns <= _FEW_PLANES and (lanes := largest_divisor(rows, _LANES)) >= _LANES // 2:
+            options.append(_separating(x, columns, lanes))
+    fusable = x.op in (ops.RESCALE, *ACTIVATIONS) and len(chain) == 1 and v.rank == 4
+    return None if fusable and len(options) == 1 else (x, [build.reshape(each, v.shape) for each in options])
+
+
+def _swaps_heads(shuffle: Shuffle) -> tuple[int, int, int] | None:
+    """The sizes (a, b, depth) if the shuffle turns [b, a, depth] into [a, b, depth]."""
+    if len(shuffle.factors) != 3:
+        return None
+    (a, a_stride), (b, _), (depth, depth_stride) = shuffle.factors
+    return (a, b, depth) if (a_stride, depth_stride) == (depth, 1) else None
+
+
+def heads_as_kernel_rows(v: Value, readers: Readers) -> Proposal:
+    """Attention's output projection merges the heads itself, with a kernel as tall as they are."""
+    conv = convolution_of(v)
+    if conv is None or not is_pointwise_convolution(conv):
+        return None
+    x, shuffle, chain = shuffle_of(conv.inputs[0])
+    sizes = _swaps_heads(shuffle)
+    if not sizes or math.prod(sizes[1:]) != conv.inputs[0].shape[3] or sizes[1] > 4 * _MOST_HEADS:
+        return None
+    if any(len(readers[move]) > 1 for move in chain):
+        return None
+    rows, heads, depth = sizes
+    tall = with_weights(conv, build.reshape(x, (1, heads, rows, depth)), conv.inputs[1].data.reshape(-1, heads, 1, depth))
+    return x, [build.reshape(v.rebuilt(tall), v.shape)]
+
+
+def one_projection_for_each_head(v: Value, readers: Readers) -> Proposal:
+    """Each writes its own block of the result, so nothing is left to transpose."""
+    projected, shuffle, chain = shuffle_of(v)
+    sizes, conv = _swaps_heads(shuffle), convolution_of(projected)
+    if v.op is not ops.TRANSPOSE or not sizes or not conv or not is_pointwise_convolution(conv):
+        return None
+    heads, rows, depth = sizes
+    alone = all(len(readers[each]) == 1 for each in (projected, *chain[:-1]))
+    if not alone or heads > _MOST_HEADS or conv.shape != (1, 1, rows, heads * depth):
+        return None
+    parts = [of_channels(projected, conv, conv.inputs[0], np.arange(depth) + head * depth) for head in range(heads)]
+    return conv.inputs[0], [build.reshape(build.concat(parts, 1), v.shape)]
+
+
+#: Each round is priced in one call to Vela, and sees the choices of the rounds before it.
+ROUNDS: list[list[Callable[[Value, Readers], Proposal]]] = [
+    [fuller_lanes, heads_as_kernel_rows, one_projection_for_each_head],
+    [other_transposes],
+]
