@@ -15,8 +15,10 @@ from torch.export import ExportedProgram
 from torch_ethosu.backends.compiler import Compiled, compile_graph
 from torch_ethosu.backends.files import write_atomically
 from torch_ethosu.backends.programs import constants_of
+from torch_ethosu.backends.regions import import_region
 from torch_ethosu.backends.settings import DUMP_KEY, FAST_SCRATCH_KEY, Settings
-from torch_ethosu.passes.ir import to_text
+from torch_ethosu.passes.ir import Graph, to_text
+from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.importer import import_nodes
 
 
@@ -64,6 +66,13 @@ def finish(compiled: Compiled, specs: list[CompileSpec]) -> PreprocessResult:
     return PreprocessResult(compiled.payload, _delegate_info_meta=compiled)
 
 
+def _import_program(program: ExportedProgram, target: Target) -> Graph:
+    graph, constants = program.graph, constants_of(program)
+    inputs = [node for node in graph.find_nodes(op="placeholder") if constants(node) is None]
+    outputs = graph.output_node().args[0]
+    return import_nodes(list(graph.nodes), inputs, outputs, constants, target).graph
+
+
 @final
 class TorchEthosUBackend(BackendDetails):
     @classmethod
@@ -76,10 +85,7 @@ class TorchEthosUBackend(BackendDetails):
     def preprocess(
         edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> PreprocessResult:
-        settings, graph = Settings.decode(compile_specs), edge_program.graph
-        constants = constants_of(edge_program)
-        inputs = [node for node in graph.find_nodes(op="placeholder") if constants(node) is None]
-        imported = import_nodes(
-            list(graph.nodes), inputs, graph.output_node().args[0], constants, settings.target
-        )
-        return finish(compile_graph(imported.graph, settings), compile_specs)
+        settings = Settings.decode(compile_specs)
+        graph = import_region(edge_program.graph, settings.target)
+        graph = graph or _import_program(edge_program, settings.target)
+        return finish(compile_graph(graph, settings), compile_specs)

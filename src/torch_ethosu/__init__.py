@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch_ethosu._compile import CompiledModel, compile
     from torch_ethosu.backends.borders import IOQuantization, TensorQuantization, quantize_io
     from torch_ethosu.backends.compile_spec import EthosUCompileSpec
     from torch_ethosu.backends.partitioner import (
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
 _MODULES = {
+    "_compile": "CompiledModel compile",
     "backends.borders": "IOQuantization TensorQuantization quantize_io",
     "backends.compile_spec": "EthosUCompileSpec",
     "backends.partitioner": "AccuracyWarning EthosUPartitioner FallbackWarning",
@@ -42,6 +44,7 @@ _SUBMODULES = ("rules", "runtime", "testing")
 
 __all__ = [
     "AccuracyWarning",
+    "CompiledModel",
     "EthosUCompileSpec",
     "EthosUPartitioner",
     "EthosUQuantizer",
@@ -51,6 +54,7 @@ __all__ = [
     "SelfCheckError",
     "TensorQuantization",
     "VelaError",
+    "compile",
     "get_symmetric_a8w4_quantization_config",
     "get_symmetric_a16w8_quantization_config",
     "get_symmetric_quantization_config",

@@ -1,0 +1,62 @@
+"""Progress on the terminal's standard error. Outside ``showing()`` it costs and prints nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator, Sized
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_T = TypeVar("_T")
+_display: contextvars.ContextVar[Progress | None] = contextvars.ContextVar("bars", default=None)
+
+
+@contextlib.contextmanager
+def showing(wanted: bool = True) -> Iterator[None]:
+    if not wanted or _display.get():
+        yield
+        return
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not (console.is_terminal or console.is_jupyter),
+    )
+    token = _display.set(bars)
+    try:
+        with contextlib.nullcontext() if bars.disable else bars:
+            yield
+    finally:
+        _display.reset(token)
+
+
+@contextlib.contextmanager
+def stage(description: str, total: int | None = None) -> Iterator[TaskID | None]:
+    if (bars := _display.get()) is None:
+        yield None
+        return
+    task = bars.add_task(description, total=total)
+    try:
+        yield task
+    finally:
+        bars.remove_task(task)
+
+
+def track(items: Iterable[_T], description: str, total: int | None = None) -> Iterator[_T]:
+    bars = _display.get()
+    with stage(description, len(items) if isinstance(items, Sized) else total) as task:
+        for item in items:
+            yield item
+            if bars is not None and task is not None:
+                bars.advance(task)
