@@ -5,72 +5,20 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 
 from torch_ethosu import runtime
-from torch_ethosu.backends import payload, self_check, tosa, vela
+from torch_ethosu.backends import memory, self_check, tosa
+from torch_ethosu.backends.compiled import Compiled, build_stream, build_streams
 from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.tuning import choose_alternatives
-from torch_ethosu.passes.optimize.weights import with_weight_bits
-from torch_ethosu.backends.vela import Port, Stream, VelaError
+from torch_ethosu.backends.vela import VelaError
 from torch_ethosu.backends.vela_config import VelaConfig
-from torch_ethosu.passes.ir import Graph, Origin, Value
-from torch_ethosu.passes.ir.graph import ancestors
+from torch_ethosu.passes.ir import Graph, Origin, ops, to_text
 from torch_ethosu.passes.optimize.pipeline import optimize
+from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.optimize.workarounds import avoid_defects
 
-_SCRATCH_REGION = 1
 _MOST_OPERATORS_NAMED = 8
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """One delegate. For plain TOSA there is no stream, and the payload is the flatbuffer."""
-
-    graph: Graph
-    tosa: bytes
-    #: The value behind each operator of the flatbuffer, to which ``stream.layers`` refer.
-    sources: list[Value | None]
-    config: VelaConfig | None = None
-    stream: Stream | None = None
-
-    @property
-    def payload(self) -> bytes:
-        return payload.pack(self.stream) if self.stream else self.tosa
-
-
-def _fitted(stream: Stream, graph: Graph) -> Stream:
-    """Checks the stream's borders, and gives each input that nothing reads a place to be copied to."""
-    read = set(ancestors(graph.outputs))
-    expected = {"inputs": [v for v in graph.inputs if v in read], "outputs": list(graph.outputs)}
-    for side, values in expected.items():
-        want = [(v.size, v.dtype.numpy.itemsize) for v in values]
-        got = [
-            (port.nbytes // port.element_size, port.element_size) for port in getattr(stream, side)
-        ]
-        if got != want:
-            raise VelaError(
-                f"Vela's stream has the {side} {got}, as (elements, bytes each), where the partition has {want}"
-            )
-    spare = max((-(-(port.offset + port.nbytes) // 16) * 16 for port in stream.inputs), default=0)
-    given = iter(stream.inputs)
-    ports = [
-        next(given)
-        if v in read
-        else Port((1,) * 5 + (v.size,), v.dtype.numpy.itemsize, spare, _SCRATCH_REGION)
-        for v in graph.inputs
-    ]
-    return replace(
-        stream, inputs=ports, scratch=max(stream.scratch, *(p.offset + p.nbytes for p in ports), 0)
-    )
-
-
-def build_stream(graph: Graph, config: VelaConfig) -> Compiled:
-    """Of a graph that is ready for Vela."""
-    flatbuffer, sources = tosa.serialize_with_sources(graph)
-    return Compiled(
-        graph, flatbuffer, sources, config, _fitted(vela.compile_tosa(flatbuffer, config), graph)
-    )
 
 
 def _advice(origins: Iterable[Origin | None]) -> str:
@@ -96,7 +44,9 @@ def _explained(error: VelaError, graph: Graph, config: VelaConfig) -> VelaError:
     )
 
 
-def _verify(compiled: Compiled, config: VelaConfig) -> None:
+def _verify(compiled: Compiled) -> None:
+    config = compiled.config
+    assert config is not None
     inputs = self_check.seeded_inputs(compiled.graph)
     try:
         problem = self_check.difference(compiled.graph, compiled.payload, inputs)
@@ -121,17 +71,43 @@ def _verify(compiled: Compiled, config: VelaConfig) -> None:
         )
 
 
+def _has_control_flow(graph: Graph) -> bool:
+    return any(v.op in (ops.COND_IF, ops.WHILE_LOOP) for v in graph.values())
+
+
+def _for_control_flow(config: VelaConfig) -> VelaConfig:
+    """Vela puts a region's weight buffers and cached tensors on top of live ones."""
+    no_cache = {"arena-cache-size": 0} if config.has_dedicated_sram else {}
+    return config.with_options({"disable-buffering": True, **no_cache})
+
+
+def _within_memory(graph: Graph, fastest: Compiled, settings: Settings, config: VelaConfig) -> Compiled:
+    def lowerings() -> list[Graph]:
+        """The quickest alternatives reshape, which keeps Vela from running layers in stripes."""
+        plain = avoid_defects(optimize(graph, settings.target), settings.target)
+        return [fastest.graph] if to_text(plain) == to_text(fastest.graph) else [fastest.graph, plain]
+
+    if settings.optimize == "size":
+        candidates = [fastest, *memory.smallest(lowerings(), config, build_streams)]
+        fastest = min(candidates, key=lambda each: (each.sram, each.cycles))
+    if settings.sram_limit is not None and fastest.sram > settings.sram_limit:
+        return memory.fitting(fastest, lowerings(), settings.sram_limit, build_streams)
+    return fastest if settings.optimize == "size" or settings.sram_limit else memory.leaner(fastest, build_streams)
+
+
 def compile_graph(graph: Graph, settings: Settings) -> Compiled:
-    graph = with_weight_bits(graph, settings.weight_bits)
-    if settings.vela is None:
+    graph, config = with_weight_bits(graph, settings.weight_bits), settings.vela
+    if config is None:
         graph = optimize(graph, settings.target)
         return Compiled(graph, *tosa.serialize_with_sources(graph))
-    graph = optimize(graph, settings.target, functools.partial(choose_alternatives, config=settings.vela))
-    graph = avoid_defects(graph, settings.target)
+    config = _for_control_flow(config) if _has_control_flow(graph) else config
+    tuned = optimize(graph, settings.target, functools.partial(choose_alternatives, config=config))
+    tuned = avoid_defects(tuned, settings.target)
     try:
-        compiled = build_stream(graph, settings.vela)
+        compiled = build_stream(tuned, config)
     except VelaError as error:
-        raise _explained(error, graph, settings.vela) from None
+        raise _explained(error, tuned, config) from None
+    compiled = _within_memory(graph, compiled, settings, config)
     if settings.self_check:
-        _verify(compiled, settings.vela)
+        _verify(compiled)
     return compiled

@@ -6,6 +6,7 @@ nothing of ours, to start in a few milliseconds.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
@@ -43,7 +44,17 @@ def _compile(tosa: bytes, architecture: str, system: str, options: str) -> dict[
     }
 
 
+def _limit_memory() -> None:
+    """On some graphs Vela allocates without end. It should fail, not get another process killed."""
+    with contextlib.suppress(ImportError, OSError, ValueError):  # not every system has the limit
+        import resource
+
+        half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        resource.setrlimit(resource.RLIMIT_AS, (half, half))
+
+
 def main() -> None:
+    _limit_memory()
     with os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # Vela's own printing must not mix with the answers
         for job in pickle.load(sys.stdin.buffer):

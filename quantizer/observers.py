@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torchao.quantization.pt2e import observer
 
+from torch_ethosu.quantizer.clipping import Sample
+
 _MASKED_BELOW = -1000.0
 _SCORE_MARGIN = 24.0  # exp(-24) is nothing, even summed over a long row
 _MASK_DEPTH = 512.0
@@ -102,7 +104,23 @@ class _Range(observer.MinMaxObserver):
 
 
 class RangeObserver(_Range):
-    """For calibration: it clips nothing that it saw."""
+    """For calibration. With 8 bits, it clips rare extremes where that lowers the total error."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.sample = Sample()
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        super().forward(tensor)
+        if self.dtype.itemsize == 1 and not (self.whole or self.watch.masking or self.watch.speculative):
+            self.sample.add(tensor.detach())
+        return tensor
+
+    def _extent(self) -> tuple[float, float]:
+        extent = super()._extent()
+        if self.watch.compared or any(self.watch.includes):
+            return extent
+        return self.sample.best_range(*extent, self.quant_max - self.quant_min)
 
 
 class MovingRangeObserver(_Range, observer.MovingAverageMinMaxObserver):

@@ -12,7 +12,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Layout, Value, build, ops
 from torch_ethosu.passes.optimize.channels import of_channels
-from torch_ethosu.passes.optimize.fit_reductions import largest_divisor
+from torch_ethosu.passes.optimize.fit_reductions import has_short_scale, largest_divisor
 from torch_ethosu.passes.optimize.fit_windows import stride_into_channels, with_weights
 from torch_ethosu.passes.optimize.kinds import (
     ACTIVATIONS,
@@ -25,6 +25,7 @@ from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
 
 Readers = Mapping[Value, Sequence[Value | None]]
 Proposal = tuple[Value, list[Value]] | None
+_MOST_SCALES = 512  # each channel of a convolution takes ten bytes of flash
 _LANES, _FEW_PLANES, _SHALLOW, _MOST_HEADS = 16, 8, 32, 16
 
 
@@ -56,7 +57,8 @@ def fuller_lanes(v: Value, readers: Readers) -> Proposal:
     if x.shape[3] > _SHALLOW or len(readers[x]) > 1:  # with a second reader, a reshape is a copy
         return None
     chained = any(r and r.op.layout is not Layout.FIXED for r in readers[_after_activation(v, readers)])
-    counts = [n for n in (2, 4) if v.shape[2] % n == 0 and n * x.shape[3] <= 2 * _SHALLOW and not chained]
+    counts = [2, 4, v.shape[2]] if x.shape[2] * x.shape[3] <= _SHALLOW else [2, 4]
+    counts = [n for n in set(counts) - {1} if v.shape[2] % n == 0 and n * x.shape[3] <= 2 * _SHALLOW and not chained]
     return x, [_side_by_side(v, conv, n) for n in [1] * (conv.stride[1] > 1) + counts]
 
 
@@ -79,15 +81,15 @@ def _by_rotations(x: Value, shuffle: Shuffle) -> Value:
         cut = order.index(wanted.pop()) + 1
         first, second = (math.prod(size for size, _ in part) for part in (order[:cut], order[cut:]))
         if second > 1:
-            blocks = build.reshape(x, (first, second, inner) if inner > 1 else (first, second))
-            x = build.transpose(blocks, (1, 0, 2)[: blocks.rank])
+            shape, perm = ((1, first, second, inner), (0, 2, 1, 3)) if inner > 1 else ((1, 1, first, second), (0, 1, 3, 2))
+            x = ops.TRANSPOSE(build.reshape(x, shape), perm=perm, pinned=True)
         *order, (size, _) = order[cut:] + order[:cut]
         inner *= size
     return x
 
 
 def other_transposes(v: Value, readers: Readers) -> Proposal:
-    if v.op is not ops.TRANSPOSE:
+    if v.op is not ops.TRANSPOSE or v.pinned:
         return None
     x, shuffle, chain = shuffle_of(v)
     if any(len(readers[move]) > 1 for move in chain[:-1]) or shuffle.is_reshape:
@@ -99,8 +101,13 @@ def other_transposes(v: Value, readers: Readers) -> Proposal:
             options.append(_interleaving(x, rows, lanes))
         if columns <= _FEW_PLANES and (lanes := largest_divisor(rows, _LANES)) >= _LANES // 2:
             options.append(_separating(x, columns, lanes))
-    fusable = x.op in (ops.RESCALE, *ACTIVATIONS) and len(chain) == 1 and v.rank == 4
-    return None if fusable and len(options) == 1 else (x, [build.reshape(each, v.shape) for each in options])
+        if columns % _LANES == 0 and columns > _LANES:  # behind a reshape, it is not fused
+            split = build.reshape(x, (1, rows, -1, _LANES))
+            options.append(ops.TRANSPOSE(split, perm=(0, 2, 3, 1), pinned=True))
+    # The U85 fuses a transpose into a convolution, for nothing or at great cost: price the two.
+    scaled = x.inputs[0] if x.op in ACTIVATIONS else x
+    conv = convolution_of(scaled) if len(readers[x]) == len(readers[scaled]) == 1 else None
+    return conv.inputs[0] if conv else x, [build.reshape(each, v.shape) for each in options]
 
 
 def _swaps_heads(shuffle: Shuffle) -> tuple[int, int, int] | None:
@@ -141,8 +148,24 @@ def one_projection_for_each_head(v: Value, readers: Readers) -> Proposal:
     return conv.inputs[0], [build.reshape(build.concat(parts, 1), v.shape)]
 
 
+def _as_image(x: Value) -> Value:
+    return x if x.rank == 4 and x.shape[0] == 1 else build.reshape(x, (1, 1, -1, x.shape[-1]))
+
+
+def rescale_by_convolution(v: Value, readers: Readers) -> Proposal:
+    """A RESCALE that fuses with nothing runs as a pool, which is slower than a depthwise 1x1."""
+    x = v.inputs[0]
+    if v.op is not ops.RESCALE or is_per_channel(v) or not {v.dtype, x.dtype} <= set(NARROW):
+        return None
+    if v.input_unsigned or v.output_unsigned or v.double_round or not has_short_scale(v) or x.shape[-1] > _MOST_SCALES:
+        return None
+    ones = np.ones((1, 1, x.shape[-1], 1))
+    total = build.accumulate(_as_image(x), ones, ops.DEPTHWISE_CONV2D, input_zp=v.input_zp)
+    return x, [build.reshape(build.rescale(total, v.dtype, build.factors(v), 0, v.output_zp), v.shape)]
+
+
 #: Each round is priced in one call to Vela, and sees the choices of the rounds before it.
 ROUNDS: list[list[Callable[[Value, Readers], Proposal]]] = [
-    [fuller_lanes, heads_as_kernel_rows, one_projection_for_each_head],
+    [fuller_lanes, heads_as_kernel_rows, one_projection_for_each_head, rescale_by_convolution],
     [other_transposes],
 ]

@@ -17,6 +17,7 @@ from torch_ethosu.passes.optimize.kinds import CONVOLUTIONS, is_per_channel, ker
 
 Box = tuple[range, ...]
 _REDUCTIONS = (ops.REDUCE_SUM, ops.REDUCE_MAX, ops.REDUCE_MIN)
+_ACCUMULATORS = (*CONVOLUTIONS, ops.CONV3D, ops.TRANSPOSE_CONV2D, ops.RESIZE)
 _WORTHWHILE = 0.5  # a smaller saving may not pay for the slices that it takes
 
 
@@ -49,6 +50,9 @@ def _before_reshape(box: Box, shape: Shape, source: Shape) -> Box | None:
 def _operand_boxes(v: Value, box: Box) -> list[Box] | None:
     """What gives exactly this box of ``v``, or None if it cannot be computed alone."""
     if v.op.layout is Layout.ANY:
+        # An accumulator cannot be sliced, only computed smaller.
+        if v.op is ops.RESCALE and (total := v.inputs[0]).op in _ACCUMULATORS and not _operand_boxes(total, box):
+            return None
         return [tuple(r if n > 1 else range(1) for r, n in zip(box, x.shape, strict=True)) for x in v.inputs]
     x = v.inputs[0]
     if v.op is ops.SLICE:

@@ -45,13 +45,21 @@ def merge_neighbouring_axes(v: Value, site: Site) -> Value | None:
     return build.reshape(v.rebuilt(_viewed(x, (before, length * first[1], after)), axis=1), v.shape)
 
 
+def has_short_scale(v: Value) -> bool:
+    """Whether the 15-bit multiplier of a 48-bit accumulator can stand in for this RESCALE's."""
+    exact = v.multiplier == (1 << 30,)
+    return len(v.shift) == 1 and build.factors(v)[0] <= 4096 and (v.dtype in NARROW or exact)
+
+
 @merge_reductions.on(ops.RESCALE)
 def sum_shared_image(v: Value, site: Site) -> Value | None:
     """Down the columns and then along the row. Merging the two axes would make Vela copy it."""
     x = v.inputs[0]
     x = x.inputs[0] if x.op is ops.RESHAPE else x
-    terms = x.inputs[0] if x.op is ops.REDUCE_SUM and len(v.shift) == 1 else x
+    terms = x.inputs[0] if x.op is ops.REDUCE_SUM else x
     if not is_widening(terms) or (build.factors(terms) != 1).any() or terms.inputs[0].op is not ops.RESHAPE:
+        return None
+    if x.op is not ops.REDUCE_SUM or not has_short_scale(v):
         return None
     image = terms.inputs[0].inputs[0]
     if image.rank != 4 or image.dtype is not DType.INT8 or site.only_use(image):
@@ -99,7 +107,7 @@ def sum_with_ones(v: Value, site: Site) -> Value | None:
     Over 16-bit data the scale then has 15 bits, which can move a result by one step.
     """
     total = v.inputs[0]
-    if total.op is not ops.REDUCE_SUM or len(v.shift) > 1 or not site.only_use(total):
+    if total.op is not ops.REDUCE_SUM or not has_short_scale(v) or not site.only_use(total):
         return None
     terms = total.inputs[0]
     if (

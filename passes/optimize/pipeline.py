@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch_ethosu.passes.ir import Graph
+from torch_ethosu.passes.ir import Graph, Value
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.channels import find_channel_shuffles, fold_channels
 from torch_ethosu.passes.optimize.demand import compute_only_what_is_read
-from torch_ethosu.passes.optimize.forks import expose_transposed_operands, one_shape_for_all_readers
+from torch_ethosu.passes.optimize.forks import expose_transposed_operands, give_rank_4, one_shape_for_all_readers
 from torch_ethosu.passes.optimize.fit_reductions import fit_reductions, merge_reductions
 from torch_ethosu.passes.optimize.fit_shapes import fit_shapes
 from torch_ethosu.passes.optimize.fit_windows import fit_windows
 from torch_ethosu.passes.optimize.layout import assign_layouts
-from torch_ethosu.passes.optimize.rewrite import Rules
+from torch_ethosu.passes.optimize.rewrite import Rules, substitute
+from torch_ethosu.passes.optimize.siblings import merge_siblings, split_convolutions
 from torch_ethosu.passes.optimize.simplify import simplify
 from torch_ethosu.passes.optimize.take import lower_takes
 
@@ -27,20 +28,28 @@ PASSES: dict[str, Pass] = {
     "merge_reductions": Rules(merge_reductions, simplify),
     "fit_windows": fit_windows,
     "fold_channels": fold_channels,
+    "split_convolutions": split_convolutions,
+    "merge_siblings": merge_siblings,
     "fit_reductions": Rules(simplify, fit_reductions, lower_takes),
     "fit_shapes": fit_shapes,
     "simplify_shapes": simplify,
     "expose_transposed_operands": expose_transposed_operands,
-    "simplify_choices": simplify,
+    "give_rank_4": give_rank_4,
+    "simplify_ranks": simplify,
     "one_shape_for_all_readers": one_shape_for_all_readers,
     "simplify_forks": simplify,
-    "expose_transposed_operands_again": expose_transposed_operands,
 }
 
 
 def optimize(graph: Graph, target: Target, choose: Pass | None = None) -> Graph:
     """``choose`` picks among ``alternatives``, which takes a cost model that the IR does not have."""
+
+    def inside(_: Value, v: Value) -> Value:
+        regions = {key: optimize(item, target) for key, item in v.attrs.items() if isinstance(item, Graph)}
+        return v.rebuilt(**regions) if regions else v
+
+    graph = substitute(graph, inside)
     for name, run in PASSES.items():
-        graph = choose(graph, target) if choose and name == "simplify_choices" else graph
+        graph = choose(graph, target) if choose and name == "give_rank_4" else graph
         graph = run(graph, target)
     return graph

@@ -42,13 +42,14 @@ def RESHAPE(v: Value, x: np.ndarray) -> Any:
     return x.reshape(v.shape)
 
 
-def _transpose_type(x: Value, perm: Shape) -> _Type:
+def _transpose_type(x: Value, perm: Shape, pinned: bool) -> _Type:
     require(x.rank and sorted(perm) == list(range(x.rank)), f"{list(perm)} is no permutation")
     return tuple(x.shape[axis] for axis in perm), x.dtype
 
 
-@operator(_transpose_type)
+@operator(_transpose_type, pinned=False)
 def TRANSPOSE(v: Value, x: np.ndarray) -> Any:
+    """A pinned one was chosen for its speed, and our passes do not merge it with its neighbours."""
     return x.transpose(v.perm)
 
 

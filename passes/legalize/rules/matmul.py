@@ -25,14 +25,15 @@ from torch_ethosu.passes.legalize.tensors import (
 from torch_ethosu.passes.legalize.weighted import project
 
 _LONGEST_SUM = 32_768  # products of 9-bit numbers that a 32-bit accumulator holds
+_RADIX = 258  # with 256, the high byte of the largest codes would saturate
 _MOST_CONSTANT_BATCHES = 16
 _SHORT_ROW = 256  # a weighted sum of so many values still has 8 bits for each in an int16
 
 
 def _bytes_of(x: Value) -> tuple[Value, Value]:
-    """int16 as 256 * high + low."""
-    high = build.rescale(x, DType.INT8, 1 / 256)
-    restored = build.rescale(high, DType.INT16, 256)
+    """int16 as ``_RADIX * high + low``."""
+    high = build.rescale(x, DType.INT8, 1 / _RADIX)
+    restored = build.rescale(high, DType.INT16, _RADIX)
     return high, build.rescale(ops.SUB(build.widen(x), build.widen(restored)), DType.INT8)
 
 
@@ -45,10 +46,10 @@ def _product(x: Quantized, y: Quantized, target: Target) -> tuple[Value, float]:
         return ops.MATMUL(x.value, y.value, a_zp=x.grid.zero_point, b_zp=y.grid.zero_point), scale
     # The U55 multiplies only 8-bit matrices. The product of the low bytes is below our rounding.
     (x_high, x_low), (y_high, y_low) = _bytes_of(x.value), _bytes_of(y.value)
-    kept = min(8, 16 - length.bit_length())
-    coarse = build.binary(ops.LOGICAL_LEFT_SHIFT, ops.MATMUL(x_high, y_high), kept)
+    dropped = max(0, length.bit_length() - 8)
+    coarse = build.binary(ops.MUL, ops.MATMUL(x_high, y_high), _RADIX, shift=dropped)
     fine = ops.ADD(ops.MATMUL(x_high, y_low), ops.MATMUL(x_low, y_high))
-    return ops.ADD(coarse, floating.shifted_down(fine, 8 - kept)), scale * 2 ** (16 - kept)
+    return ops.ADD(coarse, floating.shifted_down(fine, dropped)), scale * _RADIX * 2**dropped
 
 
 def _weighted_average(b: Context, weights: Softmax, values: Real) -> Real:

@@ -1,7 +1,8 @@
 """LSTM, GRU and plain RNN layers and cells, unrolled before quantization.
 
 All steps of a layer share their ranges, so they share their tables too, and a step cannot saturate
-just because calibration happened to see small values there. States keep 16 bits.
+just because calibration happened to see small values there. The cell state of an LSTM,
+which accumulates, keeps 16 bits.
 """
 
 from __future__ import annotations
@@ -29,14 +30,17 @@ class _Layer:
     def keep(self, name: object, x: Tensor, wide: bool = False) -> Tensor:
         return hint(x, wide=wide, shared=(self, name))
 
-    def project(self, x: Tensor, side: int) -> list[Tensor]:
-        """Each gate's share of the input (0) or hidden (1) projection, with a range of its own."""
+    def project(self, x: Tensor, side: int, gated: int | None = None) -> list[Tensor]:
+        """Each gate's share of the input (0) or hidden (1) projection, with a range of its own.
+
+        The ``gated`` one is multiplied by a gate, and so has a gate's type.
+        """
         weight, bias = self.weights[side], self.weights[side + 2]
         assert weight is not None
         biases = [None] * self.gates if bias is None else bias.chunk(self.gates)
         shares = enumerate(zip(weight.chunk(self.gates), biases, strict=True))
         return [
-            self.keep((side, i), aten.linear.default(x, *each), wide=True) for i, each in shares
+            self.keep((side, i), aten.linear.default(x, *each), wide=i != gated) for i, each in shares
         ]
 
     def gate(self, index: int, total: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -59,11 +63,11 @@ def _lstm_step(layer: _Layer, inputs: Sequence[Tensor], state: State) -> State:
 
 
 def _gru_step(layer: _Layer, inputs: Sequence[Tensor], state: State) -> State:
-    hidden = layer.project(state[0], 1)
+    hidden = layer.project(state[0], 1, gated=2)
     reset, update = (layer.gate(i, inputs[i] + hidden[i], torch.sigmoid) for i in range(2))
     new = layer.gate(2, inputs[2] + layer.keep("reset", reset * hidden[2], True), torch.tanh)
-    kept = layer.keep("kept", update * layer.keep("change", state[0] - new, True), True)
-    return (layer.keep("hidden", new + kept, wide=True),)
+    kept = layer.keep("kept", update * layer.keep("change", state[0] - new))
+    return (layer.keep("hidden", new + kept),)
 
 
 def _plain_step(function: Any, layer: _Layer, inputs: Sequence[Tensor], state: State) -> State:
