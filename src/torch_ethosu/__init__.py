@@ -9,7 +9,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch_ethosu._compile import CompiledModel, compile
+    from torch_ethosu._compile import compile
+    from torch_ethosu._model import CompiledModel
+    from torch_ethosu._widening import AccuracyError
     from torch_ethosu.backends.borders import IOQuantization, TensorQuantization, quantize_io
     from torch_ethosu.backends.compile_spec import EthosUCompileSpec
     from torch_ethosu.backends.partitioner import (
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
         EthosUPartitioner,
         FallbackWarning,
     )
+    from torch_ethosu.backends.report.data import Report
     from torch_ethosu.backends.self_check import SelfCheckError
     from torch_ethosu.backends.vela import VelaError
     from torch_ethosu.quantizer.config import (
@@ -29,7 +32,10 @@ if TYPE_CHECKING:
     from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
 _MODULES = {
-    "_compile": "CompiledModel compile",
+    "_compile": "compile",
+    "_model": "CompiledModel",
+    "_widening": "AccuracyError",
+    "backends.report.data": "Report",
     "backends.borders": "IOQuantization TensorQuantization quantize_io",
     "backends.compile_spec": "EthosUCompileSpec",
     "backends.partitioner": "AccuracyWarning EthosUPartitioner FallbackWarning",
@@ -43,6 +49,7 @@ _MODULES = {
 _SUBMODULES = ("rules", "runtime", "testing")
 
 __all__ = [
+    "AccuracyError",
     "AccuracyWarning",
     "CompiledModel",
     "EthosUCompileSpec",
@@ -51,6 +58,7 @@ __all__ = [
     "FallbackWarning",
     "IOQuantization",
     "QuantizationConfig",
+    "Report",
     "SelfCheckError",
     "TensorQuantization",
     "VelaError",

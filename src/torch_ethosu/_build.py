@@ -22,6 +22,7 @@ from executorch.exir.program._program import _generate_edge_program
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from torch_ethosu import _flow
 from torch_ethosu.backends import lifting, regions
 from torch_ethosu.backends.backend import backend_id
 from torch_ethosu.backends.borders import quantize_io
@@ -146,9 +147,7 @@ def _lower(
 
 
 def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] = ()) -> Build:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
-        warnings.filterwarnings("ignore", "Mutation on a buffer")  # we keep its initial value
+    with _flow.without_torch_warnings():
         edge, plan = _lower(module, options, extra_outputs)
         lowered = edge.exported_program()
         delegates = get_lowered_backend_modules(lowered.graph_module)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +63,15 @@ def quantize(
         for buffer, value in zip(state, initial, strict=True):
             buffer.copy_(value)
     return convert_pt2e(prepared, fold_quantize=fold_quantize)
+
+
+@contextlib.contextmanager
+def without_torch_warnings() -> Iterator[None]:
+    """Those about torch's own code, or about what we have seen to."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        warnings.filterwarnings("ignore", "Mutation on a buffer")  # it keeps its initial value
+        yield
 
 
 def tensors_in(results: Any) -> list[torch.Tensor]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +98,7 @@ class Signature:
             arguments.append(value)
         call = exported.module_call_graph[0].signature
         return Signature(
-            arguments, exported.call_spec.in_spec, call and call.forward_arg_names or ()
+            arguments, exported.call_spec.in_spec, (call and call.forward_arg_names) or ()
         )
 
     @property
@@ -164,6 +165,15 @@ class Signature:
         if not isinstance(data, list | tuple) or len(self.arguments) < 2 or not data:
             return False
         return isinstance(data[0], _ARRAYS)  # one tensor is no call of this model
+
+    def count(self, data: Any) -> int | None:
+        """About how many samples the data holds, where that is known without reading it."""
+        first = self.inputs[0] if self.inputs else None
+        if first and isinstance(data, _ARRAYS):
+            return -(-math.prod(data.shape) // max(math.prod(first.shape), 1))
+        if first and isinstance(dataset := getattr(data, "dataset", None), Sized):
+            return -(-len(dataset) // max(first.shape[:1] + (1,)))
+        return len(data) if isinstance(data, Sized) and not self._is_one_item(data) else None
 
     def samples(self, data: Any) -> Iterator[Sample]:
         """Batches of any size are cut or joined to the example's. The last is filled by repeats."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,8 +87,14 @@ class Source:
         module.recompile()
         return module
 
-    def outputs(self, samples: Iterable[Sequence[Any]]) -> list[list[torch.Tensor]]:
-        """What the float model gives for one call after another."""
+    def reference(self) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
+        """The float model from its initial state, as a function of one sample."""
         module = self.module()
+        return torch.no_grad()(lambda sample: _flow.tensors_in(module(*copy.deepcopy(sample))))
+
+    def keeps_state(self, sample: Sequence[Any]) -> bool:
+        module = self.module()
+        versions = {buffer: buffer._version for buffer in module.buffers()}
         with torch.no_grad():
-            return [_flow.tensors_in(module(*copy.deepcopy(sample))) for sample in samples]
+            module(*copy.deepcopy(sample))
+        return any(buffer._version != version for buffer, version in versions.items())
