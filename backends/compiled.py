@@ -55,22 +55,32 @@ def _fitted(stream: Stream, graph: Graph) -> Stream:
     expected = {"inputs": [v for v in graph.inputs if v in read], "outputs": list(graph.outputs)}
     for side, values in expected.items():
         want = [(v.size, v.dtype.numpy.itemsize) for v in values]
-        got = [(port.nbytes // port.element_size, port.element_size) for port in getattr(stream, side)]
+        got = [
+            (port.nbytes // port.element_size, port.element_size) for port in getattr(stream, side)
+        ]
         if got != want:
-            raise VelaError(f"Vela's stream has the {side} {got}, as (elements, bytes each), where the partition has {want}")
+            raise VelaError(
+                f"Vela's stream has the {side} {got}, as (elements, bytes each), where the partition has {want}"
+            )
     spare = max((-(-(port.offset + port.nbytes) // 16) * 16 for port in stream.inputs), default=0)
     given = iter(stream.inputs)
     ports = [
-        next(given) if v in read else Port((1,) * 5 + (v.size,), v.dtype.numpy.itemsize, spare, _SCRATCH_REGION)
+        next(given)
+        if v in read
+        else Port((1,) * 5 + (v.size,), v.dtype.numpy.itemsize, spare, _SCRATCH_REGION)
         for v in graph.inputs
     ]
-    return replace(stream, inputs=ports, scratch=max(stream.scratch, *(p.offset + p.nbytes for p in ports), 0))
+    return replace(
+        stream, inputs=ports, scratch=max(stream.scratch, *(p.offset + p.nbytes for p in ports), 0)
+    )
 
 
 def build_stream(graph: Graph, config: VelaConfig) -> Compiled:
     """Of a graph that is ready for Vela."""
     flatbuffer, sources = tosa.serialize_with_sources(graph)
-    return Compiled(graph, flatbuffer, sources, config, _fitted(vela.compile_tosa(flatbuffer, config), graph))
+    return Compiled(
+        graph, flatbuffer, sources, config, _fitted(vela.compile_tosa(flatbuffer, config), graph)
+    )
 
 
 def build_streams(jobs: Sequence[tuple[Graph, VelaConfig]]) -> list[Compiled]:

@@ -81,18 +81,26 @@ def _for_control_flow(config: VelaConfig) -> VelaConfig:
     return config.with_options({"disable-buffering": True, **no_cache})
 
 
-def _within_memory(graph: Graph, fastest: Compiled, settings: Settings, config: VelaConfig) -> Compiled:
+def _within_memory(
+    graph: Graph, fastest: Compiled, settings: Settings, config: VelaConfig
+) -> Compiled:
     def lowerings() -> list[Graph]:
         """The quickest alternatives reshape, which keeps Vela from running layers in stripes."""
         plain = avoid_defects(optimize(graph, settings.target), settings.target)
-        return [fastest.graph] if to_text(plain) == to_text(fastest.graph) else [fastest.graph, plain]
+        return (
+            [fastest.graph] if to_text(plain) == to_text(fastest.graph) else [fastest.graph, plain]
+        )
 
     if settings.optimize == "size":
         candidates = [fastest, *memory.smallest(lowerings(), config, build_streams)]
         fastest = min(candidates, key=lambda each: (each.sram, each.cycles))
     if settings.sram_limit is not None and fastest.sram > settings.sram_limit:
         return memory.fitting(fastest, lowerings(), settings.sram_limit, build_streams)
-    return fastest if settings.optimize == "size" or settings.sram_limit else memory.leaner(fastest, build_streams)
+    return (
+        fastest
+        if settings.optimize == "size" or settings.sram_limit
+        else memory.leaner(fastest, build_streams)
+    )
 
 
 def compile_graph(graph: Graph, settings: Settings) -> Compiled:

@@ -15,7 +15,9 @@ Build = Callable[[Sequence[tuple[Graph, VelaConfig]]], list[Compiled]]
 _SIZE = {"optimise": "Size"}
 _ATTEMPTS = (1.0, 0.9, 0.75)  # of the limit: Vela takes it as a target, and may overshoot
 _FREE = 1.005  # so few more cycles are within the error of the estimate
-_WORTH_SHRINKING, _LEANEST = 128 * 1024, 0.4
+_WORTH_SHRINKING, _SLOW_TO_COMPILE = 48 << 10, 5 << 20  # bytes of SRAM, and of flash
+_LEANER = (0.4, 0.65)
+_STRIPED = ("Conv2D", "Pool", "Add")
 _MOST_LAYERS_NAMED = 4
 
 
@@ -42,8 +44,12 @@ def _too_large(smallest: Compiled, limit: int) -> SramLimitError:
     for layer in sorted(smallest.stream.layers, key=lambda layer: -layer.sram):
         if (value := smallest.value_of(layer)) and value.origin:
             peaks.setdefault(str(value.origin), layer.sram)
-    lines = [f"\n  {size:,} bytes: {name}" for name, size in list(peaks.items())[:_MOST_LAYERS_NAMED]]
-    message = f"the program needs at least {smallest.sram:,} bytes of SRAM, and sram_limit is {limit:,}."
+    lines = [
+        f"\n  {size:,} bytes: {name}" for name, size in list(peaks.items())[:_MOST_LAYERS_NAMED]
+    ]
+    message = (
+        f"the program needs at least {smallest.sram:,} bytes of SRAM, and sram_limit is {limit:,}."
+    )
     return SramLimitError(f"{message} The layers that set the peak:{''.join(lines)}", smallest.sram)
 
 
@@ -51,21 +57,30 @@ def leaner(fastest: Compiled, build: Build) -> Compiled:
     """Vela takes all the SRAM that it is offered, even where half of it is as fast."""
     config = fastest.config
     assert config is not None
-    chosen = config.options.keys() & {"optimise", "arena-cache-size"} or "arena_cache_size" in config.memory
+    chosen = (
+        config.options.keys() & {"optimise", "arena-cache-size"}
+        or "arena_cache_size" in config.memory
+    )
     if chosen or fastest.sram < _WORTH_SHRINKING or not fastest.stream:
         return fastest
-    # Running the few largest layers in stripes is free. Doing so with most of them is not.
-    layers = sorted((layer for layer in fastest.stream.layers if layer.cycles), key=lambda layer: layer.sram)
-    target = max(layers[len(layers) * 3 // 4].sram, int(fastest.sram * _LEANEST))
-    if target > 0.8 * fastest.sram or not layers[-1].operator.endswith(("Conv2D", "Pool", "Add")):
-        return fastest
-    others = build([(fastest.graph, _within(config, target))])
-    return min([fastest, *(c for c in others if _cost(c) <= _FREE * _cost(fastest))], key=lambda c: c.sram)
+    # Only layers that slide a window can run in stripes.
+    layers = [layer for layer in fastest.stream.layers if layer.cycles]
+    floor = max(
+        (layer.sram for layer in layers if not layer.operator.endswith(_STRIPED)), default=0
+    )
+    shares = _LEANER[-1:] if fastest.stream.flash > _SLOW_TO_COMPILE else _LEANER
+    for target in (int(fastest.sram * share) for share in shares if floor < fastest.sram):
+        for other in build([(fastest.graph, _within(config, target))]):
+            if _cost(other) <= _FREE * _cost(fastest):
+                return min(fastest, other, key=lambda each: each.sram)
+    return fastest
 
 
 def smallest(graphs: Sequence[Graph], config: VelaConfig, build: Build) -> list[Compiled]:
     """With dedicated SRAM, that is only a cache, and the least of it is none."""
-    lean = config.with_options(_SIZE | ({"arena-cache-size": 0} if config.has_dedicated_sram else {}))
+    lean = config.with_options(
+        _SIZE | ({"arena-cache-size": 0} if config.has_dedicated_sram else {})
+    )
     return build([(graph, lean) for graph in graphs])
 
 

@@ -11,7 +11,7 @@ from torch_ethosu.passes.ir import Graph, InvalidGraph, Value, coming_from, ops
 from torch_ethosu.passes.ir.graph import ancestors
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.alternatives import ROUNDS, Proposal, Readers
-from torch_ethosu.passes.optimize.shuffle import shuffle_of
+from torch_ethosu.passes.optimize.shuffle import Shuffle
 from torch_ethosu.passes.optimize.simplify import simplify
 from torch_ethosu.passes.optimize.workarounds import avoid_defects
 
@@ -23,11 +23,16 @@ _U55_TRANSPOSE_CYCLES = 1024  # for each element, times the NPU's MAC count
 _MARGIN = 0.95  # a block is priced alone, so a narrow win may not survive among its neighbours
 
 
+def _moves_innermost(transpose: Value) -> bool:
+    shuffle = Shuffle.keeping(transpose.inputs[0].shape).transposed(transpose.perm)
+    return shuffle is None or shuffle.moves_innermost
+
+
 def corrected_cycles(stream: Stream, graph: Graph, target: Target) -> float:
     """What choices are made by. Reports give Vela's own figure."""
     cycles: float = stream.cycles + _CYCLES_TO_START * stream.operations
     for v in graph.values() if target.is_u55 else ():
-        if v.op is ops.TRANSPOSE and shuffle_of(v)[1].moves_innermost:
+        if v.op is ops.TRANSPOSE and _moves_innermost(v):
             cycles += v.size * _U55_TRANSPOSE_CYCLES / target.macs
     return cycles
 
@@ -42,14 +47,19 @@ def _grafted(result: Value, source: Value, new_source: Value) -> Value:
 
 def _block(result: Value, source: Value, target: Target) -> Graph:
     port = ops.INPUT(shape=source.shape, dtype=source.dtype)
-    return avoid_defects(simplify(Graph((port,), (_grafted(result, source, port),)), target), target)
+    return avoid_defects(
+        simplify(Graph((port,), (_grafted(result, source, port),)), target), target
+    )
 
 
 def _signature(result: Value, source: Value) -> Hashable:
     """Equal for blocks that differ only in their weights and scales, as a model's layers do."""
     keys = ("perm", "stride", "pad", "dilation")
     values = [source, *ancestors([result], {source})]
-    return tuple((v.op if v is not source else None, v.shape, v.dtype, *map(v.attrs.get, keys)) for v in values)
+    return tuple(
+        (v.op if v is not source else None, v.shape, v.dtype, *map(v.attrs.get, keys))
+        for v in values
+    )
 
 
 def _proposals(graph: Graph, proposers: list) -> dict[Value, tuple[Value, list[Value]]]:
@@ -63,7 +73,10 @@ def _proposals(graph: Graph, proposers: list) -> dict[Value, tuple[Value, list[V
             except InvalidGraph:  # it does not exist for this shape
                 continue
             if proposal and proposal[1]:
-                found[v] = (proposal[0], [v, *proposal[1]])
+                source, options = proposal
+                while source.op is ops.RESHAPE:  # an alternative's own reshape skips these
+                    source = source.inputs[0]
+                found[v] = (source, [v, *options])
     return found
 
 
@@ -76,7 +89,9 @@ def choose_alternatives(graph: Graph, target: Target, config: VelaConfig) -> Gra
                     blocks[signature] = _block(option, source, target)
         streams = vela.compile_each([(tosa.serialize(block), config) for block in blocks.values()])
         prices = {
-            signature: float("inf") if isinstance(stream, VelaError) else corrected_cycles(stream, block, target)
+            signature: float("inf")
+            if isinstance(stream, VelaError)
+            else corrected_cycles(stream, block, target)
             for (signature, block), stream in zip(blocks.items(), streams, strict=True)
         }
         done: dict[Value, Value] = {}
@@ -84,7 +99,10 @@ def choose_alternatives(graph: Graph, target: Target, config: VelaConfig) -> Gra
             done[v] = v.rebuilt(*(done[x] for x in v.inputs)) if v.inputs else v
             if v in proposals:
                 source, options = proposals[v]
-                costs = [prices[_signature(each, source)] * (_MARGIN if each is v else 1) for each in options]
+                costs = [
+                    prices[_signature(each, source)] * (_MARGIN if each is v else 1)
+                    for each in options
+                ]
                 if (best := options[costs.index(min(costs))]) is not v:
                     done[v] = _grafted(best, source, done[source])
         graph = Graph(graph.inputs, tuple(done[output] for output in graph.outputs))

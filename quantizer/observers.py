@@ -36,6 +36,7 @@ class _Range(observer.MinMaxObserver):
     def __init__(self, watch: Watch = Watch(), **options: Any) -> None:  # noqa: B008
         super().__init__(**options)
         self.watch, self.whole, self.saw_mask = watch, True, False
+        self._asked = (self.dtype, self.quant_min, self.quant_max, self.qscheme)
 
     def forward(self, tensor: Tensor) -> Tensor:
         x = tensor.detach()
@@ -54,7 +55,18 @@ class _Range(observer.MinMaxObserver):
                 f"calibration met NaN or infinity in {self.watch.name}, which no integer can "
                 "hold: check the calibration data, or keep this operator in float"
             )
+        if self.watch.compared:
+            self._choose_type()
         return tensor
+
+    def _choose_type(self) -> None:
+        """Now, since torchao reads the type before it asks for the scale."""
+        low, high = self._extent()
+        crowded = (
+            self.whole and high - low > self._asked[2] - self._asked[1] and max(-low, high) < 2**15
+        )
+        wide = (torch.int16, -32767, 32767, torch.per_tensor_symmetric)
+        self.dtype, self.quant_min, self.quant_max, self.qscheme = wide if crowded else self._asked
 
     def _extent(self) -> tuple[float, float]:
         low = min(float(self.min_val), self.watch.includes[0], 0.0)
@@ -68,14 +80,6 @@ class _Range(observer.MinMaxObserver):
     def _whole_number_grid(self, low: float, high: float) -> tuple[float, int] | None:
         """A power of two as the scale keeps whole numbers exact in float32 as well."""
         symmetric = self.qscheme is torch.per_tensor_symmetric
-        if (
-            self.watch.compared
-            and self.dtype is torch.int8
-            and high - low > 255
-            and max(-low, high) < 2**15
-        ):
-            self.dtype, self.quant_min, self.quant_max = torch.int16, -32767, 32767
-            self.qscheme, symmetric = torch.per_tensor_symmetric, True
         room = (
             self.quant_max / max(-low, high)
             if symmetric
@@ -112,7 +116,9 @@ class RangeObserver(_Range):
 
     def forward(self, tensor: Tensor) -> Tensor:
         super().forward(tensor)
-        if self.dtype.itemsize == 1 and not (self.whole or self.watch.masking or self.watch.speculative):
+        if self.dtype.itemsize == 1 and not (
+            self.whole or self.watch.masking or self.watch.speculative
+        ):
             self.sample.add(tensor.detach())
         return tensor
 
@@ -125,6 +131,9 @@ class RangeObserver(_Range):
 
 class MovingRangeObserver(_Range, observer.MovingAverageMinMaxObserver):
     """For training."""
+
+    def _choose_type(self) -> None:
+        """The fake quantizer around it has already taken its type."""
 
 
 class Int32Guard(observer.PlaceholderObserver):

@@ -60,7 +60,9 @@ def short_reciprocal(total: Value, least: int, most: int, target: Target) -> Qua
     """``least / total`` in 16 bits. Over a short span, one table is accurate enough."""
     grid = Grid(DType.INT16, 1 / 32767)
     if most > _SHORT_SPAN * least:
-        return Quantized(build.rescale(reciprocal(total, 32767 * least, least, target), DType.INT16), grid)
+        return Quantized(
+            build.rescale(reciprocal(total, 32767 * least, least, target), DType.INT16), grid
+        )
     one = 2 ** math.floor(math.log2(32767 * least / most))  # on a knot, where the curve is sharpest
     spread = build.rescale(total, DType.INT16, one / least)
     knots = np.maximum(np.arange(-256, 257) * 128, one)
@@ -98,7 +100,9 @@ def over_root_mean_square(x: Quantized, axes: Sequence[int], eps: float) -> Real
 
     # Two 16-bit products cost less than one of 32 bits and its shift. The first brings every row
     # to the same size, and the second gives it unit length.
-    level = build.rescale(ops.MUL(x.centred(), build.widen(power)), DType.INT16, 2.0 ** -(dropped // 2 + 1))
+    level = build.rescale(
+        ops.MUL(x.centred(), build.widen(power)), DType.INT16, 2.0 ** -(dropped // 2 + 1)
+    )
     extent = math.sqrt(count)
     product = ops.MUL(build.widen(level), build.widen(root))
     return accumulated(product, extent / (32767 * 2**13.5), (-extent, extent))

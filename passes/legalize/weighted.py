@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +12,16 @@ import numpy as np
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS, Unsupported
 from torch_ethosu.passes.legalize.grid import Grid
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Real, reach
+from torch_ethosu.passes.legalize.tensors import (
+    Const,
+    Pending,
+    Quantized,
+    Real,
+    reach,
+    side_by_side,
+)
 
+_PART = MAX_AXIS // 2
 _BIAS_BITS = {DType.INT8: 29, DType.INT16: 38}
 _MOST_WEIGHT_SUM = 3 * 2**29 // 255  # with the bias, the 32-bit accumulator cannot overflow
 # A weight step that moves the output by less than this many of its own steps is wasted precision.
@@ -88,8 +97,34 @@ def _as_image(shape: Sequence[int]) -> tuple[int, ...]:
     return 1, math.prod(outer), width, depth
 
 
+def _project_in_parts(x: Real, weights: Const, bias: Any) -> Real:
+    """With more channels than one operation can have, as a large vocabulary does."""
+    axis, source = int(weights.shape[1] > MAX_AXIS), x.settled()
+    offsets, size = np.broadcast_to(np.ravel(bias), weights.shape[0]), weights.shape[axis]
+    cuts = [(at, min(_PART, size - at)) for at in range(0, size, _PART)]
+    if not axis:
+        return side_by_side(
+            [project(source, weights.narrow(0, at, n), offsets[at : at + n]) for at, n in cuts], -1
+        )
+    parts = [
+        project(source.narrow(-1, at, n), weights.narrow(1, at, n), offsets * (not at))
+        for at, n in cuts
+    ]
+    extent = sum(map(reach, parts))
+
+    def finish(grid: Grid) -> Value:
+        fine = Grid(DType.INT32, max(grid.scale / 64, extent / 2**30))
+        return Quantized(functools.reduce(ops.ADD, (part.to(fine) for part in parts)), fine).to(
+            grid
+        )
+
+    return Pending(parts[0].shape, (-extent, extent), finish)
+
+
 def project(x: Real, weights: Const, bias: Any = 0.0) -> Real:
     """``x @ weights.T + bias``."""
+    if max(weights.shape) > MAX_AXIS:
+        return _project_in_parts(x, weights, bias)
     rows = x.reshape((1, 1, math.prod(x.shape[:-1]), x.shape[-1]))
     kernel = weights.reshape((weights.shape[0], 1, 1, weights.shape[1]))
     return convolve(rows, kernel, bias).reshape((*x.shape[:-1], weights.shape[0]))

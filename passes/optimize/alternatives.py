@@ -32,7 +32,10 @@ _LANES, _FEW_PLANES, _SHALLOW, _MOST_HEADS = 16, 8, 32, 16
 def _side_by_side(v: Value, conv: Value, count: int) -> Value:
     """``count`` neighbouring outputs as the channels of one: [H, W, C] is [H, W / n, n * C]."""
     weights, step = conv.inputs[1].data, conv.stride[1]
-    shifted = [np.pad(weights, [(0, 0), (0, 0), (i * step, (count - 1 - i) * step), (0, 0)]) for i in range(count)]
+    shifted = [
+        np.pad(weights, [(0, 0), (0, 0), (i * step, (count - 1 - i) * step), (0, 0)])
+        for i in range(count)
+    ]
     wide = conv.rebuilt(
         conv.inputs[0],
         build.const(np.concatenate(shifted), DType.INT8),
@@ -41,6 +44,26 @@ def _side_by_side(v: Value, conv: Value, count: int) -> Value:
     )
     scales = {key: v.attrs[key] * count for key in ("multiplier", "shift") if is_per_channel(v)}
     return build.reshape(v.rebuilt(stride_into_channels(wide, 1), **scales), v.shape)
+
+
+def _on_gathered_rows(v: Value, conv: Value) -> Value:
+    """A first convolution only copies each window's rows into channels, a stride's worth at a time."""
+    x, weights, step = conv.inputs[0], conv.inputs[1].data, conv.stride[0]
+    lead = -conv.pad[0] % step
+    weights = np.pad(weights, [(0, 0), (lead, -(lead + weights.shape[1]) % step), (0, 0), (0, 0)])
+    taps, before, blocks = (
+        weights.shape[1] // step,
+        (conv.pad[0] + lead) // step,
+        -(-x.shape[1] // step),
+    )
+    picks = np.eye(step * math.prod(weights.shape[2:])).reshape(-1, step, *weights.shape[2:])
+    pad = (0, blocks * step - x.shape[1], *conv.pad[2:])
+    total = build.accumulate(x, picks, pad=pad, stride=conv.stride, input_zp=conv.input_zp)
+    rows = build.rescale(total, x.dtype, output_zp=conv.input_zp)
+    pad = (before, v.shape[1] + taps - 1 - before - blocks, 0, 0)
+    return v.rebuilt(
+        with_weights(conv, rows, weights.reshape(len(weights), taps, 1, -1), pad=pad, stride=(1, 1))
+    )
 
 
 def _after_activation(v: Value, readers: Readers) -> Value:
@@ -56,10 +79,17 @@ def fuller_lanes(v: Value, readers: Readers) -> Proposal:
     x = conv.inputs[0]
     if x.shape[3] > _SHALLOW or len(readers[x]) > 1:  # with a second reader, a reshape is a copy
         return None
-    chained = any(r and r.op.layout is not Layout.FIXED for r in readers[_after_activation(v, readers)])
-    counts = [2, 4, v.shape[2]] if x.shape[2] * x.shape[3] <= _SHALLOW else [2, 4]
-    counts = [n for n in set(counts) - {1} if v.shape[2] % n == 0 and n * x.shape[3] <= 2 * _SHALLOW and not chained]
-    return x, [_side_by_side(v, conv, n) for n in [1] * (conv.stride[1] > 1) + counts]
+    chained = any(
+        r and r.op.layout is not Layout.FIXED for r in readers[_after_activation(v, readers)]
+    )
+    counts = [
+        n for n in (2, 4) if v.shape[2] % n == 0 and n * x.shape[3] <= 2 * _SHALLOW and not chained
+    ]
+    options = [_side_by_side(v, conv, n) for n in [1] * (conv.stride[1] > 1) + counts]
+    _, height, width, depth = conv.inputs[1].shape
+    if min(height, width) > 1 and conv.stride[0] * width * depth <= _LANES:
+        options.append(_on_gathered_rows(v, conv))
+    return x, options
 
 
 def _interleaving(x: Value, planes: int, lanes: int) -> Value:
@@ -70,8 +100,13 @@ def _interleaving(x: Value, planes: int, lanes: int) -> Value:
 
 def _separating(x: Value, planes: int, lanes: int) -> Value:
     """[pixels, planes] to [planes, pixels], as one convolution for each plane."""
-    rows, picks = build.reshape(x, (1, 1, -1, lanes * planes)), np.eye(lanes * planes)[:, None, None]
-    return build.concat([build.exact_convolution(rows, picks[plane::planes]) for plane in range(planes)], 1)
+    rows, picks = (
+        build.reshape(x, (1, 1, -1, lanes * planes)),
+        np.eye(lanes * planes)[:, None, None],
+    )
+    return build.concat(
+        [build.exact_convolution(rows, picks[plane::planes]) for plane in range(planes)], 1
+    )
 
 
 def _by_rotations(x: Value, shuffle: Shuffle) -> Value:
@@ -81,7 +116,11 @@ def _by_rotations(x: Value, shuffle: Shuffle) -> Value:
         cut = order.index(wanted.pop()) + 1
         first, second = (math.prod(size for size, _ in part) for part in (order[:cut], order[cut:]))
         if second > 1:
-            shape, perm = ((1, first, second, inner), (0, 2, 1, 3)) if inner > 1 else ((1, 1, first, second), (0, 1, 3, 2))
+            shape, perm = (
+                ((1, first, second, inner), (0, 2, 1, 3))
+                if inner > 1
+                else ((1, 1, first, second), (0, 1, 3, 2))
+            )
             x = ops.TRANSPOSE(build.reshape(x, shape), perm=perm, pinned=True)
         *order, (size, _) = order[cut:] + order[:cut]
         inner *= size
@@ -130,7 +169,11 @@ def heads_as_kernel_rows(v: Value, readers: Readers) -> Proposal:
     if any(len(readers[move]) > 1 for move in chain):
         return None
     rows, heads, depth = sizes
-    tall = with_weights(conv, build.reshape(x, (1, heads, rows, depth)), conv.inputs[1].data.reshape(-1, heads, 1, depth))
+    tall = with_weights(
+        conv,
+        build.reshape(x, (1, heads, rows, depth)),
+        conv.inputs[1].data.reshape(-1, heads, 1, depth),
+    )
     return x, [build.reshape(v.rebuilt(tall), v.shape)]
 
 
@@ -144,7 +187,10 @@ def one_projection_for_each_head(v: Value, readers: Readers) -> Proposal:
     alone = all(len(readers[each]) == 1 for each in (projected, *chain[:-1]))
     if not alone or heads > _MOST_HEADS or conv.shape != (1, 1, rows, heads * depth):
         return None
-    parts = [of_channels(projected, conv, conv.inputs[0], np.arange(depth) + head * depth) for head in range(heads)]
+    parts = [
+        of_channels(projected, conv, conv.inputs[0], np.arange(depth) + head * depth)
+        for head in range(heads)
+    ]
     return conv.inputs[0], [build.reshape(build.concat(parts, 1), v.shape)]
 
 
@@ -157,11 +203,19 @@ def rescale_by_convolution(v: Value, readers: Readers) -> Proposal:
     x = v.inputs[0]
     if v.op is not ops.RESCALE or is_per_channel(v) or not {v.dtype, x.dtype} <= set(NARROW):
         return None
-    if v.input_unsigned or v.output_unsigned or v.double_round or not has_short_scale(v) or x.shape[-1] > _MOST_SCALES:
+    if (
+        v.input_unsigned
+        or v.output_unsigned
+        or v.double_round
+        or not has_short_scale(v)
+        or x.shape[-1] > _MOST_SCALES
+    ):
         return None
     ones = np.ones((1, 1, x.shape[-1], 1))
     total = build.accumulate(_as_image(x), ones, ops.DEPTHWISE_CONV2D, input_zp=v.input_zp)
-    return x, [build.reshape(build.rescale(total, v.dtype, build.factors(v), 0, v.output_zp), v.shape)]
+    return x, [
+        build.reshape(build.rescale(total, v.dtype, build.factors(v), 0, v.output_zp), v.shape)
+    ]
 
 
 #: Each round is priced in one call to Vela, and sees the choices of the rounds before it.

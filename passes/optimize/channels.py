@@ -56,8 +56,14 @@ def of_channels(v: Value, conv: Value, x: Value, picked: np.ndarray) -> Value:
     """``v``, the RESCALE of a convolution, for these output channels only."""
     weights, bias = (operand.data for operand in conv.inputs[1:])
     weights = weights[picked] if conv.op is ops.CONV2D else weights[:, :, picked]
-    total = conv.rebuilt(x, build.const(weights, conv.inputs[1].dtype), build.const(bias[picked], conv.dtype))
-    scales = {key: np.take(v.attrs[key], picked).tolist() for key in ("multiplier", "shift") if is_per_channel(v)}
+    total = conv.rebuilt(
+        x, build.const(weights, conv.inputs[1].dtype), build.const(bias[picked], conv.dtype)
+    )
+    scales = {
+        key: np.take(v.attrs[key], picked).tolist()
+        for key in ("multiplier", "shift")
+        if is_per_channel(v)
+    }
     return v.rebuilt(total, **scales)
 
 
@@ -85,13 +91,19 @@ def read_taken_channels_in_order(v: Value, _: Site) -> Value | None:
     x, order = found
     if conv.op is ops.CONV2D:
         return v.rebuilt(with_weights(conv, x, conv.inputs[1].data[..., order]))
-    return build.take(of_channels(v, conv, x, order), 3, np.argsort(order)) if _is_plain_depthwise(conv) else None
+    return (
+        build.take(of_channels(v, conv, x, order), 3, np.argsort(order))
+        if _is_plain_depthwise(conv)
+        else None
+    )
 
 
 @fold_channels.on(ops.CONCAT)
 def reorder_after_joining(v: Value, _: Site) -> Value | None:
     """The order is passed on until a convolution takes it into its weights."""
-    found = [_sorted_take(x) if x.attrs.get("axis") == v.axis == v.rank - 1 else None for x in v.inputs]
+    found = [
+        _sorted_take(x) if x.attrs.get("axis") == v.axis == v.rank - 1 else None for x in v.inputs
+    ]
     if not any(found):
         return None
     parts: list[Value] = []
@@ -109,8 +121,14 @@ def take_from_the_parts(v: Value, _: Site) -> Value | None:
     if x.op is not ops.CONCAT or x.axis != v.axis or (np.diff(indices) <= 0).any():
         return None
     starts = np.cumsum([0, *(part.shape[v.axis] for part in x.inputs)])
-    picks = [indices[(low <= indices) & (indices < high)] - low for low, high in zip(starts, starts[1:], strict=False)]
-    return build.concat([build.take(part, v.axis, p) for part, p in zip(x.inputs, picks, strict=True) if p.size], v.axis)
+    picks = [
+        indices[(low <= indices) & (indices < high)] - low
+        for low, high in zip(starts, starts[1:], strict=False)
+    ]
+    return build.concat(
+        [build.take(part, v.axis, p) for part, p in zip(x.inputs, picks, strict=True) if p.size],
+        v.axis,
+    )
 
 
 def _constant_channels(x: Value) -> np.ndarray:
@@ -161,7 +179,11 @@ def drop_idle_channels(v: Value, site: Site) -> Value | None:
     fixed[kept] = False
     if kept.size == x.shape[3] or (fewer := _with_only(x, kept, site)) is None:
         return None
-    total = bias.data + weights.data[..., fixed].sum((1, 2), np.int64) @ level[fixed].astype(np.int64)
+    total = bias.data + weights.data[..., fixed].sum((1, 2), np.int64) @ level[fixed].astype(
+        np.int64
+    )
     if np.abs(total).max() >= math.ldexp(1, min(bias.dtype.bits, 40) - 2):
         return None
-    return v.rebuilt(fewer, build.const(weights.data[..., kept], weights.dtype), build.const(total, bias.dtype))
+    return v.rebuilt(
+        fewer, build.const(weights.data[..., kept], weights.dtype), build.const(total, bias.dtype)
+    )

@@ -39,7 +39,12 @@ def _before_reshape(box: Box, shape: Shape, source: Shape) -> Box | None:
     for stride, length, along in cuts:
         for axis, size in enumerate(source):
             step = math.prod(source[axis + 1 :])
-            if step * size == stride * length and size > 1 and stride % step == 0 and len(result[axis]) == size:
+            if (
+                step * size == stride * length
+                and size > 1
+                and stride % step == 0
+                and len(result[axis]) == size
+            ):
                 result[axis] = range(along.start * stride // step, along.stop * stride // step)
                 break
         else:
@@ -51,9 +56,16 @@ def _operand_boxes(v: Value, box: Box) -> list[Box] | None:
     """What gives exactly this box of ``v``, or None if it cannot be computed alone."""
     if v.op.layout is Layout.ANY:
         # An accumulator cannot be sliced, only computed smaller.
-        if v.op is ops.RESCALE and (total := v.inputs[0]).op in _ACCUMULATORS and not _operand_boxes(total, box):
+        if (
+            v.op is ops.RESCALE
+            and (total := v.inputs[0]).op in _ACCUMULATORS
+            and not _operand_boxes(total, box)
+        ):
             return None
-        return [tuple(r if n > 1 else range(1) for r, n in zip(box, x.shape, strict=True)) for x in v.inputs]
+        return [
+            tuple(r if n > 1 else range(1) for r, n in zip(box, x.shape, strict=True))
+            for x in v.inputs
+        ]
     x = v.inputs[0]
     if v.op is ops.SLICE:
         return [tuple(range(r.start + at, r.stop + at) for r, at in zip(box, v.start, strict=True))]
@@ -69,7 +81,9 @@ def _operand_boxes(v: Value, box: Box) -> list[Box] | None:
         return [(box[0], box[1], inner), (box[0], inner, box[2])]
     if v.op in CONVOLUTIONS:
         local = kernel_of(v) == v.stride == (1, 1) and not any(v.pad)
-        if (not local and _sizes(box)[1:3] != v.shape[1:3]) or (v.op is not ops.CONV2D and x.shape[3] != v.shape[3]):
+        if (not local and _sizes(box)[1:3] != v.shape[1:3]) or (
+            v.op is not ops.CONV2D and x.shape[3] != v.shape[3]
+        ):
             return None
         space, weights = box[1:3] if local else _whole(x.shape[1:3]), _whole(v.inputs[1].shape)
         if v.op is ops.CONV2D:
@@ -79,7 +93,10 @@ def _operand_boxes(v: Value, box: Box) -> list[Box] | None:
 
 
 def _hull(boxes: Sequence[Box]) -> Box:
-    return tuple(range(min(r.start for r in each), max(r.stop for r in each)) for each in zip(*boxes, strict=True))
+    return tuple(
+        range(min(r.start for r in each), max(r.stop for r in each))
+        for each in zip(*boxes, strict=True)
+    )
 
 
 def _cropped(x: Value, have: Box, want: Box) -> Value:
@@ -87,7 +104,10 @@ def _cropped(x: Value, have: Box, want: Box) -> Value:
     if have == want:
         return x
     if x.op is ops.CONST:
-        return build.const(x.data[tuple(slice(at, at + n) for at, n in zip(start, _sizes(want), strict=True))], x.dtype)
+        return build.const(
+            x.data[tuple(slice(at, at + n) for at, n in zip(start, _sizes(want), strict=True))],
+            x.dtype,
+        )
     return ops.SLICE(x, start=start, shape=_sizes(want))
 
 
@@ -97,7 +117,10 @@ def _on_operands(v: Value, operands: list[Value], box: Box) -> Value:
     if v.op is ops.RESHAPE:
         return build.reshape(operands[0], _sizes(box))
     if is_per_channel(v):
-        return v.rebuilt(*operands, **{key: np.take(v.attrs[key], box[-1]).tolist() for key in ("multiplier", "shift")})
+        return v.rebuilt(
+            *operands,
+            **{key: np.take(v.attrs[key], box[-1]).tolist() for key in ("multiplier", "shift")},
+        )
     return v.rebuilt(*operands)
 
 
@@ -120,7 +143,10 @@ def compute_only_what_is_read(graph: Graph, _: Target) -> Graph:
         box, needs = plans[v]
         with coming_from(v.origin):
             if needs:
-                operands = [_cropped(done[x], plans[x][0], need) for x, need in zip(v.inputs, needs, strict=True)]
+                operands = [
+                    _cropped(done[x], plans[x][0], need)
+                    for x, need in zip(v.inputs, needs, strict=True)
+                ]
                 done[v] = _on_operands(v, operands, box)
             else:
                 done[v] = v.rebuilt(*(done[x] for x in v.inputs)) if v.inputs else v

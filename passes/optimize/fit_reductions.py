@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS
-from torch_ethosu.passes.optimize.kinds import NARROW, is_widening
+from torch_ethosu.passes.optimize.kinds import NARROW, is_widening, viewed
 from torch_ethosu.passes.optimize.rewrite import Rules, Site
 
 merge_reductions, fit_reductions = Rules(), Rules()
@@ -19,15 +19,6 @@ _WORTH_FOLDING, _MOST_HALVED = 64, 16
 
 def largest_divisor(number: int, at_most: int) -> int:
     return next(n for n in range(min(number, at_most), 0, -1) if number % n == 0)
-
-
-def _viewed(x: Value, shape: tuple[int, ...]) -> Value:
-    """A reshape, before the widening if there is one, so that it stays next to its reader."""
-    return (
-        x.rebuilt(build.reshape(x.inputs[0], shape))
-        if is_widening(x) and len(x.shift) == 1
-        else build.reshape(x, shape)
-    )
 
 
 @merge_reductions.on(ops.REDUCE_SUM, ops.REDUCE_MAX, ops.REDUCE_MIN)
@@ -42,7 +33,7 @@ def merge_neighbouring_axes(v: Value, site: Site) -> Value | None:
     )
     if first[0] not in (before, before * length):
         return None
-    return build.reshape(v.rebuilt(_viewed(x, (before, length * first[1], after)), axis=1), v.shape)
+    return build.reshape(v.rebuilt(viewed(x, (before, length * first[1], after)), axis=1), v.shape)
 
 
 def has_short_scale(v: Value) -> bool:
@@ -57,7 +48,11 @@ def sum_shared_image(v: Value, site: Site) -> Value | None:
     x = v.inputs[0]
     x = x.inputs[0] if x.op is ops.RESHAPE else x
     terms = x.inputs[0] if x.op is ops.REDUCE_SUM else x
-    if not is_widening(terms) or (build.factors(terms) != 1).any() or terms.inputs[0].op is not ops.RESHAPE:
+    if (
+        not is_widening(terms)
+        or (build.factors(terms) != 1).any()
+        or terms.inputs[0].op is not ops.RESHAPE
+    ):
         return None
     if x.op is not ops.REDUCE_SUM or not has_short_scale(v):
         return None
@@ -71,10 +66,14 @@ def sum_shared_image(v: Value, site: Site) -> Value | None:
     def summed(x: Value, *kernel: int, **attrs: int) -> Value:
         return build.accumulate(x, np.ones((*kernel, depth, 1)), ops.DEPTHWISE_CONV2D, **attrs)
 
-    first, second = ((height, 1), (1, width)) if height <= _TALLEST_KERNEL else ((1, width), (height, 1))
+    first, second = (
+        ((height, 1), (1, width)) if height <= _TALLEST_KERNEL else ((1, width), (height, 1))
+    )
     if max(first[0], second[0]) > _TALLEST_KERNEL:
         return None
-    total = summed(build.rescale(summed(image, *first, input_zp=terms.input_zp), DType.INT16), *second)
+    total = summed(
+        build.rescale(summed(image, *first, input_zp=terms.input_zp), DType.INT16), *second
+    )
     return build.reshape(build.rescale(total, v.dtype, build.factors(v), 0, v.output_zp), v.shape)
 
 
@@ -141,7 +140,7 @@ def halve_long_axes(v: Value, _: Site) -> Value | None:
             v.op
         ]
         x = build.pad_axis(x, v.axis, 0, -length % inner, neutral)
-    partial = v.rebuilt(_viewed(x, (-1, inner, after)), axis=1)
+    partial = v.rebuilt(viewed(x, (-1, inner, after)), axis=1)
     return build.reshape(v.rebuilt(build.reshape(partial, (before, -1, after)), axis=1), v.shape)
 
 
@@ -151,7 +150,7 @@ def sum_the_last_axis(v: Value, _: Site) -> Value | None:
     x = v.inputs[0]
     before, length, after = build.around(x.shape, v.axis)
     if after == 1 and (v.axis < x.rank - 1 or math.prod(x.shape[:-3]) > 1):
-        return build.reshape(v.rebuilt(_viewed(x, (1, before, length)), axis=2), v.shape)
+        return build.reshape(v.rebuilt(viewed(x, (1, before, length)), axis=2), v.shape)
     return None
 
 
@@ -174,7 +173,9 @@ def _pooled(x: Value, before: int, length: int) -> Value:
 
 def _folded(x: Value, axis: int, width: int) -> Value:
     """The larger of the first and the last ``width`` elements, which may overlap."""
-    ends = (build.widen(build.narrow(x, axis, start, width)) for start in (0, x.shape[axis] - width))
+    ends = (
+        build.widen(build.narrow(x, axis, start, width)) for start in (0, x.shape[axis] - width)
+    )
     return build.rescale(ops.MAXIMUM(*ends), x.dtype)
 
 

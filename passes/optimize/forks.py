@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.optimize.kinds import is_per_channel, is_unary, is_widening
+from torch_ethosu.passes.optimize.kinds import is_per_channel, is_unary, is_widening, viewed
 from torch_ethosu.passes.optimize.rewrite import substitute
 from torch_ethosu.passes.optimize.shuffle import shuffle_of
 
@@ -18,7 +18,9 @@ _LANES, _TINY = 8, 64
 
 def _operand_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
     """The shape in which an operand broadcasts to ``new`` as it did to ``old``."""
-    spans = [(math.prod(old[axis:]), size == 1) for axis, size in enumerate(operand) if old[axis] > 1]
+    spans = [
+        (math.prod(old[axis:]), size == 1) for axis, size in enumerate(operand) if old[axis] > 1
+    ]
     runs = [next(run) for _, run in itertools.groupby(spans, lambda span: span[1])]
     ends = [math.prod(new[axis:]) for axis in range(len(new))]
     if not all(end in ends for end, _ in runs):
@@ -35,7 +37,9 @@ def _views(value: Value, readers: Readers) -> list[tuple[Shape, Value]]:
             found += _views(reader, readers)
         else:
             staged = is_widening(reader) and is_unary(reader)
-            found += [(value.shape, each) for each in (readers[reader] if staged else [reader]) if each]
+            found += [
+                (value.shape, each) for each in (readers[reader] if staged else [reader]) if each
+            ]
     return found
 
 
@@ -55,7 +59,9 @@ def _with_rank_4(_: Value, v: Value) -> Value:
     if extra <= 0 or (v.op.layout is Layout.FIXED and v.op is not ops.TRANSPOSE):
         return v
     fillers = {"start": 0, "before": 0, "after": 0, "shape": 1, "multiples": 1}
-    changes: dict[str, object] = {k: (n,) * extra + v.attrs[k] for k, n in fillers.items() if k in v.attrs}
+    changes: dict[str, object] = {
+        k: (n,) * extra + v.attrs[k] for k, n in fillers.items() if k in v.attrs
+    }
     changes |= {"axis": v.axis + extra} if "axis" in v.attrs else {}
     changes |= {"perm": (*range(extra), *(a + extra for a in v.perm))} if "perm" in v.attrs else {}
     return build.reshape(v.rebuilt(*(build.with_rank(x, 4) for x in v.inputs), **changes), v.shape)
@@ -70,23 +76,24 @@ def one_shape_for_all_readers(graph: Graph, _: Target) -> Graph:
     plans: dict[Value, Shape] = {}
     for value in readers:
         views = _views(value, readers) if value.op not in (ops.RESHAPE, ops.CONST) else []
-        for new in dict.fromkeys(shape for shape, _ in views if 0 < len(shape) <= 4 and math.prod(shape[:-3]) == 1):
+        for new in dict.fromkeys(
+            shape for shape, _ in views if 0 < len(shape) <= 4 and math.prod(shape[:-3]) == 1
+        ):
             others = [v for shape, v in views if shape != new]
             if all(v not in plans and _can_take(v, new) for v in others):
                 plans |= dict.fromkeys(others, new)
                 break
 
-    def viewed(x: Value, shape: Shape | None) -> Value:
-        assert shape is not None
-        staged = is_widening(x) and is_unary(x)
-        return x.rebuilt(build.reshape(x.inputs[0], shape)) if staged else build.reshape(x, shape)
-
     def reshaped(old: Value, new: Value) -> Value:
         if old not in plans:
             return new
         if old.op is ops.REDUCE_SUM:
-            return build.reshape(new.rebuilt(viewed(new.inputs[0], plans[old]), axis=len(plans[old]) - 1), old.shape)
-        operands = [viewed(x, _operand_shape(x.shape, old.shape, plans[old])) for x in new.inputs]
+            return build.reshape(
+                new.rebuilt(viewed(new.inputs[0], plans[old]), axis=len(plans[old]) - 1), old.shape
+            )
+        operands = [
+            viewed(x, _operand_shape(x.shape, old.shape, plans[old]) or ()) for x in new.inputs
+        ]
         return build.reshape(new.rebuilt(*operands), old.shape)
 
     return substitute(graph, reshaped)
@@ -102,7 +109,9 @@ def expose_transposed_operands(graph: Graph, _: Target) -> Graph:
         swapped = shuffle.transposed((0, 2, 1))
         if swapped is None or source.attrs.get("pinned"):
             return v
-        again = ops.TRANSPOSE(build.with_rank(swapped.apply(source), 4), perm=(0, 1, 3, 2), pinned=True)
+        again = ops.TRANSPOSE(
+            build.with_rank(swapped.apply(source), 4), perm=(0, 1, 3, 2), pinned=True
+        )
         return v.rebuilt(v.inputs[0], build.reshape(again, v.inputs[1].shape))
 
     return substitute(graph, exposed)

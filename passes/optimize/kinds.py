@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch_ethosu.passes.ir import DType, Value, ops
+from torch_ethosu.passes.ir import DType, Shape, Value, build, ops
 
 NARROW = (DType.INT8, DType.INT16)
 CONVOLUTIONS = (ops.CONV2D, ops.DEPTHWISE_CONV2D)
@@ -24,6 +24,12 @@ def is_widening(v: Value) -> bool:
 def is_unary(v: Value) -> bool:
     """One function for every element, which any movement of the elements commutes with."""
     return v.op in ACTIVATIONS or (v.op is ops.RESCALE and not is_per_channel(v))
+
+
+def viewed(x: Value, shape: Shape) -> Value:
+    """A reshape, before the widening if there is one, so that it stays next to its reader."""
+    staged = is_widening(x) and is_unary(x)
+    return x.rebuilt(build.reshape(x.inputs[0], shape)) if staged else build.reshape(x, shape)
 
 
 def convolution_of(v: Value) -> Value | None:

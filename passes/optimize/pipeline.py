@@ -8,7 +8,11 @@ from torch_ethosu.passes.ir import Graph, Value
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.channels import find_channel_shuffles, fold_channels
 from torch_ethosu.passes.optimize.demand import compute_only_what_is_read
-from torch_ethosu.passes.optimize.forks import expose_transposed_operands, give_rank_4, one_shape_for_all_readers
+from torch_ethosu.passes.optimize.forks import (
+    expose_transposed_operands,
+    give_rank_4,
+    one_shape_for_all_readers,
+)
 from torch_ethosu.passes.optimize.fit_reductions import fit_reductions, merge_reductions
 from torch_ethosu.passes.optimize.fit_shapes import fit_shapes
 from torch_ethosu.passes.optimize.fit_windows import fit_windows
@@ -45,7 +49,9 @@ def optimize(graph: Graph, target: Target, choose: Pass | None = None) -> Graph:
     """``choose`` picks among ``alternatives``, which takes a cost model that the IR does not have."""
 
     def inside(_: Value, v: Value) -> Value:
-        regions = {key: optimize(item, target) for key, item in v.attrs.items() if isinstance(item, Graph)}
+        regions = {
+            key: optimize(item, target) for key, item in v.attrs.items() if isinstance(item, Graph)
+        }
         return v.rebuilt(**regions) if regions else v
 
     graph = substitute(graph, inside)

@@ -9,7 +9,13 @@ import numpy as np
 from torch_ethosu.passes.ir import DType, Graph, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS, Target
 from torch_ethosu.passes.optimize.channels import of_channels
-from torch_ethosu.passes.optimize.kinds import ACTIVATIONS, NARROW, convolution_of, is_per_channel, is_widening
+from torch_ethosu.passes.optimize.kinds import (
+    ACTIVATIONS,
+    NARROW,
+    convolution_of,
+    is_per_channel,
+    is_widening,
+)
 from torch_ethosu.passes.optimize.rewrite import Rules, Site, substitute
 
 merge_siblings = Rules()
@@ -23,12 +29,21 @@ def one_convolution_for_all_parts(v: Value, site: Site) -> Value | None:
     convs = [conv for x in v.inputs if (conv := convolution_of(x)) and site.only_use(x)]
     if v.axis != 3 or len(convs) < len(v.inputs):
         return None
-    kinds = {(c.op, c.inputs[0], c.inputs[1].shape[1:], c.inputs[1].dtype, *c.attrs.values()) for c in convs}
-    stages = {tuple(item for key, item in x.attrs.items() if key not in ("multiplier", "shift")) for x in v.inputs}
+    kinds = {
+        (c.op, c.inputs[0], c.inputs[1].shape[1:], c.inputs[1].dtype, *c.attrs.values())
+        for c in convs
+    }
+    stages = {
+        tuple(item for key, item in x.attrs.items() if key not in ("multiplier", "shift"))
+        for x in v.inputs
+    }
     if len(kinds) > 1 or len(stages) > 1 or convs[0].op is not ops.CONV2D:
         return None
     constants = (
-        build.const(np.concatenate([conv.inputs[at].data for conv in convs]), convs[0].inputs[at].dtype) for at in (1, 2)
+        build.const(
+            np.concatenate([conv.inputs[at].data for conv in convs]), convs[0].inputs[at].dtype
+        )
+        for at in (1, 2)
     )
     scales = {
         key: np.concatenate([np.broadcast_to(x.attrs[key], x.shape[3]) for x in v.inputs]).tolist()
@@ -50,10 +65,18 @@ def split_convolutions(graph: Graph, _: Target) -> Graph:
     readers = graph.readers()
 
     def is_cut_apart(whole: Value) -> bool:
-        cuts = [r for r in readers[whole] if r and r.op is ops.SLICE and r.shape[:-1] == whole.shape[:-1]]
+        cuts = [
+            r
+            for r in readers[whole]
+            if r and r.op is ops.SLICE and r.shape[:-1] == whole.shape[:-1]
+        ]
         spans = sorted((cut.start[-1], cut.start[-1] + cut.shape[-1]) for cut in cuts)
         apart = all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
-        if len(cuts) < len(readers[whole]) or not apart or any(cut.shape[-1] % _LANES for cut in cuts):
+        if (
+            len(cuts) < len(readers[whole])
+            or not apart
+            or any(cut.shape[-1] % _LANES for cut in cuts)
+        ):
             return False
         x = whole
         while x.op in (*ACTIVATIONS, ops.RESHAPE) and len(readers[x.inputs[0]]) == 1:
@@ -78,17 +101,35 @@ def add_fresh_results(v: Value, site: Site) -> Value | None:
     ratio of 8-bit weights, which can move a result by one step.
     """
     total = v.inputs[0]
-    if not site.target.is_u55 or total.op is not ops.ADD or v.dtype not in NARROW or is_per_channel(v):
+    if (
+        not site.target.is_u55
+        or total.op is not ops.ADD
+        or v.dtype not in NARROW
+        or is_per_channel(v)
+    ):
         return None
     if not all(is_widening(x) and len(x.shift) == 1 and site.only_use(x) for x in total.inputs):
         return None
     parts = [x.inputs[0] for x in total.inputs]
-    fresh = all(convolution_of(x.inputs[0] if x.op in ACTIVATIONS else x) and site.only_use(x) for x in parts)
-    alike = all((x.shape, x.dtype) == (v.shape, DType.INT8) for x in parts) and parts[0] is not parts[1]
-    if not (fresh and alike and site.only_use(total) and v.shape[0] == 1 and 1 < v.shape[1] * v.shape[2] <= MAX_AXIS):
+    fresh = all(
+        convolution_of(x.inputs[0] if x.op in ACTIVATIONS else x) and site.only_use(x)
+        for x in parts
+    )
+    alike = (
+        all((x.shape, x.dtype) == (v.shape, DType.INT8) for x in parts) and parts[0] is not parts[1]
+    )
+    if not (
+        fresh
+        and alike
+        and site.only_use(total)
+        and v.shape[0] == 1
+        and 1 < v.shape[1] * v.shape[2] <= MAX_AXIS
+    ):
         return None
     gains = np.array([build.factors(x)[0] for x in total.inputs]) * build.factors(v)[0]
-    ratio = Fraction(gains.min() / gains.max()).limit_denominator(127) if gains.max() else Fraction(0)
+    ratio = (
+        Fraction(gains.min() / gains.max()).limit_denominator(127) if gains.max() else Fraction(0)
+    )
     weights = np.where(gains == gains.max(), ratio.denominator, ratio.numerator)
     unit = gains.max() / ratio.denominator
     if np.abs(weights * unit - gains).max() * 255 > _UNNOTICED:
@@ -96,5 +137,7 @@ def add_fresh_results(v: Value, site: Site) -> Value | None:
     stacked = build.reshape(build.concat(parts, 1), (1, 2, -1, v.shape[3]))
     kernel = np.broadcast_to(weights[:, None, None, None], (2, 1, v.shape[3], 1))
     bias = np.full(v.shape[3], -weights @ [x.input_zp for x in total.inputs])
-    sums = ops.DEPTHWISE_CONV2D(stacked, build.const(kernel, DType.INT8), build.const(bias, DType.INT32))
+    sums = ops.DEPTHWISE_CONV2D(
+        stacked, build.const(kernel, DType.INT8), build.const(bias, DType.INT32)
+    )
     return build.reshape(build.rescale(sums, v.dtype, unit, 0, v.output_zp), v.shape)

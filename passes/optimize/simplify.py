@@ -55,7 +55,11 @@ def slice_the_source(v: Value, site: Site) -> Value | None:
     """Through a slice, a pad or a join, to the parts that hold the elements."""
     x = v.inputs[0]
     if x.op is ops.TAKE:
-        inside = v.rebuilt(x.inputs[0], start=build.replaced(v.start, x.axis, 0), shape=build.replaced(v.shape, x.axis, x.inputs[0].shape[x.axis]))
+        inside = v.rebuilt(
+            x.inputs[0],
+            start=build.replaced(v.start, x.axis, 0),
+            shape=build.replaced(v.shape, x.axis, x.inputs[0].shape[x.axis]),
+        )
         return build.take(inside, x.axis, x.indices[v.start[x.axis] :][: v.shape[x.axis]])
     if x.op is ops.SLICE:
         return v.rebuilt(x.inputs[0], start=tuple(np.add(v.start, x.start).tolist()))

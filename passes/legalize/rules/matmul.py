@@ -60,7 +60,9 @@ def _weighted_average(b: Context, weights: Softmax, values: Real) -> Real:
     length, extent = exp.shape[2], reach(values)
     if values.dtype is DType.INT8 and length <= _SHORT_ROW:
         sums = accumulated(total, scale, (-extent * length, extent * length))
-        mean = arithmetic.multiply(sums, floating.short_reciprocal(row_sum, one, one * length, b.target))
+        mean = arithmetic.multiply(
+            sums, floating.short_reciprocal(row_sum, one, one * length, b.target)
+        )
         return Pending(mean.shape, (-extent, extent), mean.to)
     if total.dtype is DType.INT48:
         dropped = length.bit_length()

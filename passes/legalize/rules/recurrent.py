@@ -40,7 +40,8 @@ class _Layer:
         biases = [None] * self.gates if bias is None else bias.chunk(self.gates)
         shares = enumerate(zip(weight.chunk(self.gates), biases, strict=True))
         return [
-            self.keep((side, i), aten.linear.default(x, *each), wide=i != gated) for i, each in shares
+            self.keep((side, i), aten.linear.default(x, *each), wide=i != gated)
+            for i, each in shares
         ]
 
     def gate(self, index: int, total: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
