@@ -54,7 +54,7 @@ def merge_transposes(v: Value, _: Site) -> Value | None:
 def slice_the_source(v: Value, site: Site) -> Value | None:
     """Through a slice, a pad or a join, to the parts that hold the elements."""
     x = v.inputs[0]
-    if x.op is ops.TAKE:
+    if x.op is ops.TAKE and (site.only_use(x) or x.size <= x.inputs[0].size):
         inside = v.rebuilt(
             x.inputs[0],
             start=build.replaced(v.start, x.axis, 0),

@@ -1,0 +1,1 @@
+"""Compares this backend with ``executorch.backends.arm`` and with the TFLite route."""

@@ -1,0 +1,103 @@
+"""python -m torch_ethosu.scripts.benchmark [MODEL ...]"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from torch_ethosu.backends.files import write_atomically
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.scripts.benchmark import measure, present
+from torch_ethosu.scripts.benchmark.models import REGISTRY, tiny
+
+
+def _silence() -> None:
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def _isolated(model: str, target: str, route: str) -> measure.Record:
+    """In a child process, so that a crash is a result, and no route warms another's caches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _silence) as child:
+        try:
+            return child.submit(measure.measure, model, target, route).result()
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"}
+
+
+def _options(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=__doc__, description="Cycles are Vela's estimates.")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(REGISTRY)}; all by default")
+    parser.add_argument(
+        "--target", action="append", help="ethos-u55-128 and ethos-u85-256 by default"
+    )
+    parser.add_argument("--route", action="append", choices=measure.ROUTES, help="all by default")
+    parser.add_argument(
+        "--mlperf-tiny", metavar="FOLDER", help="with weights/*.npz, and perhaps tflite/"
+    )
+    parser.add_argument("--json", type=Path, help="results are merged into this file")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args(arguments)
+    if options.mlperf_tiny:
+        os.environ[tiny.FOLDER_VARIABLE] = options.mlperf_tiny
+    available = [
+        name
+        for name in REGISTRY
+        if tiny.FOLDER_VARIABLE in os.environ or name not in tiny.TFLITE_FILES
+    ]
+    if unknown := [name for name in options.models if name not in available]:
+        parser.error(
+            f"no model {unknown[0]}: there are {', '.join(available)}, and more with --mlperf-tiny"
+        )
+    try:
+        options.target = [
+            Target.named(name).name for name in options.target or ("u55-128", "u85-256")
+        ]
+    except ValueError as error:
+        parser.error(str(error))
+    options.models, options.route = (
+        options.models or available,
+        options.route or list(measure.ROUTES),
+    )
+    return options
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = _options(arguments)
+    torch.set_num_threads(1)
+    measure.warm_up(options.route)
+    results: present.Results = (
+        json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    )
+    for target in options.target:
+        for model in options.models:
+            for route in options.route:
+                if (
+                    route == "tflite"
+                    and not Path(
+                        os.environ.get(tiny.FOLDER_VARIABLE, ""),
+                        "tflite",
+                        tiny.TFLITE_FILES.get(model, "-"),
+                    ).is_file()
+                ):
+                    continue
+                record = results.setdefault(target, {}).setdefault(model, {})[route] = _isolated(
+                    model, target, route
+                )
+                print(target, model, route, record, file=sys.stderr, flush=True)
+                if options.json:
+                    write_atomically(options.json, json.dumps(results, indent=1) + "\n")
+    print(present.as_markdown(results))
+    if options.chart:
+        write_atomically(options.chart, present.as_chart(results))
+
+
+if __name__ == "__main__":
+    main()

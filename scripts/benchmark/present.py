@@ -1,0 +1,114 @@
+"""The benchmark's results as Markdown tables and as a chart."""
+
+from __future__ import annotations
+
+import io
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+#: By target, model and route.
+Results = dict[str, dict[str, dict[str, dict[str, Any]]]]
+_COLUMNS = {
+    "cycles": "Cycles (k)",
+    "commands": "Commands",
+    "sram": "SRAM (kB)",
+    "flash": "Flash (kB)",
+    "sqnr_db": "SQNR (dB)",
+    "seconds": "Compile (s)",
+}
+
+
+def _cell(record: dict[str, Any], key: str) -> str:
+    if "error" in record or key not in record:
+        return "fails" if "error" in record else "-"
+    if key in ("sqnr_db", "seconds"):
+        return f"{record[key]:.1f}"
+    number = record[key] / (1 if key == "commands" else 1000)
+    return f"{number:,.0f}" if key == "commands" or number >= 100 else f"{number:.1f}"
+
+
+def gains(
+    models: dict[str, dict[str, dict[str, Any]]], key: str, route: str = "ours"
+) -> dict[str, float]:
+    """The incumbent's figure over this route's, for the models on which both work."""
+    pairs = {
+        name: (routes.get("incumbent", {}), routes.get(route, {}))
+        for name, routes in models.items()
+    }
+    return {
+        name: a[key] / b[key]
+        for name, (a, b) in pairs.items()
+        if all(r.get(key) and "error" not in r for r in (a, b))
+    }
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _tables(target: str, models: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
+    yield f"### {target}\n"
+    yield _row("Model", *_COLUMNS.values(), "One call (s)")
+    yield _row("---", *["---:"] * (len(_COLUMNS) + 1))
+    for name, routes in models.items():
+        records = [routes.get(route, {}) for route in ("ours", "incumbent")]
+        cells = [" / ".join(_cell(each, key) for each in records) for key in _COLUMNS]
+        marks = "".join(
+            mark for mark, each in zip("*†", records, strict=True) if each.get("cpu_operators")
+        )
+        yield _row(
+            name + marks.replace("*", "\\*"), *cells, _cell(routes.get("one-call", {}), "seconds")
+        )
+    means = [gains(models, key) if key != "sqnr_db" else {} for key in _COLUMNS] + [
+        gains(models, "seconds", "one-call")
+    ]
+    yield _row(
+        "**Gain**",
+        *(f"**{statistics.geometric_mean(m.values()):.2f}x**" if m else "" for m in means),
+    )
+    if reference := {name: routes for name, routes in models.items() if "tflite" in routes}:
+        keys = list(_COLUMNS)[:4]
+        yield "\n" + _row("Ours / TFLite route", *map(_COLUMNS.__getitem__, keys))
+        yield _row("---", *["---:"] * len(keys))
+        for name, routes in reference.items():
+            yield _row(
+                name,
+                *(
+                    " / ".join(_cell(routes.get(r, {}), key) for r in ("ours", "tflite"))
+                    for key in keys
+                ),
+            )
+    yield ""
+
+
+def as_markdown(results: Results) -> str:
+    legend = "Cells are ours / the incumbent's. We (\\*) or it (†) left operators on the CPU.\n"
+    return "\n".join(
+        [legend, *(line for target, models in results.items() for line in _tables(target, models))]
+    )
+
+
+def as_chart(results: Results) -> bytes:
+    """An SVG of the gain in cycles."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.6 * len(results), 4.2), layout="constrained")
+    for axes, (target, models) in zip(
+        figure.subplots(1, len(results), squeeze=False, sharex=True)[0],
+        results.items(),
+        strict=True,
+    ):
+        ranked = dict(sorted(gains(models, "cycles").items(), key=lambda item: item[1]))
+        axes.bar_label(
+            axes.barh(list(ranked), list(ranked.values()), color="#3b78b4"), fmt="%.2f", padding=3
+        )
+        axes.axvline(1, color="#444444", linewidth=1)
+        axes.set(title=target, xlabel="times fewer cycles than the incumbent")
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    image = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ethosu"}):
+        figure.savefig(image, format="svg", metadata={"Date": None})
+    return image.getvalue()
