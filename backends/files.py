@@ -1,20 +1,39 @@
-"""Writing files so that a failure or an interrupt leaves the old one whole."""
+"""Writing files so that a failure or an interrupt leaves the old ones whole."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
-    destination = Path(path)
-    draft = destination.with_name(f".{secrets.token_hex(8)}.tmp")
+def write_together(files: Mapping[Path, bytes | str]) -> None:
+    """No file is replaced until all are written, so a program and its header stay in step."""
+    drafts: dict[Path, Path] = {}
     try:
-        draft.write_bytes(data.encode() if isinstance(data, str) else data)
-        draft.replace(destination)
+        for path, content in files.items():
+            data = content.encode(errors="replace") if isinstance(content, str) else content
+            if path.is_char_device() or path.is_fifo():  # such as /dev/null: not to be replaced
+                path.write_bytes(data)
+                continue
+            destination = Path(os.path.realpath(path))  # a link stays one
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            drafts[path] = destination.with_name(f".{secrets.token_hex(8)}.tmp")
+            drafts[path].write_bytes(data)
+            if destination.is_file():
+                shutil.copymode(destination, drafts[path])
+        for path, draft in drafts.items():
+            draft.replace(os.path.realpath(path))
     except OSError as error:
-        raise type(error)(f"cannot write {destination}: {error.strerror}") from None
+        raise type(error)(f"cannot write {path}: {error.strerror}") from None
     finally:
-        if draft.parent.is_dir():
-            draft.unlink(missing_ok=True)
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
+    write_together({Path(path): data})

@@ -36,12 +36,22 @@ def written_attributes(module: GraphModule) -> set[str]:
     return {write.args[0].target for write in writes if write.args[0].op == "get_attr"}
 
 
+def written_inputs(module: GraphModule) -> list[int]:
+    """By position. An ExecuTorch program gives their new values as its first outputs."""
+    writes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    written = {write.args[0] for write in writes}
+    return [i for i, x in enumerate(module.graph.find_nodes(op="placeholder")) if x in written]
+
+
 def is_channels_last(x: torch.Tensor) -> bool:
     return not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
 
 
-def layout(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
+def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
+    """Contiguous where the two orders are the same bytes, as its dim order would be neither."""
+    if channels_last and shape[1] > 1 and shape[2] * shape[3] > 1:
+        return torch.empty(shape, dtype=dtype, memory_format=torch.channels_last)
+    return torch.empty(shape, dtype=dtype)
 
 
 def _argument(item: Any) -> signatures.ArgumentSpec:
@@ -110,7 +120,7 @@ def lift(
 
     def fake(shape: torch.Size, dtype: torch.dtype, last: bool) -> torch.Tensor:
         with mode:
-            return torch.empty(shape, dtype=dtype, memory_format=layout(last))
+            return empty(shape, dtype, last)
 
     # A fake tensor is slow to make, so those that only describe a node are shared.
     shared_fake = functools.cache(fake)

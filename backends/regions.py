@@ -6,6 +6,7 @@ that a compile takes. It is left with the borders and the CPU's operators.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import operator
@@ -18,7 +19,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from torch_ethosu.backends.lifting import assemble, attribute, is_channels_last, layout
+from torch_ethosu.backends.groups import Group
+from torch_ethosu.backends.lifting import assemble, attribute, empty, is_channels_last
 from torch_ethosu.backends.programs import constants_of
 from torch_ethosu.passes import ir
 from torch_ethosu.passes.ir.target import Target
@@ -59,8 +61,7 @@ class Region:
 def _results(inputs: Any, key: int, results: str) -> list[torch.Tensor]:
     """The call says what it gives, as ExecuTorch still traces it when the region is gone."""
     return [torch.empty(0)] * _SPARE + [
-        torch.empty(shape, dtype=getattr(torch, dtype), memory_format=layout(last))
-        for shape, dtype, last in json.loads(results)
+        empty(shape, getattr(torch, dtype), last) for shape, dtype, last in json.loads(results)
     ]
 
 
@@ -98,19 +99,53 @@ def _in_order(graph: Graph, owner: dict[Node, Region]) -> Iterator[Node | Region
             stack += [(step, True), *((owner.get(x, x), False) for x in reversed(operands))]
 
 
+def _is_absorbed(node: Node, owner: dict[Node, Region], constants: Constants) -> bool:
+    stored = node.op == "get_attr" or constants(node) is not None
+    return stored and all(user in owner for user in node.users)
+
+
+def _last_writes(graph: Graph) -> list[Node]:
+    writes = graph.find_nodes(op="call_function", target=nodes.aten.copy_.default)
+    return [write for write in writes if not write.users]
+
+
+def can_fold(graph: Graph) -> bool:
+    """Not if it writes in place before its end, which fixes the order of all around."""
+    last = _last_writes(graph)
+    for node in graph.nodes:
+        if node in last:
+            if any(user > node and user.op != "output" for user in node.args[0].users):
+                return False
+        elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def writes_as_outputs(graph: Graph) -> Iterator[None]:
+    """As ExecuTorch shows them to a partitioner, which would call them operators on the CPU."""
+    output, results = graph.output_node(), graph.output_node().args[0]
+    writes = [(write.args, write.meta) for write in _last_writes(graph)]
+    output.args = ((*results, *(args[1] for args, _ in writes)),)
+    for write in _last_writes(graph):
+        graph.erase_node(write)
+    yield
+    output.args = (results,)
+    with graph.inserting_before(output):
+        for args, meta in writes:
+            graph.call_function(nodes.aten.copy_.default, args).meta = meta
+
+
 def fold(
     program: ExportedProgram,
-    partitions: Sequence[Sequence[Node]],
+    partitions: Sequence[Group],
     follow_strides: bool,
     channels_last: bool,
 ) -> tuple[ExportedProgram, list[Region]]:
     """A new program, with one call in place of each partition."""
     constants, regions = constants_of(program), []
-    for body in partitions:
-        inside = set(body)
-        operands = dict.fromkeys(x for node in body for x in node.all_input_nodes)
-        inputs = [x for x in operands if x not in inside and constants(x) is None]
-        outputs = [node for node in body if not inside.issuperset(node.users)]
+    for partition in partitions:
+        body, inputs, outputs = partition.nodes, partition.inputs(constants), partition.outputs()
         orders = [_leaves_channels_last(x, follow_strides, channels_last) for x in outputs]
         regions.append(Region(body, inputs, outputs, constants, orders))
     owner = {node: region for region in regions for node in region.nodes}
@@ -126,7 +161,7 @@ def fold(
             for index, output in enumerate(step.outputs, _SPARE):
                 copies[output] = graph.call_function(operator.getitem, (call, index))
                 copies[output].meta["val"] = call.meta["val"][index]
-        elif constants(step) is None or any(user not in owner for user in step.users):
+        elif not _is_absorbed(step, owner, constants):
             copies[step] = new = graph.node_copy(step, copies.__getitem__)
             if step.name in buffers:
                 stored[new.name] = program.state_dict[buffers[step.name]]

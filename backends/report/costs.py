@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from torch_ethosu.backends.compiler import Compiled
+from torch_ethosu.backends.compiled import Compiled
 from torch_ethosu.backends.report.data import Fallback, ModuleCost
 from torch_ethosu.backends.vela import Layer
 from torch_ethosu.passes.ir import Origin
@@ -30,8 +30,7 @@ def layers_with_origins(delegates: Iterable[Compiled]) -> Iterator[tuple[Layer, 
     for delegate in delegates:
         origin = _UNKNOWN
         for layer in delegate.stream.layers if delegate.stream else ():
-            known = 0 <= layer.tosa_index < len(delegate.sources)
-            source = delegate.sources[layer.tosa_index] if known else None
+            source = delegate.value_of(layer)
             origin = (source and source.origin) or origin
             yield layer, origin
 

@@ -6,6 +6,7 @@ import json
 import os
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -166,10 +167,16 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As ``.json``, ``.html`` or ``.txt``, by the path's suffix."""
-        forms = {".json": self.to_json, ".html": self.to_html, ".txt": lambda: f"{self}\n"}
-        if (form := forms.get(Path(path).suffix.lower())) is None:
+        if (form := FORMS.get(Path(path).suffix.lower())) is None:
             raise ValueError(f"cannot save a report as {path}: name it .json, .html or .txt")
-        write_atomically(path, form())
+        write_atomically(path, form(self))
+
+
+FORMS: dict[str, Callable[[Report], str]] = {
+    ".html": Report.to_html,
+    ".json": Report.to_json,
+    ".txt": "{}\n".format,
+}
 
 
 def _parsed(kind: Any, value: Any) -> Any:

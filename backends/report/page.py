@@ -14,7 +14,7 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1040px; margin: auto; padding: 24px; }
 h1 { font-size: 24px; margin: 0 0 16px; } h2 { font-size: 19px; margin: 36px 0 8px; }
 .cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); gap: 12px; }
-.cards div { background: var(--faint); border-radius: 8px; padding: 12px 16px; color: var(--quiet); }
+.cards div { background: var(--faint); border-radius: 8px; padding: 12px; color: var(--quiet); }
 .cards b { display: block; font-size: 23px; color: CanvasText; }
 .warning { border-left: 4px solid #d97706; background: #d977061c; padding: 10px 14px; }
 .table { overflow-x: auto; margin-top: 16px; }

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch_ethosu._widening import AccuracyError
     from torch_ethosu.backends.borders import IOQuantization, TensorQuantization, quantize_io
     from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+    from torch_ethosu.backends.memory import SramLimitError
     from torch_ethosu.backends.partitioner import (
         AccuracyWarning,
         EthosUPartitioner,
@@ -38,6 +39,7 @@ _MODULES = {
     "backends.report.data": "Report",
     "backends.borders": "IOQuantization TensorQuantization quantize_io",
     "backends.compile_spec": "EthosUCompileSpec",
+    "backends.memory": "SramLimitError",
     "backends.partitioner": "AccuracyWarning EthosUPartitioner FallbackWarning",
     "backends.self_check": "SelfCheckError",
     "backends.vela": "VelaError",
@@ -60,6 +62,7 @@ __all__ = [
     "QuantizationConfig",
     "Report",
     "SelfCheckError",
+    "SramLimitError",
     "TensorQuantization",
     "VelaError",
     "compile",

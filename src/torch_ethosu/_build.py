@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
 import warnings
@@ -27,7 +28,7 @@ from torch_ethosu.backends import lifting, regions
 from torch_ethosu.backends.backend import backend_id
 from torch_ethosu.backends.borders import quantize_io
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
-from torch_ethosu.backends.compiler import Compiled
+from torch_ethosu.backends.compiled import Compiled
 from torch_ethosu.backends.cpu_kernels import has_cpu_kernel
 from torch_ethosu.backends.groups import Plan
 from torch_ethosu.backends.partitioner import EthosUPartitioner, FallbackWarning
@@ -110,30 +111,24 @@ def _to_edge(program: ExportedProgram, methods: Any, options: Options) -> EdgePr
     )
 
 
-def _writes_midway(program: ExportedProgram) -> bool:
-    """Whether it writes in place before its end, which fixes the order of what is around."""
-    calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    last_writes = {n for n in calls if n.target is nodes.aten.copy_.default and not n.users}
-    return any(
-        any(user > node and user.op != "output" for user in node.args[0].users)
-        if node in last_writes
-        else isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-        for node in calls
-    )
-
-
 def _lower(
     module: GraphModule, options: Options, extra_outputs: Sequence[Node]
 ) -> tuple[EdgeProgramManager, Plan]:
     program = lifting.lift(module, options.range_constraints, options.channels_last, extra_outputs)
     methods = None
     if (options.input_dtype, options.output_dtype) != (torch.float32, torch.float32):
+        if lifting.written_inputs(module):
+            raise ValueError(
+                "a model that writes to its inputs cannot have quantized ones or outputs"
+            )
         program, scales = quantize_io(program, options.input_dtype, options.output_dtype)
         methods = scales.constant_methods
     partitioner = EthosUPartitioner(options.spec, keep_on_cpu=options.keep_on_cpu)
     prepared = partitioner.transform_for_pre_decomposition(program)
-    plan = partitioner.plan(prepared.graph, constants_of(prepared))
-    if _writes_midway(prepared):
+    constants, foldable = constants_of(prepared), regions.can_fold(prepared.graph)
+    with regions.writes_as_outputs(prepared.graph) if foldable else contextlib.nullcontext():
+        plan = partitioner.plan(prepared.graph, constants)
+    if not foldable:
         warnings.simplefilter("ignore", FallbackWarning)  # they have just been given
         return to_edge_transform_and_lower(
             program, None, [partitioner], methods, generate_etrecord=options.etrecord
@@ -141,8 +136,7 @@ def _lower(
 
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     follow = any(isinstance(x, torch.Tensor) and lifting.is_channels_last(x) for x in examples)
-    bodies = [partition.nodes for partition in plan.partitions]
-    folded, _kept_alive = regions.fold(prepared, bodies, follow, options.channels_last)
+    folded, _kept_alive = regions.fold(prepared, plan.partitions, follow, options.channels_last)
     return _to_edge(folded, methods, options), plan
 
 

@@ -31,7 +31,7 @@ _KEPT_FOR_REPORT = 8
 _MOST_HELD_OUT, _HELD_OUT_EVERY = 32, 4
 _UNCALIBRATED = (
     "there is no calibration data, so every range comes from the example inputs alone. Whatever "
-    "lies beyond those ranges is clipped: speed and memory are right, but accuracy on real data can "
+    "lies beyond them is clipped: speed and memory are right, but accuracy on real data can "
     "be far worse than on the example. Calibrate on 20 or more typical inputs"
 )
 
@@ -129,6 +129,7 @@ def compile(
 
     Raises:
         AccuracyError: ``min_sqnr`` cannot be met.
+        SramLimitError: the program cannot be made to fit ``sram_limit``.
     """
     if isinstance(target, EthosUCompileSpec) and spec_options:
         raise TypeError(f"the target is a compile spec, so give {', '.join(spec_options)} to that")
@@ -150,7 +151,12 @@ def compile(
         keep_on_cpu = list(keep_on_cpu)
     EthosUPartitioner(spec, keep_on_cpu=keep_on_cpu)  # checks it before the long work
 
-    with _progress.showing(progress), torch.inference_mode(False), _flow.without_torch_warnings():
+    with (
+        _progress.showing(progress),
+        _flow.without_torch_warnings(),
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices=[]),
+    ):
         with _progress.stage("Exporting"):
             source = Source(model, example_inputs)
         if source.is_quantized and (quantizer or activation_bits != 8 or min_sqnr is not None):

@@ -37,7 +37,7 @@ def _shield_batch_norms(module: GraphModule) -> None:
 
 
 def _own_buffers(module: GraphModule) -> None:
-    """An exported module shares its buffers with the caller's model, and calibration writes them."""
+    """An exported module shares its buffers with the caller's, and calibration writes them."""
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False)):
             setattr(owner, name, buffer.detach().clone())

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch.fx import GraphModule
 
 from torch_ethosu import _accuracy, _flow, _progress, runtime
@@ -18,6 +19,7 @@ from torch_ethosu._execute import RealProgram
 from torch_ethosu._samples import Sample
 from torch_ethosu._source import Source
 from torch_ethosu.backends.files import write_atomically
+from torch_ethosu.backends.lifting import written_inputs
 from torch_ethosu.backends.partitioner import AccuracyWarning
 from torch_ethosu.backends.report import costs, words
 from torch_ethosu.backends.report.data import Accuracy, Memory, Report, System, Widening
@@ -68,6 +70,7 @@ class CompiledModel:
         self.pte = built.pte
         self._source, self._quantized = source, quantized
         self._options, self._built = options, built
+        self._written_inputs = written_inputs(quantized.module)
         self._loaded: RealProgram | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -76,11 +79,14 @@ class CompiledModel:
 
     def save_etrecord(self, path: str | os.PathLike[str]) -> None:
         """For ExecuTorch's Inspector. Each delegate is one operator in it."""
+        write_atomically(path, self._etrecord())
+
+    def _etrecord(self) -> bytes:
         if not self._options.etrecord:
             raise ValueError("there is no ETRecord: compile with generate_etrecord=True")
         with _flow.without_torch_warnings():
             self._built.program.get_etrecord().save(archive := io.BytesIO())
-        write_atomically(path, archive.getvalue())
+        return archive.getvalue()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs on the emulator, with the model's own arguments and results.
@@ -89,8 +95,12 @@ class CompiledModel:
         that the model writes last from call to call.
         """
         self._loaded = self._loaded or RealProgram(self.pte)
-        tensors = iter(self._loaded(self._source.signature.flatten(args, kwargs)))
-        exported = self._source.exported
+        exported, arguments = self._source.exported, self._source.signature.flatten(args, kwargs)
+        results = self._loaded(arguments)
+        own = sum(isinstance(result, str) for result in exported.graph_signature.user_outputs)
+        for index, value in zip(self._written_inputs, results, strict=False):
+            torch.as_tensor(arguments[index]).detach().copy_(value)
+        tensors = iter(results[len(results) - own :])
         leaves = [
             next(tensors) if isinstance(result, str) else result
             for result in exported.graph_signature.user_outputs

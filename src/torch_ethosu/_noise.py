@@ -1,8 +1,8 @@
 """Finds out how much of the noise in a model's outputs comes from each quantized tensor.
 
 The converted graph is run in float, with gradients. To first order, an error ``e`` in a tensor adds
-``sum((g * e) ** 2)`` to the noise, where ``g`` is the gradient of a random sum of the output. So one
-backward pass prices every tensor at once.
+``sum((g * e) ** 2)`` to the noise, where ``g`` is the gradient of a random sum of the output. So
+one backward pass prices every tensor at once.
 """
 
 from __future__ import annotations
@@ -57,7 +57,10 @@ class FloatRun(Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self.watched = set(activations(module))
-        self.state = {name: module.get_buffer(name).clone() for name in written_attributes(module)}
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.state: dict[Any, Tensor] = {
+            name: module.get_buffer(name).clone() for name in written_attributes(module)
+        }
         #: After a call: what each quantize node was given, and what it passed on.
         self.given: dict[Node, Tensor] = {}
         self.passed: dict[Node, Tensor] = {}
@@ -69,7 +72,8 @@ class FloatRun(Interpreter):
         """With ``replacements``, quantize nodes pass those on, or else their rounded input."""
         self.given, self.passed, self.replacements = {}, {}, replacements
         results = self.run(*copy.deepcopy(sample), enable_io_processing=False)
-        return [x for x in results if isinstance(x, Tensor)]
+        written = [self.state.pop(x) for x in self.inputs if x in self.state]
+        return [x for x in (*written, *results) if isinstance(x, Tensor)]
 
     def _watch(self, node: Node, x: Tensor) -> Tensor:
         self.given[node] = value = x.detach()
@@ -88,9 +92,11 @@ class FloatRun(Interpreter):
                 return self._watch(node, x) if node in self.watched else x
         elif node.target is nodes.aten.copy_.default:
             destination, value = (self.env[x] for x in node.args[:2])
-            written = value.detach().to(destination.dtype).expand_as(destination).clone()
-            if node.args[0].op == "get_attr":
-                self.state[node.args[0].target] = written
+            written, place = value.to(destination.dtype).expand_as(destination), node.args[0]
+            if place.op == "get_attr":
+                self.state[place.target] = written.detach().clone()
+            else:
+                self.state[place] = written
             return written
         return super().run_node(node)
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator, Sized
+import operator
+import sys
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ def showing(wanted: bool = True) -> Iterator[None]:
     from rich import progress
     from rich.console import Console
 
-    console = Console(stderr=True)
+    console = Console(file=sys.stderr)
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -30,7 +32,8 @@ def showing(wanted: bool = True) -> Iterator[None]:
         progress.TimeElapsedColumn(),
         console=console,
         transient=True,
-        redirect_stdout=False,
+        redirect_stdout=sys.stdout.isatty(),
+        redirect_stderr=False,
         disable=not (console.is_terminal or console.is_jupyter),
     )
     token = _display.set(bars)
@@ -55,7 +58,7 @@ def stage(description: str, total: int | None = None) -> Iterator[TaskID | None]
 
 def track(items: Iterable[_T], description: str, total: int | None = None) -> Iterator[_T]:
     bars = _display.get()
-    with stage(description, len(items) if isinstance(items, Sized) else total) as task:
+    with stage(description, total or operator.length_hint(items) or None) as task:
         for item in items:
             yield item
             if bars is not None and task is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +21,28 @@ Sample = list[Any]
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
+class Samples(Iterable[Sample]):
+    """Data that is cut into calls already."""
+
+
+class _Filled(Sample):
+    """A last batch, of which only the first rows are data."""
+
+    rows: int
+
+
+def rows_in(sample: Sample, batch: int | None) -> int:
+    return sample.rows if isinstance(sample, _Filled) else batch or 1
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool = False
+    #: A type that is taken as it is: that of a quantized input, which also takes real values.
+    codes: torch.dtype | None = None
 
     def converted(self, value: Any) -> torch.Tensor:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
@@ -35,6 +52,8 @@ class Input:
             raise TypeError(
                 f"input '{self.name}' needs a tensor or an array of numbers, not {kind}"
             )
+        if value.dtype == self.codes:
+            return value
         tensor = value.detach().to("cpu", self.dtype)
         if not self.dtype.is_floating_point and (tensor.double() != value.cpu().double()).any():
             raise ValueError(f"input '{self.name}' is {self.dtype}, which cannot hold the data")
@@ -58,6 +77,9 @@ class Input:
         if self.shape and self.shape[1:] in (tensor.shape, tensor.shape[1:]):
             return tensor[None] if tensor.shape == self.shape[1:] else tensor
         return None
+
+    def misses(self, tensor: Any) -> bool:
+        return self.calls(tensor) is None and self.rows(tensor) is None
 
     def misfit(self, tensor: torch.Tensor) -> ValueError:
         message = (
@@ -105,6 +127,12 @@ class Signature:
     def inputs(self) -> list[Input]:
         return [each for each in self.arguments if isinstance(each, Input)]
 
+    @property
+    def batch(self) -> int | None:
+        """The size of the first axis, if all inputs agree on it."""
+        sizes = {each.shape[:1] for each in self.inputs}
+        return sum(sizes.pop()) or None if len(sizes) == 1 else None
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sample:
         """The arguments of one call, each of which may be given by position or by name."""
         assert self.structure is not None
@@ -144,7 +172,7 @@ class Signature:
                 return self.flatten(item[: len(positional)], {})
         return self._leaves(item[0])  # a dict of inputs, then a label
 
-    def _tensors(self, item: Any) -> list[torch.Tensor]:
+    def tensors(self, item: Any) -> list[torch.Tensor]:
         """One for each input. Whatever follows them, such as a label, is left out."""
         leaves = self._leaves(item)
         if len(self.inputs) < len(self.arguments):
@@ -172,28 +200,34 @@ class Signature:
         if first and isinstance(data, _ARRAYS):
             return -(-math.prod(data.shape) // max(math.prod(first.shape), 1))
         if first and isinstance(dataset := getattr(data, "dataset", None), Sized):
-            return -(-len(dataset) // max(first.shape[:1] + (1,)))
-        return len(data) if isinstance(data, Sized) and not self._is_one_item(data) else None
+            return -(-len(dataset) // (self.batch or 1))
+        return None if self._is_one_item(data) else operator.length_hint(data) or None
 
-    def samples(self, data: Any) -> Iterator[Sample]:
-        """Batches of any size are cut or joined to the example's. The last is filled by repeats."""
+    def items(self, data: Any) -> Any:
+        """The data as an iterable of samples or batches."""
         if isinstance(data, str | bytes) or not (
             isinstance(data, Iterable) or hasattr(data, "__getitem__")
         ):
             raise TypeError(
                 f"data must be tensors, tuples, dicts or a DataLoader, not {type(data).__name__}"
             )
+        return [data] if self._is_one_item(data) else data
+
+    def samples(self, data: Any) -> Iterator[Sample]:
+        """Batches of any size are cut or joined to the example's. The last is filled by repeats."""
+        if isinstance(data, Samples):
+            yield from data
+            return
         inputs = self.inputs
-        sizes = {each.shape[:1] for each in inputs}
-        batch = sum(sizes.pop()) if len(sizes) == 1 else 0
+        batch = self.batch or 0
         waiting: list[tuple[torch.Tensor, ...]] = []
 
         def joined(rows: Iterable[tuple[torch.Tensor, ...]]) -> Sample:
             columns = zip(*itertools.islice(rows, batch), strict=True)
             return self._sample([torch.stack(column) for column in columns])
 
-        for item in [data] if self._is_one_item(data) else data:
-            pairs = list(zip(inputs, self._tensors(item), strict=True))
+        for item in self.items(data):
+            pairs = list(zip(inputs, self.tensors(item), strict=True))
             calls = [each.calls(x) for each, x in pairs]
             rows = [each.rows(x) if batch else None for each, x in pairs]
             if batch > 1 and all(x is not None for x in rows):
@@ -207,7 +241,9 @@ class Signature:
                     raise each.misfit(x)
             yield from map(self._sample, _together(inputs, calls))
         if waiting:
-            yield joined(itertools.cycle(waiting))
+            last = _Filled(joined(itertools.cycle(waiting)))
+            last.rows = len(waiting)
+            yield last
 
 
 def _together(inputs: Sequence[Input], stacks: Sequence[Any]) -> Iterator[tuple[torch.Tensor, ...]]:

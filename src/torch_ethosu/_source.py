@@ -31,7 +31,7 @@ def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, kwargs
 
 
-def _export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
+def export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
     if not isinstance(model, torch.nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
@@ -51,7 +51,7 @@ class Source:
     """It holds its own copy of the weights, so the caller may go on using or training theirs."""
 
     def __init__(self, model: torch.nn.Module | ExportedProgram, example_inputs: Any) -> None:
-        exported = model if isinstance(model, ExportedProgram) else _export(model, example_inputs)
+        exported = model if isinstance(model, ExportedProgram) else export(model, example_inputs)
         if not _on_cpu(node.meta.get("val") for node in exported.graph.nodes):
             exported = move_to_device_pass(copy.deepcopy(exported), "cpu")
         self.exported = exported
@@ -88,9 +88,20 @@ class Source:
         return module
 
     def reference(self) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
-        """The float model from its initial state, as a function of one sample."""
+        """The float model from its initial state, as a function from a sample to the outputs.
+
+        As in the program, any inputs that it writes come first.
+        """
         module = self.module()
-        return torch.no_grad()(lambda sample: _flow.tensors_in(module(*copy.deepcopy(sample))))
+
+        @torch.no_grad()
+        def call(sample: Sequence[Any]) -> list[torch.Tensor]:
+            arguments = copy.deepcopy(sample)
+            versions = {x: x._version for x in arguments if isinstance(x, torch.Tensor)}
+            results = module(*arguments)
+            return _flow.tensors_in(([x for x, v in versions.items() if x._version != v], results))
+
+        return call
 
     def keeps_state(self, sample: Sequence[Any]) -> bool:
         module = self.module()

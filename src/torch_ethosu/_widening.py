@@ -265,11 +265,11 @@ def widen(
         if wide.sqnr_db < min_sqnr:
             reached = max(wide.sqnr_db, narrow.sqnr_db)
             raise AccuracyError(
-                f"min_sqnr of {min_sqnr:g} dB cannot be met: output "
-                f"{search.real[int(wide.noise.argmax())]} has {narrow.sqnr_db:.1f} dB as it is, and "
-                f"{wide.sqnr_db:.1f} dB with all the 16-bit layers that {options.spec.target} can "
-                "run. What is left comes from the weights' bits, or from values beyond the "
-                "calibrated ranges: try more calibration data, or quantization-aware training",
+                f"min_sqnr of {min_sqnr:g} dB cannot be met. The worst output has "
+                f"{narrow.sqnr_db:.1f} dB as it is, and {wide.sqnr_db:.1f} dB with every 16-bit "
+                f"layer that {options.spec.target} can run. What is left comes from the weights' "
+                "bits, or from values beyond the calibrated ranges: try more calibration data, or "
+                "quantization-aware training",
                 reached,
             )
         best = search.cheapest(narrow, wide, min_sqnr)

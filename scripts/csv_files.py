@@ -1,0 +1,148 @@
+"""Tables of numbers, as people and spreadsheets save them. What is ambiguous is an error."""
+
+from __future__ import annotations
+
+import csv
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+_Row = tuple[int, list[str]]  # its line number, and its cells
+_SEPARATORS = ("\t", ";", "|", ",", " ")
+_ROWS_TO_JUDGE = 200
+_LIKE_A_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]*(e[-+]?\d+)?", re.IGNORECASE)
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_MARKS = {"point": ".", "comma": ","}
+_SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
+
+
+@dataclass(frozen=True)
+class Table:
+    #: In lower case; empty for a column that has none.
+    names: list[str]
+    values: np.ndarray
+
+
+def _decode(data: bytes) -> str:
+    if data[:2] == b"PK" or data[:4] == b"\xd0\xcf\x11\xe0":
+        raise ValueError("it is a workbook or an archive, not text: save the sheet as CSV")
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return data.decode("utf-16", "replace")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _split(lines: list[tuple[int, str]], separator: str) -> list[_Row]:
+    rows = []
+    for number, line in lines:
+        if separator == " ":
+            cells = line.split()
+        elif '"' in line:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        else:
+            cells = line.split(separator)
+        if any(cells := [cell.strip() for cell in cells]):
+            rows.append((number, cells))
+    return rows
+
+
+def _numbers_in(cells: list[str]) -> int:
+    return sum(bool(_LIKE_A_NUMBER.fullmatch(cell)) for cell in cells)
+
+
+def _separator(lines: list[tuple[int, str]], decimal: str | None) -> str:
+    """The first that cuts most rows into numbers. A comma comes late, as it may be a decimal."""
+    some = lines[:_ROWS_TO_JUDGE]
+    numeric = [line for line in some if re.match(r"""[\s"',;|]*[-+.]?\d""", line[1])] or some
+    for separator in _SEPARATORS:
+        rows = [cells for _, cells in _split(numeric, separator)]
+        cut = sum(len(cells) > 1 and _numbers_in(cells) > 0 for cells in rows)
+        if 2 * cut > len(rows) and (separator, decimal) != (",", "comma"):
+            return separator
+    return ";"  # a single column
+
+
+def _grouped(mark: str) -> re.Pattern[str]:
+    """A number with this decimal mark, and perhaps with its thousands set off."""
+    others = {".": ",' ", ",": ".' "}[mark]
+    whole = rf"(\d*|[1-9]\d{{0,2}}([{others}]\d{{3}})+)"
+    return re.compile(rf"[-+]?{whole}([{mark}]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def _decimal_mark(rows: list[_Row], separator: str) -> str:
+    patterns, unclear = {mark: _grouped(mark) for mark in ".,"}, None
+    for number, cells in rows:
+        for cell in (cell for cell in cells if "." in cell or "," in cell):
+            fits = [mark for mark, pattern in patterns.items() if pattern.fullmatch(cell)]
+            if len(fits) == 1:
+                return fits[0]
+            if fits and ("," in cell or separator == ";"):
+                unclear = unclear or (number, cell)
+    if unclear:
+        raise ValueError(
+            f"on line {unclear[0]}, {unclear[1]!r} could have decimals or thousands: say which "
+            "mark is the decimal one, with --decimal point or --decimal comma"
+        )
+    return "."
+
+
+def _parse(row: _Row, mark: str, pattern: re.Pattern[str]) -> list[float]:
+    number, cells = row
+    values = []
+    for column, cell in enumerate(cells, 1):
+        text = cell
+        if mark != "." or not _PLAIN.fullmatch(cell):
+            text = re.sub(r"[,' ]" if mark == "." else r"[.' ]", "", cell).replace(",", ".")
+            if not (pattern.fullmatch(cell) and _PLAIN.fullmatch(text)):
+                what = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
+                raise ValueError(f"on line {number}, in column {column}, {what}")
+        values.append(float(text))
+    return values
+
+
+def _is_heading(cells: list[str], width: int) -> bool:
+    return 2 * _numbers_in(cells) < width or (width > 1 and sum(map(bool, cells)) == 1)
+
+
+def read(path: Path, decimal: str | None = None) -> Table:
+    """Titles and a header may come first. Empty rows and columns, and comments, are skipped."""
+    text = unicodedata.normalize("NFKC", _decode(path.read_bytes())).translate(_SIGNS)
+    numbered = enumerate(text.rstrip("\x1a").splitlines(), 1)
+    lines = [(n, line) for n, line in numbered if line.strip()[:1] not in ("", "#")]
+    if lines and (hint := re.fullmatch(r'"?sep=(.)"?', lines[0][1], re.IGNORECASE)):
+        separator, lines = hint[1], lines[1:]
+    else:
+        separator = _separator(lines, decimal)
+    rows = _split(lines, separator)
+    widths = Counter(sum(map(bool, cells)) for _, cells in reversed(rows) if _numbers_in(cells))
+    if not widths:
+        raise ValueError("it holds no numbers")
+    width = widths.most_common(1)[0][0]
+    start = next((i for i, row in enumerate(rows) if not _is_heading(row[1], width)), 0)
+    first = [cell for cell in rows[start][1] if cell.isdigit()]
+    if len(first) > 2 and first == list(map(str, range(len(first)))) and len(rows) > start + 1:
+        # The header that pandas gives unnamed columns. Among whole numbers it could be a sample.
+        is_whole = all(c.lstrip("-").isdigit() for _, cells in rows[start:] for c in cells if c)
+        start += len(first) >= width - 2 and not is_whole
+    header, body = rows[start - 1][1] if start else [], rows[start:]
+
+    used = sorted({i for _, cells in body for i, cell in enumerate(cells) if cell})
+    for number, cells in body:
+        if sum(map(bool, cells)) > width or len(cells) < width:
+            count = sum(map(bool, cells))
+            raise ValueError(f"line {number} has {count} values, and the other rows have {width}")
+    body = [(n, [cells[i] if i < len(cells) else "" for i in used]) for n, cells in body]
+    mark = _MARKS[decimal] if decimal else _decimal_mark(body, separator)
+    pattern = _grouped(mark)
+    names = [header[i].lower() if i < len(header) else "" for i in used]
+    if sum(map(bool, names)) < len(used) - 1:
+        names = [""] * len(used)  # a title
+    return Table(names, np.array([_parse(row, mark, pattern) for row in body]))
