@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 
 import torch
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from torch_ethosu.passes.legalize.nodes import Constants
+from torch_ethosu.passes.legalize.nodes import Constants, aten
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_OUTSIDE_CORE = (
+    aten.erfinv.default,
+    aten.bitwise_left_shift.Tensor,
+    aten.bitwise_left_shift.Tensor_Scalar,
+    aten.bitwise_right_shift.Tensor,
+    aten.bitwise_right_shift.Tensor_Scalar,
+)
 
 
 def _real_tensors(fakes: list[FakeTensor]) -> dict[int, torch.Tensor]:
@@ -32,7 +41,7 @@ def _real_tensors(fakes: list[FakeTensor]) -> dict[int, torch.Tensor]:
 
 def written_buffers(program: ExportedProgram) -> set[str]:
     signature = program.graph_signature
-    writes = (node for node in program.graph.nodes if node.target is torch.ops.aten.copy_.default)
+    writes = (node for node in program.graph.nodes if node.target is aten.copy_.default)
     in_place = {signature.inputs_to_buffers.get(node.args[0].name) for node in writes}
     return set(signature.buffers_to_mutate.values()) | {name for name in in_place if name}
 
@@ -54,6 +63,25 @@ def constants_of(program: ExportedProgram) -> Constants:
         )
 
     return constant
+
+
+def operators_outside_core(program: ExportedProgram) -> list[OpOverload]:
+    """Those that have a rule but no decomposition, which ExecuTorch refuses unless it is told."""
+    present = dict.fromkeys(node.target for node in program.graph.nodes)
+    return [op for op in present if op in _OUTSIDE_CORE]
+
+
+def not_to_decompose(
+    program: ExportedProgram,
+) -> tuple[list[OpOverload], Callable[[Node], bool] | None]:
+    """A partitioner's ``ops_to_not_decompose``.
+
+    Only when it is given a filter does ExecuTorch let an operator outside core ATen through, and
+    look for what to decompose in a loop's body. That takes longer, so other programs get none.
+    """
+    operators = operators_outside_core(program)
+    loops = program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop)
+    return operators, (lambda _: True) if operators or loops else None
 
 
 def editable(program: ExportedProgram) -> ExportedProgram:

@@ -23,7 +23,7 @@ from torch_ethosu.passes.legalize.registry import HINT, Hint, Role
 from torch_ethosu.passes.legalize.rules.compare import COMPARISONS
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.config import QuantizationConfig
-from torch_ethosu.quantizer.editor import CONFIG, SPECULATIVE, Editor, rule_of
+from torch_ethosu.quantizer.editor import CONFIG, REGION, SPECULATIVE, Editor, rule_of
 from torch_ethosu.quantizer.observers import Int32Guard, Watch
 from torch_ethosu.quantizer.precision import Precision, role_of
 
@@ -79,6 +79,7 @@ def _name(node: Node) -> str:
 class _Annotator:
     def __init__(self, editor: Editor, io: QuantizationConfig | None) -> None:
         self.editor, self.io, self.precision = editor, io, Precision(editor)
+        self.is_loop = REGION in editor.module.meta
         self.roles = {n: role for n in editor.graph.nodes if (role := self._role(n))}
         self.unobserved = self._inside_chains()
         self.unobserved |= {node for node in self.roles if self._flows_into_reader(node)}
@@ -219,7 +220,8 @@ class _Annotator:
 
     def _weight_specs(self, node: Node) -> dict[Node, QuantizationSpec]:
         rule, spec = rule_of(node.target), node.meta[CONFIG].weight
-        if rule is None or spec is None or not is_float(node):
+        # A loop's body cannot hold the tensors of scales, so its weights are quantized when lowered.
+        if rule is None or spec is None or not is_float(node) or self.is_loop:
             return {}
         given = arguments(node)
         weights = {given[at]: axis for at, axis in rule.weights(node).items()}
@@ -229,13 +231,30 @@ class _Annotator:
             if w in self.editor.constants
         }
 
+    def _carried(self) -> list[tuple[Node, Node]]:
+        """What a loop's body takes and gives. In 16 bits on one grid, errors do not pile up."""
+        graph = self.editor.graph
+        if not self.is_loop:
+            return []
+        pairs = zip(graph.find_nodes(op="placeholder"), graph.output_node().args[0], strict=False)
+        return [(before, after) for before, after in pairs if is_float(before)]
+
     def run(self) -> None:
         graph = self.editor.graph
         for node in graph.find_nodes(op="placeholder") if self.io else ():
             if is_float(node) and self.io and self.io.input_activation:
                 self.results[node] = self._new_range(node, self.io.input_activation, False)
+        carried = self._carried()
+        for before, after in carried:
+            self.results[before] = self._new_range(before, configs.sixteen_bits(False), False)
+            while after in self.roles and after not in self.precision.wide:
+                self.precision.wide.add(after)
+                after = after.all_input_nodes[0] if self.roles[after] is Role.MOVE else after
         for node, role in self.roles.items():
             self._plan(node, role)
+        for before, after in carried:
+            if after in self.results:
+                self.results[after].share_with(self.results[before])
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
             self._plan_state(node)
         if self.io and self.io.output_activation:

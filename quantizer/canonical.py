@@ -12,22 +12,26 @@ from torch.fx import Node
 from torch_ethosu.passes.legalize import nodes
 from torch_ethosu.passes.legalize.nodes import aten, dtype_of, is_float, origin_of
 from torch_ethosu.passes.legalize.patterns import match_normalisation
-from torch_ethosu.passes.legalize.registry import expansions
+from torch_ethosu.passes.legalize.registry import VALUE, expansions
 from torch_ethosu.passes.legalize.rules.norm import unit_length
-from torch_ethosu.quantizer import folding
+from torch_ethosu.passes.legalize.rules.reduce import axes_of
+from torch_ethosu.quantizer import folding, loops
 from torch_ethosu.quantizer.aliasing import counts_batches, remove_aliasing
 from torch_ethosu.quantizer.editor import CONFIG, Editor, NoRule, is_pure, is_selected, rule_of
-from torch_ethosu.quantizer.regions import inline_regions
 from torch_ethosu.quantizer.ranges import split_before_joining
-
+from torch_ethosu.quantizer.regions import inline_regions
 
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
+
+_MIX_TYPES = (aten.cat.default, aten.sum.dim_IntList, aten.mean.dim, aten.cumsum.default)
 
 
 def _trains(node: Node) -> bool:
     if node.target is aten.dropout.default:
         return bool(node.args[1] and node.args[2])
-    return counts_batches(node) or (node.target is aten.batch_norm.default and bool(node.args[5]))
+    if node.target is aten.batch_norm.default:
+        return bool(node.args[5]) and node.args[3] is not None
+    return counts_batches(node)
 
 
 def check_model(editor: Editor) -> None:
@@ -82,9 +86,17 @@ def find_constants(editor: Editor) -> None:
         ):
             node.meta.setdefault("val", editor.fake(editor.attribute(node)))
             editor.adopt_attribute(node)
+        elif VALUE in node.meta:  # an operand of a loop's body
+            editor.constants[node] = node.meta[VALUE]
         elif node.op == "call_function" and is_pure(node.target) and node not in editor.constants:
             if all(operand in editor.constants for operand in node.all_input_nodes):
                 editor.constants[node] = None
+
+
+def _same_call(a: Node, b: Node) -> bool:
+    return (
+        a.target is b.target and nodes.arguments(a) == nodes.arguments(b) and a.kwargs == b.kwargs
+    )
 
 
 def _expand(editor: Editor) -> None:
@@ -99,7 +111,9 @@ def _expand(editor: Editor) -> None:
         if settled or not is_selected(node):
             continue
         with contextlib.suppress(NoRule):
-            editor.replace(node, editor.trace(node, op, *node.args, **node.kwargs))
+            new = editor.trace(node, op, *node.args, **node.kwargs)
+            if not (isinstance(new, Node) and _same_call(new, node)):  # it keeps its name
+                editor.replace(node, new)
     editor.sweep()
 
 
@@ -107,15 +121,15 @@ def _cast_mixed_operands(editor: Editor) -> None:
     """An integer tensor that meets real ones becomes real first, so that it gets an observer."""
     for node in list(editor.graph.nodes):
         op = node.target
-        if not (is_selected(node) and rule_of(op)) or op is aten._to_copy.default:
+        if not (is_selected(node) and rule_of(op) and isinstance(op, OpOverload)):
             continue
-        mixes = torch.Tag.pointwise in op.tags or op in (
-            aten.cat.default,
-            aten.sum.dim_IntList,
-            aten.cumsum.default,
-        )
+        mixes = torch.Tag.pointwise in op.tags or op in _MIX_TYPES
         operands = [n for n in node.all_input_nodes if n not in editor.constants]
-        if mixes and (is_float(node) or any(map(is_float, operands))):
+        if (
+            mixes
+            and op is not aten._to_copy.default
+            and (is_float(node) or any(map(is_float, operands)))
+        ):
             for operand in operands:
                 if not is_float(operand) and not (
                     op is aten.where.self and operand is node.args[0]
@@ -127,6 +141,16 @@ def _cast_mixed_operands(editor: Editor) -> None:
                     node.replace_input_with(operand, cast)
 
 
+def _spelling(node: Node) -> str:
+    """The same for two calls that differ only in how their arguments were written."""
+    if not isinstance(node.target, OpOverload):
+        return repr(node.args)
+    args, kwargs = nodes.bind(node.target, node.args, node.kwargs)
+    if node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
+        args[1] = axes_of(nodes.example(args[0]).dim(), args[1])
+    return repr((args, kwargs))
+
+
 def _merge_duplicates(editor: Editor) -> None:
     first: dict[object, Node] = {}
     for node in list(editor.graph.nodes):
@@ -136,7 +160,7 @@ def _merge_duplicates(editor: Editor) -> None:
             and is_pure(node.target)
             and not _trains(node)
         ):
-            key = (node.target, repr((node.args, node.kwargs)), id(node.meta[CONFIG]))
+            key = (node.target, _spelling(node), id(node.meta[CONFIG]))
             if first.setdefault(key, node) is not node and node.target is not aten.clone.default:
                 editor.replace(node, first[key])
 
@@ -154,6 +178,7 @@ def _narrow_int64(editor: Editor) -> None:
     """Casts to int32 and back mark where an int64 tensor may cross a delegate's border."""
 
     def runs(node: Node) -> bool:
+        node = node.all_input_nodes[0] if nodes.is_getitem(node) else node
         return is_selected(node) and rule_of(node.target) is not None
 
     for node in list(editor.graph.nodes):
@@ -213,9 +238,14 @@ def _check_weights(editor: Editor) -> None:
                     )
 
 
+def _rebuild_loops(editor: Editor) -> None:
+    loops.rebuild_bodies(editor, canonicalize)
+
+
 STEPS = [
     check_model,
     inline_regions,
+    loops.add_flags,
     _drop_assertions,
     remove_aliasing,
     _drop_aliases,
@@ -227,6 +257,13 @@ STEPS = [
     split_before_joining,
     _check_weights,
     folding.fold_into_weights,
+    _rebuild_loops,
     _narrow_int64,
     _unshare_constants,
 ]
+
+
+def canonicalize(editor: Editor) -> None:
+    with torch.no_grad():
+        for step in STEPS:
+            step(editor)

@@ -28,12 +28,14 @@ from torch_ethosu.passes.legalize.registry import HINT, VALUE, Rule, expansions,
 
 #: Keys of ``node.meta``: the node's quantization config, and that it is in a branch of ``cond``.
 CONFIG, SPECULATIVE = "torch_ethosu_config", "torch_ethosu_speculative"
+#: A key of a subgraph's ``meta``, which torchao brings to the quantizer as if it were a model.
+REGION, LOOP = "torch_ethosu_region", "loop"
 _INHERITED = (CONFIG, SPECULATIVE, "nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 _NODE = "torch_ethosu_node"
 # These take nothing from their tensor but its shape and type.
 _SHAPE_ONLY = {
     getattr(aten, name).default
-    for name in "full_like zeros_like ones_like empty_like new_full new_zeros new_ones new_empty".split()
+    for name in ["full_like", "zeros_like", "ones_like", "empty_like", "new_full", "new_zeros", "new_ones", "new_empty"]
 } | {aten.fill.Scalar, aten.zero.default}
 _core_decompositions = functools.cache(lambda: dict(core_aten_decompositions().materialize()))
 
@@ -92,12 +94,20 @@ class Editor:
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
 
-    def constant(self, tensor: Tensor) -> Node:
-        """A new buffer, read at the current insertion point."""
+    def attach(self, item: Tensor | GraphModule) -> Node:
+        """A new buffer or subgraph, read at the current insertion point."""
         name = next(name for name in self._names if not hasattr(self.module, name))
-        self.module.register_buffer(name, tensor := tensor.detach().contiguous())
+        if isinstance(item, GraphModule):
+            self.module.add_module(name, item)
+            return self.graph.get_attr(name)
+        self.module.register_buffer(name, item)
         node = self.graph.get_attr(name)
-        node.meta["val"], self.constants[node] = self.fake(tensor), tensor
+        node.meta["val"] = self.fake(item)
+        return node
+
+    def constant(self, tensor: Tensor) -> Node:
+        node = self.attach(tensor.detach().contiguous())
+        self.adopt_attribute(node)
         return node
 
     def call(self, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:

@@ -6,16 +6,15 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from torch_ethosu.passes.legalize import nodes
-from torch_ethosu.passes.legalize.registry import HINT
+from torch_ethosu.passes.legalize.registry import HINT, VALUE
 from torch_ethosu.quantizer import canonical
 from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
 from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
-from torch_ethosu.quantizer.editor import CONFIG, SPECULATIVE, Editor
+from torch_ethosu.quantizer.editor import CONFIG, LOOP, REGION, SPECULATIVE, Editor
 
 _Config = QuantizationConfig | None
 
@@ -139,22 +138,25 @@ class EthosUQuantizer(Quantizer):
                 nodes.leave_note(node, "the quantizer was told to keep it in float")
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        if REGION in model.meta:
+            return model
         self._assign_configs(model)
-        editor = self._editor(model)
-        with torch.no_grad():
-            for step in canonical.STEPS:
-                step(editor)
+        canonical.canonicalize(self._editor(model))
         model.recompile()
         return model
 
     def annotate(self, model: GraphModule) -> GraphModule:
+        if model.meta.get(REGION, LOOP) != LOOP:
+            return model
         if not any(CONFIG in node.meta for node in model.graph.nodes):
             self._assign_configs(model)
         editor = self._editor(model)
         canonical.find_constants(editor)
-        annotate(editor, self._io)
-        for node in _calls(model):
-            for key in (CONFIG, HINT, SPECULATIVE):
+        annotate(editor, None if REGION in model.meta else self._io)
+        regions = [m for m in model.modules() if isinstance(m, GraphModule) and m is not model]
+        finished = [model, *(m for m in regions if m.meta.setdefault(REGION, None) != LOOP)]
+        for node in (node for module in finished for node in module.graph.nodes):
+            for key in (CONFIG, HINT, SPECULATIVE, VALUE):
                 node.meta.pop(key, None)
         return model
 

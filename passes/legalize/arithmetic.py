@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Op, Shape, Value, build, ops
+from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, accumulated, hull
 
@@ -80,7 +81,7 @@ def _ceiling(mask: Real, dtype: DType, when: bool) -> Value:
     return signs if dtype is DType.INT8 else build.rescale(signs, dtype, 512)
 
 
-def select(mask: Real, a: Real, b: Real) -> Real:
+def select(mask: Real, a: Real, b: Real, target: Target) -> Real:
     """``where``, from operations that the U55 has too. It is no slower than the U85's SELECT."""
     shape = common_shape(mask, a, b)
     mask, a, b = _aligned(mask, a, b)
@@ -91,6 +92,13 @@ def select(mask: Real, a: Real, b: Real) -> Real:
             keep = mask.to(INT32)
             drop = ops.SUB(build.scalar(1, keep), keep)
             return ops.ADD(ops.MUL(keep, x), ops.MUL(drop, y))
+        if target.is_u55 and shape in (x.shape, y.shape) and x.shape != y.shape:
+            # The U55 cannot broadcast both operands of one operation, so each involves the whole.
+            whole, small, when = (y, x, True) if y.shape == shape else (x, y, False)
+            if np.broadcast_shapes(small.shape, mask.shape) not in (small.shape, mask.shape):
+                opened = extreme_codes(ops.MAXIMUM, whole, _ceiling(mask, grid.dtype, when))
+                others = extreme_codes(ops.MINIMUM, whole, _ceiling(mask, grid.dtype, not when))
+                return extreme_codes(ops.MAXIMUM, extreme_codes(ops.MINIMUM, opened, small), others)
         kept = [
             extreme_codes(ops.MINIMUM, side, _ceiling(mask, grid.dtype, when))
             for side, when in ((x, True), (y, False))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torch_ethosu.passes.ir import (
@@ -28,7 +30,7 @@ from torch_ethosu.passes.legalize.calls import Call
 from torch_ethosu.passes.legalize.functions import Mapped, as_function, clamped
 from torch_ethosu.passes.legalize.grid import INTEGER_GRIDS, Grid
 from torch_ethosu.passes.legalize.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, Constants
-from torch_ethosu.passes.legalize.registry import Context, Role, Rule, rules
+from torch_ethosu.passes.legalize.registry import Context, Region, Role, Rule, rules
 from torch_ethosu.passes.legalize.rules.norm import normalise
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, calibrated
 
@@ -101,13 +103,15 @@ class _Codes(Pending):
 
 class _Importer:
     def __init__(
-        self, todo: list[Call], outputs: Sequence[Node], constants: Constants, target: Target
+        self, body: Sequence[Node], outputs: Sequence[Node], constants: Constants, target: Target
     ):
         self.constants, self.target = constants, target
+        self.todo = calls.prepare(body, outputs, constants)
         self.env: dict[Node, Any] = {}
+        self.blamed: dict[Node, Origin] = {}
         self.notes: list[tuple[Origin, str]] = []
         self.readers: dict[Node, list[Call | None]] = defaultdict(list)
-        for call in todo:
+        for call in self.todo:
             for operand in dict.fromkeys(call.operands):
                 self.readers[operand].append(call)
         for output in outputs:
@@ -115,11 +119,26 @@ class _Importer:
 
     def read(self, node: Node) -> Any:
         if node not in self.env:
-            tensor = self.constants(node)
+            tensor = _attribute(node) if node.op == "get_attr" else self.constants(node)
+            if isinstance(tensor, GraphModule):
+                return self.region(tensor.graph)
             if tensor is None:
                 raise Unsupported(f"its operand {node.name} is neither quantized nor constant")
             self.env[node] = Const(tensor.detach().cpu())  # the one place where devices end
         return self.env[node]
+
+    def region(self, graph: torch.fx.Graph) -> Region:
+        inputs, outputs = graph.find_nodes(op="placeholder"), tree_leaves(graph.output_node().args)
+
+        def lower(operands: list[Real]) -> list[Real]:
+            env = dict(zip(inputs, operands, strict=True))
+            constants = {node: x.tensor for node, x in env.items() if isinstance(x, Const)}.get
+            inner = _Importer(list(graph.nodes), outputs, constants, self.target)
+            inner.env, inner.notes = env, self.notes
+            inner.run_all()
+            return [inner.read(node) for node in outputs]
+
+        return Region([node.meta["val"].dtype for node in inputs], lower)
 
     def consumers(self, node: Node) -> Iterator[Call | None]:
         """Its readers, looking through dequantize nodes."""
@@ -232,6 +251,8 @@ class _Importer:
         context = Context(
             self.target, call.op, tuple(example.shape), example.dtype, _is_result(call.node)
         )
+        if rule.caution and (note := rule.caution(context, *args, **kwargs)):
+            context.notes.append(note)
         result = None
         if rule.role_of(call.node) in _UNARY:
             result = self.tabulate(call, rule, args, kwargs)
@@ -280,6 +301,28 @@ class _Importer:
             raise Unsupported("its result is empty")
         return self.conform(call.node, self.apply(call, args, kwargs))
 
+    def run_all(self) -> None:
+        for call in self.todo:
+            # Rounding is work of the operator that is quantized, not of the quantize node.
+            inherits = call.op is QUANTIZE or nodes.is_getitem(call.node)
+            inherited = self.blamed.get(call.args[0]) if inherits else None
+            self.blamed[call.node] = inherited or nodes.origin_of(call.node)
+            with _blaming(self.blamed[call.node]), torch.no_grad():
+                self.env[call.node] = self.run(call)
+
+
+@contextlib.contextmanager
+def _blaming(origin: Origin) -> Iterator[None]:
+    try:
+        with coming_from(origin):
+            yield
+    except (Unsupported, InvalidGraph) as error:
+        raise Refused(origin, str(error)) from None
+
+
+def _attribute(node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
 
 def _is_result(node: Node) -> bool:
     def passes_on(user: Node) -> bool:
@@ -301,32 +344,19 @@ def import_nodes(
     target: Target,
 ) -> Imported:
     """Raises ``Refused`` if the target cannot run the nodes. Borders must be integer tensors."""
-    todo = calls.prepare(body, outputs, constants)
-    importer = _Importer(todo, outputs, constants, target)
+    importer, border = _Importer(body, outputs, constants, target), Origin("", "a border")
     ports, results = [], []
-    origin = Origin("", "the partition's border")
-    try:
-        for node in inputs:
-            reader = next(filter(None, importer.consumers(node)), None)
-            with coming_from(nodes.origin_of(reader.node) if reader else None):
-                port, importer.env[node] = _enter(node)
-            ports.append(port)
-        blamed: dict[Node, Origin] = {}
-        for call in todo:
-            # Rounding is work of the operator that is quantized, not of the quantize node.
-            inherits = call.op is QUANTIZE or nodes.is_getitem(call.node)
-            inherited = blamed.get(call.args[0]) if inherits else None
-            origin = blamed[call.node] = inherited or nodes.origin_of(call.node)
-            with coming_from(origin), torch.no_grad():
-                importer.env[call.node] = importer.run(call)
-        for node in outputs:
-            origin = blamed.get(node, origin)
-            with coming_from(origin):
-                results.append(_leave(node, importer.read(node)))
-        graph = Graph(tuple(ports), tuple(results))
-        for value in graph.values():
-            origin = value.origin or origin
+    for node in inputs:
+        reader = next(filter(None, importer.consumers(node)), None)
+        with _blaming(nodes.origin_of(reader.node) if reader else border):
+            port, importer.env[node] = _enter(node)
+        ports.append(port)
+    importer.run_all()
+    for node in outputs:
+        with _blaming(importer.blamed.get(node, border)):
+            results.append(_leave(node, importer.read(node)))
+    graph = Graph(tuple(ports), tuple(results))
+    for value in graph.values():
+        with _blaming(value.origin or border):
             target.check([value])
-    except (Unsupported, InvalidGraph) as error:
-        raise Refused(origin, str(error)) from None
-    return Imported(graph, importer.notes)
+    return Imported(graph, list(dict.fromkeys(importer.notes)))

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_ethosu.passes.ir import Shape
 from torch_ethosu.passes.ir.target import Target
@@ -49,6 +50,13 @@ class Context:
         return not self.dtype.is_floating_point
 
 
+class Region(NamedTuple):
+    """A subgraph, as an argument of a rule: the types of its inputs, and its results for them."""
+
+    types: list[torch.dtype]
+    lower: Callable[[list[Real]], list[Real]]
+
+
 def always(_: Real) -> bool:
     return True
 
@@ -59,12 +67,14 @@ class Rule:
 
     ``weights`` maps the position of a possible weight to its output-channel axis. ``tabulate``
     says when a pointwise operator with one run-time operand becomes a table in place of ``lower``.
+    ``caution`` takes the arguments of ``lower``, and says what the user should check, if anything.
     """
 
     lower: Callable[..., Any] | None
     role: Role | Callable[[Node], Role] = Role.COMPUTE
     weights: Callable[[Node], dict[int, int]] = lambda _: {}
     tabulate: Callable[[Real], bool] = always
+    caution: Callable[..., str | None] | None = None
 
     def role_of(self, node: Node) -> Role:
         return self.role if isinstance(self.role, Role) else self.role(node)
@@ -83,7 +93,7 @@ _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 def _overloads(operators: tuple[OpOverload | OpOverloadPacket, ...]) -> list[OpOverload]:
     for op in operators:
-        if not isinstance(op, OpOverload | OpOverloadPacket):
+        if not isinstance(op, OpOverload | OpOverloadPacket | HigherOrderOperator):
             raise TypeError(f"expected an operator such as torch.ops.aten.relu.default, not {op!r}")
     return [op.default if isinstance(op, OpOverloadPacket) else op for op in operators]
 
@@ -126,6 +136,12 @@ def hint(tensor: Tensor, *, wide: bool = False, shared: object = None) -> Tensor
 def is_constant(x: object) -> bool:
     """In an expansion: whether this is known at compile time, as numbers and weights are."""
     return not isinstance(x, Tensor) or VALUE in vars(x)
+
+
+def table_like(x: Tensor, numbers: Any) -> Tensor:
+    """In an expansion: a constant array, on the device of ``x``."""
+    with _disable_current_modes():
+        return torch.as_tensor(numbers, device=x.device)
 
 
 def holds(x: Tensor) -> bool:

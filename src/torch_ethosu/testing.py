@@ -57,7 +57,7 @@ def _compare_with_reference_model(compiled: Compiled) -> None:
         )
 
 
-def _worst_sqnr(want: list[list[torch.Tensor]], got: list[list[torch.Tensor]]) -> float:
+def _sqnr_of_each(want: list[list[torch.Tensor]], got: list[list[torch.Tensor]]) -> list[float]:
     _assert(len(want[0]) == len(got[0]), f"{len(got[0])} outputs in place of {len(want[0])}")
     figures = []
     for index, calls in enumerate(
@@ -67,7 +67,7 @@ def _worst_sqnr(want: list[list[torch.Tensor]], got: list[list[torch.Tensor]]) -
         alike = (a.shape, a.dtype) == (b.shape, b.dtype)
         _assert(alike, f"output {index} is {b.dtype} {b.shape[1:]}, not {a.dtype} {a.shape[1:]}")
         figures.append(_flow.sqnr_db(a, b))
-    return min(figures)
+    return figures
 
 
 def check(
@@ -104,7 +104,8 @@ def check(
     example, calibration = tuple(inputs), calibration or [inputs]
     evaluation, model = evaluation or calibration, copy.deepcopy(module)
     with torch.no_grad():
-        want = [_flow.tensors_in(model(*copy.deepcopy(call))) for call in evaluation]
+        written = [copy.deepcopy(call) for call in evaluation]
+        want = [_flow.tensors_in(model(*call)) for call in written]
         exported = torch.export.export(module, example)
         converted = _flow.quantize(exported.module(), quantizer, calibration, fold_quantize)
         with warnings.catch_warnings(record=True) as caught:
@@ -135,6 +136,19 @@ def check(
     pte = edge.to_executorch().buffer
     loaded = runtime.load(pte, on=on)
     got = [_flow.tensors_in(loaded(*tree_leaves(copy.deepcopy(call)))) for call in evaluation]
-    sqnr = _worst_sqnr(want, got)
-    _assert(sqnr >= min_sqnr, f"the worst output has {sqnr:.1f} dB, and should have {min_sqnr}")
-    return Result(pte, got, sqnr, len(ours), left, sum(c.stream.cycles for c in ours if c.stream))
+    # ExecuTorch returns the inputs that a model writes to, in front of its outputs.
+    signature = program.graph_signature
+    places = list(map(signature.user_inputs.index, signature.user_inputs_to_mutate.values()))
+    for call, results in zip(written, want, strict=True):
+        results[:0] = [tree_leaves(call)[place] for place in places]
+    figures = _sqnr_of_each(want, got)
+    faults = [
+        f"output {index} has {db:.1f} dB, and should have {min_sqnr}"
+        if output.is_floating_point()
+        else f"output {index} is not exact"
+        for index, (db, output) in enumerate(zip(figures, want[0], strict=True))
+        if (db < min_sqnr if output.is_floating_point() else not db)
+    ]
+    _assert(not faults, "; ".join(faults))
+    cycles = sum(compiled.stream.cycles for compiled in ours if compiled.stream)
+    return Result(pte, got, min(figures), len(ours), left, cycles)

@@ -3,7 +3,9 @@
 from torch_ethosu.passes.legalize.rules import (  # noqa: F401
     attention,
     compare,
+    control,
     conv,
+    derived,
     index,
     integer,
     matmul,
@@ -14,5 +16,6 @@ from torch_ethosu.passes.legalize.rules import (  # noqa: F401
     recurrent,
     reduce,
     resize,
+    scatter,
     softmax,
 )

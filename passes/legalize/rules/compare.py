@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from torch_ethosu.passes.ir import DType, ops
 from torch_ethosu.passes.legalize import arithmetic, tables
-from torch_ethosu.passes.legalize.functions import Mapped
-from torch_ethosu.passes.legalize.grid import INT32, MASK
+from torch_ethosu.passes.legalize.functions import Mapped, as_function
+from torch_ethosu.passes.legalize.grid import MASK, Grid
 from torch_ethosu.passes.legalize.nodes import aten
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real
@@ -30,21 +31,23 @@ _CODES = tables.all_codes(DType.INT8)
 def _against_constant(x: Quantized, other: Const, relation: Any) -> Real:
     """Exact on the dequantized values: the constant stays where it is, between two codes."""
     if x.dtype is DType.INT32:
-        limit = 2**31 - 256
-        nearest = np.rint(other.data).clip(-limit, limit)
-        if other.is_scalar:
-            wanted = relation(_CODES + nearest.item(), other.data.item())
-            return Quantized(tables.exactly_near(x.value, int(nearest.item()), wanted), MASK)
-        below, above = np.floor(other.data), np.ceil(other.data)
+        if other.is_scalar and abs(number := other.data.item()) < DType.INT32.max - 256:
+            wanted = relation(_CODES + round(number), number)
+            return Quantized(tables.exactly_near(x.value, round(number), wanted), MASK)
+        below = np.floor(other.data).clip(DType.INT32.min, DType.INT32.max)
+        beyond = np.sign(other.data - below)
     else:
         codes = tables.all_codes(x.dtype) - x.grid.zero_point
         reals, wanted = codes.astype("f4") * np.float32(x.grid.scale), other.data.astype("f4")
-        below = codes[0] + np.searchsorted(reals, wanted, "right") - 1
-        above = codes[0] + np.searchsorted(reals, wanted, "left")
-    # Twice the code meets the sum of the constant's neighbours only where the two are equal.
-    whole = Quantized(x.centred(), INT32)
-    doubled = arithmetic.integer(ops.ADD, whole, whole)
-    return _by_sign(doubled, Const(np.asarray(below + above, np.float64)), relation)
+        at = np.maximum(np.searchsorted(reals, wanted, "right") - 1, 0)
+        below, beyond = codes[at], np.sign(wanted - reals[at])
+    # Against the nearest code below the constant, and where they tie, what lies beyond it decides.
+    whole = Quantized(x.value, Grid(x.dtype, 1.0, x.grid.zero_point))
+    nearest = Const(np.asarray(below, np.float64)).compact().on(whole.grid)
+    signs = Quantized(arithmetic.sign_of_difference(whole, nearest), Grid(DType.INT8, 2.0))
+    if not beyond.any():
+        return Quantized(arithmetic.lookup(signs.value, relation(_CODES, 0)), MASK)
+    return _by_sign(signs, Const(np.asarray(beyond, np.float64)).compact().on(MASK), relation)
 
 
 def _by_sign(x: Real, other: Real, relation: Any) -> Real:
@@ -53,7 +56,24 @@ def _by_sign(x: Real, other: Real, relation: Any) -> Real:
     )
 
 
-@lowers(*COMPARISONS, role=Role.POINTWISE)
+def _keeps_whole_numbers(x: Real) -> bool:
+    """The quantizer gives a tensor of whole numbers a power of two as its scale."""
+    home = x.home or as_function(x)[0].home
+    if isinstance(x, Const) or (home and math.frexp(home.scale)[0] == 0.5):
+        return True
+    return isinstance(x, Mapped) and bool((x.samples == np.rint(x.samples)).all())
+
+
+def _caution(b: Context, x: Real, other: Real) -> str | None:
+    if b.op not in (aten.eq.Tensor, aten.ne.Tensor) or all(map(_keeps_whole_numbers, (x, other))):
+        return None
+    return (
+        "equality is fragile on a float tensor that does not hold whole numbers, since "
+        "quantization moves its values: compare with a tolerance, or use an integer tensor"
+    )
+
+
+@lowers(*COMPARISONS, role=Role.POINTWISE, caution=_caution)
 def compare(b: Context, x: Real, other: Real) -> Real:
     relation = COMPARISONS[b.op]
     if isinstance(other, Const):
@@ -89,8 +109,8 @@ def combine_masks(name: str, x: Real, other: Real) -> Real:
 
 
 @lowers(aten.where.self, role=Role.POINTWISE)
-def where(_: Context, mask: Real, x: Real, other: Real) -> Real:
-    return arithmetic.select(mask, x, other)
+def where(b: Context, mask: Real, x: Real, other: Real) -> Real:
+    return arithmetic.select(mask, x, other, b.target)
 
 
 @expands(aten.masked_fill.Scalar, aten.masked_fill.Tensor)

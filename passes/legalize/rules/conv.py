@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from torch_ethosu.passes.ir import Value, build
 from torch_ethosu.passes.legalize.nodes import arguments, aten
-from torch_ethosu.passes.legalize.registry import Context, expands, lowers
+from torch_ethosu.passes.legalize.registry import Context, expands, is_constant, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, constant, side_by_side
 from torch_ethosu.passes.legalize.weighted import convolve
 
@@ -21,6 +21,11 @@ Ints = Sequence[int]
 Pads = list[tuple[int, int]]
 # The NPU multiplies this many input channels at once, so smaller groups are merged with zeros.
 _CHANNELS_AT_ONCE = 16
+_CONVOLUTIONS = [
+    form
+    for conv in (aten.conv1d, aten.conv2d, aten.conv3d)
+    for form in (conv.default, conv.padding)
+]
 
 
 def _block_diagonal(weights: Tensor, groups: int) -> Tensor:
@@ -113,8 +118,14 @@ def _bias(bias: Real | None, channels: int) -> np.ndarray:
     return np.zeros(channels) if bias is None else constant(bias, "bias").data
 
 
-@lowers(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, weights=lambda _: {1: 0})
-@lowers(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding, weights=lambda _: {1: 0})
+def _pads(padding: Ints | str, kernel: Ints, dilation: Ints) -> Pads:
+    if not isinstance(padding, str):
+        return [(amount, amount) for amount in each_axis(padding, len(kernel))]
+    totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+@lowers(*_CONVOLUTIONS, weights=lambda _: {1: 0})
 def conv(
     _: Context,
     x: Real,
@@ -128,14 +139,7 @@ def conv(
     weights = constant(weight, "weights")
     rank = weights.rank - 2
     stride, dilation = each_axis(stride, rank), each_axis(dilation, rank)
-    if isinstance(padding, str):
-        totals = [
-            (k - 1) * d * (padding == "same")
-            for k, d in zip(weights.shape[2:], dilation, strict=True)
-        ]
-        pads = [(total // 2, total - total // 2) for total in totals]
-    else:
-        pads = [(amount, amount) for amount in each_axis(padding, rank)]
+    pads = _pads(padding, weights.shape[2:], dilation)
     kernel = weights.permute((0, *range(2, weights.rank), 1))
     offsets = _bias(bias, weights.shape[0])
     image = _to_channels_last(x, weights)
@@ -227,14 +231,47 @@ def convolution(b: Context, x: Real, weight: Real, bias: Real | None, *rest: Any
     return conv(b, x, weight, bias, stride, padding, dilation, groups)
 
 
+def _columns(x: Tensor, kernel: Ints, dilation: Ints, pads: Pads, stride: Ints) -> Tensor:
+    """[..., *spatial] to [..., taps, *windows]."""
+    rank, outer = len(kernel), x.shape[: -len(kernel)]
+    if any(amounts := [amount for pair in reversed(pads) for amount in pair]):
+        x = torch.nn.functional.pad(x, amounts)
+    counts = []
+    for axis, taps, gap, step in zip(range(-rank, 0), kernel, dilation, stride, strict=True):
+        starts = torch.arange(0, x.shape[axis] - (taps - 1) * gap, step, device=x.device)
+        offsets = torch.arange(taps, device=x.device)[:, None] * gap
+        x = x.index_select(axis, (offsets + starts).flatten())
+        counts.append(len(starts))
+    for axis in range(1, rank):  # each axis's taps move in front of the windows before them
+        x = x.reshape(
+            -1,
+            math.prod(counts[:axis]),
+            kernel[axis],
+            math.prod(kernel[axis + 1 :]) * math.prod(counts[axis:]),
+        )
+        x = x.transpose(1, 2)
+    return x.reshape(*outer, math.prod(kernel), *counts)
+
+
 @expands(aten.im2col)
 def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
-    x = torch.nn.functional.pad(x, [padding[1], padding[1], padding[0], padding[0]])
-    for axis, taps, gap, step in zip((-2, -1), kernel, dilation, stride, strict=True):
-        starts = torch.arange(0, x.shape[axis] - (taps - 1) * gap, step, device=x.device)
-        x = x.index_select(
-            axis, (torch.arange(taps, device=x.device)[:, None] * gap + starts).flatten()
-        )
-    *outer, channels, rows, columns = x.shape
-    x = x.reshape(-1, kernel[0], rows // kernel[0], kernel[1], columns // kernel[1])
-    return x.transpose(2, 3).reshape(*outer, channels * kernel[0] * kernel[1], -1)
+    columns = _columns(x, kernel, dilation, [(amount, amount) for amount in padding], stride)
+    return columns.flatten(-2).flatten(-3, -2)
+
+
+@expands(*_CONVOLUTIONS)
+def conv_of_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """Weights that are computed at run time make it a matrix product."""
+    if is_constant(weight) and is_constant(bias):
+        return NotImplemented
+    (stride, padding, dilation, groups), rank = options, weight.dim() - 2
+    if is_constant(weight):
+        result = getattr(aten, f"conv{rank}d")(x, weight, None, *options)
+    else:
+        stride, dilation = each_axis(stride, rank), each_axis(dilation, rank)
+        pads = _pads(padding, weight.shape[2:], dilation)
+        columns = _columns(x, weight.shape[2:], dilation, pads, stride)
+        sizes, rows = columns.shape[-rank:], weight.flatten(1).unflatten(0, (groups, -1))
+        product = rows @ columns.reshape(-1, groups, rows.shape[2], sizes.numel())
+        result = product.reshape(*x.shape[: -rank - 1], len(weight), *sizes)
+    return result if bias is None else result + bias.reshape(-1, *[1] * rank)

@@ -10,15 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torch_ethosu.passes.ir import DType, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import Unsupported
 from torch_ethosu.passes.legalize import arithmetic, tables
 from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
+from torch_ethosu.passes.legalize.registry import Context, Role, lowers
 from torch_ethosu.passes.legalize.rules.movement import overwritten
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, hull
@@ -74,7 +72,7 @@ def _gathered(b: Context, x: Real, positions: Value) -> Real:
             raise Unsupported("the U55 has no gather, and this one is too large to do with masks")
         hot = Quantized(_one_hot(positions, size), MASK).reshape((batch, count, size, 1))
         choices = Quantized(rows, grid).reshape((batch, 1, size, width))
-        chosen = arithmetic.select(hot, choices, Const(-math.inf)).to(grid)
+        chosen = arithmetic.select(hot, choices, Const(-math.inf), b.target).to(grid)
         return build.reshape(extreme_along(b, chosen, 2, largest=True), shape)
 
     return Pending(shape, x.bounds, finish, x.home)
@@ -175,7 +173,7 @@ def _scattered(b: Context, x: Real, positions: Real, rows: Real) -> Real:
         result, new = x.on(grid), rows.on(grid)
         for row in range(count):
             here = hot.narrow(0, row, 1).reshape((1, size, 1))
-            result = arithmetic.select(here, new.narrow(1, row, 1), result).on(grid)
+            result = arithmetic.select(here, new.narrow(1, row, 1), result, b.target).on(grid)
         return result.value
 
     return Pending(x.shape, hull(x, rows), finish)
@@ -186,7 +184,7 @@ def index_put(
     b: Context, x: Real, indices: Sequence[Real | None], new: Real, accumulate: bool
 ) -> Real:
     if accumulate:
-        raise Unsupported("the NPU cannot accumulate at indices")
+        raise Unsupported("it accumulates at more indices than a one-hot product can hold")
     flat, axis, positions, perm, shape = _flattened(x, indices)
     count = math.prod(positions.shape)
     new = new.expand(build.replaced(flat.shape, axis, *positions.shape))
@@ -197,15 +195,3 @@ def index_put(
         old, rows = (each.reshape(build.around(each.shape, axis)) for each in (flat, new))
         result = _scattered(b, old, positions, rows)
     return result.reshape(shape).permute(build.inverse(perm))
-
-
-@expands(aten.index_put.default)
-def put_under_mask(
-    x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulate: bool
-) -> Any:
-    """``x[mask] = number``."""
-    mask = indices[0]
-    if len(indices) > 1 or mask is None or mask.dtype != torch.bool or new.numel() > 1:
-        return NotImplemented
-    mask = mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))
-    return torch.where(mask, x + new.reshape(()) if accumulate else new.reshape(()), x)

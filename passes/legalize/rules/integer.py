@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,13 +76,36 @@ def cast(b: Context, x: Real, **_: Any) -> Real:
     return Quantized(_rounded(x, "trunc"), INT32) if b.is_integer and not is_whole else x
 
 
+def _masked(x: Value, bits: int) -> Value:
+    """``x & bits`` from shifts, a run of ones at a time: the U55 has no bitwise operations."""
+
+    def from_bit(first: int) -> Value:
+        high = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, x, first, round=False)
+        return build.binary(ops.LOGICAL_LEFT_SHIFT, high, first) if first else x
+
+    runs = [run.span() for run in re.finditer("1+", f"{bits % 2**32:032b}"[::-1])]
+    parts = [from_bit(a) if b == 32 else ops.SUB(from_bit(a), from_bit(b)) for a, b in runs]
+    return functools.reduce(ops.ADD, parts) if parts else build.binary(ops.MUL, x, 0)
+
+
 @lowers(
     aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor, role=Role.POINTWISE
 )
 def bitwise(b: Context, x: Real, other: Real) -> Real:
     if b.dtype is torch.bool:
         return combine_masks(b.op._opname, x, other)
-    return arithmetic.integer(getattr(ops, b.op._opname.upper()), x, other)
+    if isinstance(x, Const):
+        x, other = other, x
+    if not (b.target.is_u55 and isinstance(other, Const) and other.is_scalar):
+        return arithmetic.integer(getattr(ops, b.op._opname.upper()), x, other)
+    codes, bits = x.to(INT32), int(other.data.item())
+    both = _masked(codes, bits)
+    if b.op is aten.bitwise_and.Tensor:
+        return Quantized(both, INT32)
+    only_x = ops.SUB(codes, both)
+    rest = build.scalar(bits, both)
+    rest = rest if b.op is aten.bitwise_or.Tensor else ops.SUB(rest, both)
+    return Quantized(ops.ADD(only_x, rest), INT32)
 
 
 @lowers(aten.bitwise_not, role=Role.POINTWISE)
@@ -107,6 +133,22 @@ for _python, _named in {
     expands(getattr(aten, _python).Tensor, getattr(aten, _python).Scalar)(_named)
 
 
+def _over_constant(x: Value, divisor: int, mode: str) -> Value:
+    """By a multiplication, which the U55 can do too, and the U85 does faster than it divides."""
+    if divisor < 0:
+        return _over_constant(ops.SUB(build.scalar(0, x), x), -divisor, mode)
+    if mode == "trunc":
+        x = ops.SUB(x, build.binary(ops.MUL, build.clamp(x, -1, 0), divisor - 1))
+    bits = (divisor - 1).bit_length()
+    if divisor == 1 << bits:
+        return build.binary(ops.ARITHMETIC_RIGHT_SHIFT, x, bits, round=False)
+    scaled = build.binary(ops.MUL, x, 2 ** (30 + bits) // divisor, shift=31)
+    near = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, scaled, bits - 1, round=False)
+    left = ops.SUB(x, build.binary(ops.MUL, near, divisor))
+    too_low = build.clamp(build.binary(ops.SUB, left, divisor - 1), 0, 1)
+    return ops.ADD(ops.ADD(near, build.clamp(left, -1, 0)), too_low)
+
+
 def _quotient(b: Context, x: Real, other: Real, mode: str) -> Real:
     if not b.is_integer:
         if not isinstance(other, Const):
@@ -115,10 +157,8 @@ def _quotient(b: Context, x: Real, other: Real, mode: str) -> Real:
             )
         ratio = affine(x, other.tensor.double().reciprocal().numpy())
         return _as_real(_rounded(ratio, mode), ratio)
-    if mode == "floor" and isinstance(other, Const) and other.is_scalar:
-        fraction, exponent = math.frexp(other.data.item())
-        if fraction == 0.5:
-            return shift_right(b, x, Const(float(exponent - 1)))
+    if isinstance(other, Const) and other.is_scalar and 0 < abs(other.data.item()) <= 2**29:
+        return Quantized(_over_constant(x.to(INT32), int(other.data.item()), mode), INT32)
     quotient = arithmetic.integer(ops.INTDIV, x, other)
     if mode == "trunc":
         return quotient
@@ -151,23 +191,44 @@ def _needs_ratio(x: Tensor, other: Tensor | float) -> bool:
     return not is_constant(other) and torch.result_type(x, other).is_floating_point
 
 
+def _divmod(x: Tensor, y: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """A rounded ratio may fall just short of a whole number, so what is left over corrects it."""
+
+    def wide(tensor: Tensor) -> Tensor:
+        return hint(tensor, wide=True)
+
+    if mode == "trunc":
+        quotient, left = _divmod(x.abs(), y.abs(), "floor")
+        return wide(quotient) * (x.sign() * y.sign()), wide(left) * x.sign()
+    nearest = wide(wide(x / y).round())
+    left = wide(x - wide(nearest * y))
+    too_far = (wide(left * y.sign()) < 0).to(left.dtype)
+    return nearest - too_far, left + too_far * y
+
+
 @expands(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide_tensors(x: Tensor, other: Tensor | float, rounding_mode: str | None = None) -> Any:
+def divide_tensors(x: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return x / other
-    if not _needs_ratio(x, other):
-        return NotImplemented
-    return getattr(torch, rounding_mode)(hint(x / other, wide=True))
-
-
-expands(aten.floor_divide.default)(lambda x, other: torch.div(x, other, rounding_mode="floor"))
+    return _divmod(x, other, rounding_mode)[0] if _needs_ratio(x, other) else NotImplemented
 
 
 def _remainder_of_tensors(x: Tensor, other: Tensor, mode: str) -> Any:
-    if not _needs_ratio(x, other):
-        return NotImplemented
-    return x - hint(hint(divide_tensors(x, other, mode), wide=True) * other, wide=True)
+    if _needs_ratio(x, other):
+        return _divmod(x, other, mode)[1]
+    # Where the CPU has to divide, this also avoids its kernel, which is wrong for negative integers.
+    return NotImplemented if is_constant(other) else x - x.div(other, rounding_mode=mode) * other
 
 
+def _with_number_first(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda number, x: function(x.new_full((), number, dtype=torch.result_type(number, x)), x)
+
+
+expands(aten.floor_divide.default)(lambda x, other: torch.div(x, other, rounding_mode="floor"))
 expands(aten.remainder.Tensor)(lambda x, other: _remainder_of_tensors(x, other, "floor"))
 expands(aten.fmod.Tensor)(lambda x, other: _remainder_of_tensors(x, other, "trunc"))
+for _name in (
+    "remainder",
+    *(f"bitwise_{n}" for n in ("and", "or", "xor", "left_shift", "right_shift")),
+):
+    expands(getattr(aten, _name).Scalar_Tensor)(_with_number_first(getattr(torch, _name)))

@@ -29,8 +29,8 @@ from torch_ethosu.passes.legalize.tensors import Const, Real
 
 _TABLES = """
     acos acosh asin asinh atan atanh cos cosh sin sinh sinc tan tanh deg2rad rad2deg
-    exp exp2 expm1 log log10 log1p log2 logit sqrt rsqrt reciprocal square erf erfc erfinv lgamma
-    digamma sigmoid log_sigmoid gelu silu mish softplus elu selu celu leaky_relu hardsigmoid
+    exp expm1 log log10 log1p log2 logit sqrt rsqrt reciprocal square erf erfinv
+    sigmoid log_sigmoid gelu silu mish softplus elu selu celu leaky_relu hardsigmoid
     hardswish hardshrink softshrink threshold atan2 isnan isinf nan_to_num frac
 """
 pointwise(*(getattr(aten, name) for name in _TABLES.split()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from torch_ethosu.passes.ir import Value, build, ops
 from torch_ethosu.passes.legalize import arithmetic
 from torch_ethosu.passes.legalize.functions import affine
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
+from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers, table_like
 from torch_ethosu.passes.legalize.rules.conv import each_axis
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along, summed
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real
+from torch_ethosu.passes.legalize.rules.resize import check_matrix_size
+from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, hull
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
 Ints = Sequence[int]
@@ -118,6 +120,7 @@ lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, role=Role.MOV
 def _mean_along(
     x: Real, axis: int, starts: np.ndarray, ends: np.ndarray, divisors: np.ndarray
 ) -> Real:
+    check_matrix_size(len(starts), x.shape[axis])
     places = np.arange(x.shape[axis])
     matrix = ((starts[:, None] <= places) & (places < ends[:, None])) / divisors[:, None]
     result = resample(x, axis, matrix)
@@ -125,30 +128,36 @@ def _mean_along(
 
 
 def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.ndarray]) -> Real:
+    mean: Real
     if all(w.is_whole_axis for w in windows):
         mean = summed(x, range(x.rank - len(windows), x.rank), mean=True)
         return affine(
             mean, math.prod(w.size / d.item() for w, d in zip(windows, divisors, strict=True))
         )
-    if len(windows) == 2 and max(w.kernel for w in windows) <= _TALLEST_KERNEL:
-        image, attributes = _as_images(x, windows)
-        kernel = tuple(w.kernel for w in windows)
-        if not any(np.ptp(d) for d in divisors):
-            # A convolution, unlike a pool, rounds straight to the result's own range.
-            weights = np.full((image.shape[3], *kernel, 1), 1 / (divisors[0][0] * divisors[1][0]))
-            return convolve(image, Const(weights), depthwise=True, **attributes).permute(
-                (0, 3, 1, 2)
-            )
-        unpadded = all((d == w.members()).all() for w, d in zip(windows, divisors, strict=True))
-        if unpadded and max(kernel) <= 8 and max(attributes["stride"]) <= _LONGEST_STRIDE:
-            source = image.settled()
-            zero_points = dict.fromkeys(("input_zp", "output_zp"), source.grid.zero_point)
-            mean = ops.AVG_POOL2D(source.value, kernel=kernel, **attributes, **zero_points)
-            return Quantized(mean, source.grid).permute((0, 3, 1, 2))
-    for axis, (w, divisor) in enumerate(zip(windows, divisors, strict=True), -len(windows)):
-        starts = np.arange(w.count) * w.stride - w.before
-        x = _mean_along(x, axis, starts, starts + w.kernel, divisor)
-    return x
+    if len(windows) == 3:
+        planes = _mean_of_windows(x, windows[1:], divisors[1:])
+        *outer, depth, height, width = planes.shape
+        rows, across = planes.reshape((1, math.prod(outer), depth, height * width)), height * width
+        along = [windows[0], _Window(across, across, 1, 1, 0)]
+        mean = _mean_of_windows(rows, along, [divisors[0], np.ones(across)])
+        return mean.reshape((*outer, windows[0].count, height, width))
+    image, attributes = _as_images(x, windows)
+    kernel, most = tuple(w.kernel for w in windows), divisors[0].max() * divisors[1].max()
+    even = not any(np.ptp(d) for d in divisors)
+    unpadded = all((d == w.members()).all() for w, d in zip(windows, divisors, strict=True))
+    if not even and unpadded and max(kernel) <= 8 and max(attributes["stride"]) <= _LONGEST_STRIDE:
+        source = image.settled()
+        zero_points = dict.fromkeys(("input_zp", "output_zp"), source.grid.zero_point)
+        codes = ops.AVG_POOL2D(source.value, kernel=kernel, **attributes, **zero_points)
+        mean = Quantized(codes, source.grid)
+    else:
+        # A convolution, unlike a pool, rounds straight to the result's own range.
+        weights = Const(np.full((image.shape[3], *kernel, 1), 1 / most))
+        mean = convolve(image, weights, depthwise=True, **attributes)
+        mean = Pending(mean.shape, hull(x, Const(0.0)), mean.to)
+        if not even:
+            mean = arithmetic.multiply(mean, Const(most / np.outer(*divisors)[:, :, None]))
+    return mean.permute((0, 3, 1, 2)).reshape((*x.shape[:-2], *mean.shape[1:3]))
 
 
 @lowers(aten.avg_pool2d, aten.avg_pool3d)
@@ -179,13 +188,48 @@ def adaptive_avg_pool(b: Context, x: Real, sizes: Ints) -> Real:
     return x
 
 
+def _maxima_and_places(x: Tensor, windows: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """``windows`` has [count, taps] positions for each of the last axes. What is unused is swept."""
+    places, step = None, 1
+    for axis, picks in reversed(list(enumerate(windows, x.dim() - len(windows)))):
+        index = table_like(x, picks.ravel())
+        in_order = np.array_equal(picks.ravel(), np.arange(x.shape[axis]))
+        inner = [1] * (x.dim() - 1 - axis)
+        candidates = (index * step).reshape(*picks.shape, *inner)
+        if places is not None:
+            candidates = candidates + places.index_select(axis, index).unflatten(axis, picks.shape)
+        step *= x.shape[axis]
+        taps = (x if in_order else x.index_select(axis, index)).unflatten(axis, picks.shape)
+        numbers = torch.arange(picks.shape[1], device=x.device).reshape(-1, *inner)
+        chosen = taps.argmax(axis + 1, keepdim=True) == numbers
+        x, places = taps.amax(axis + 1), (candidates * chosen).sum(axis + 1)
+    assert places is not None
+    return x, places
+
+
 @expands(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def adaptive_max_pool(x: Tensor, sizes: Ints) -> tuple[Tensor, None]:
+def adaptive_max_pool(x: Tensor, sizes: Ints) -> tuple[Tensor, Tensor]:
     """Short windows repeat their last element, so that all have one length."""
-    for axis, count in enumerate(sizes, x.dim() - len(sizes)):
-        starts, ends = _adaptive_ends(x.shape[axis], count)
-        picks = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
-        if not np.array_equal(picks.ravel(), np.arange(x.shape[axis])):
-            x = x.index_select(axis, x.new_tensor(picks.ravel().tolist(), dtype=torch.int64))
-        x = x.unflatten(axis, picks.shape).amax(axis + 1)
-    return x, None
+    windows = []
+    for size, count in zip(x.shape[-len(sizes) :], sizes, strict=True):
+        starts, ends = _adaptive_ends(size, count)
+        taps = np.arange((ends - starts).max())
+        windows.append(np.minimum(starts[:, None] + taps, ends[:, None] - 1))
+    return _maxima_and_places(x, windows)
+
+
+def _max_pool_with_indices(pool: Any, rank: int, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """Taps in the padding repeat the nearest one that is not."""
+    kernel, stride, padding, gap, _ = options
+    values, windows = pool(x, *options), []
+    per_axis = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, gap))
+    for each in zip(x.shape[-rank:], values.shape[-rank:], *per_axis, strict=True):
+        w = _Window(*each)
+        starts = np.arange(w.count)[:, None] * w.stride - w.before
+        taps = np.clip(np.arange(w.kernel), -(starts // w.gap), (w.size - 1 - starts) // w.gap)
+        windows.append(starts + taps * w.gap)
+    return values, _maxima_and_places(x, windows)[1]
+
+
+expands(aten.max_pool2d_with_indices)(functools.partial(_max_pool_with_indices, aten.max_pool2d, 2))
+expands(aten.max_pool3d_with_indices)(functools.partial(_max_pool_with_indices, aten.max_pool3d, 3))

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.legalize import arithmetic
 from torch_ethosu.passes.legalize.floating import shifted_down, sum_axes
-from torch_ethosu.passes.legalize.grid import INT32, MASK
+from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
 from torch_ethosu.passes.legalize.nodes import aten
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, hint, lowers
 from torch_ethosu.passes.legalize.rules.compare import truth
@@ -90,26 +90,24 @@ def arg_extreme(b: Context, x: Real, dim: int | None, *_: Any) -> Real:
     length = codes.shape[axis]
     if largest and codes.dtype is not DType.INT32 and not b.target.is_u55 and length < 32768:
         return Quantized(ops.ARGMAX(codes, axis=axis), INT32)
-    if length > DType.INT16.max:
-        raise Unsupported(f"it searches {length} elements, and the limit is {DType.INT16.max}")
-    # Zero where the element is the best and the lowest int16 elsewhere, plus a falling ramp.
-    pair = [build.widen(codes), build.widen(extreme_along(b, codes, axis, largest))]
-    gap = ops.SUB(*(pair if largest else pair[::-1]))
-    gap = build.clamp(gap, -1, 0) if codes.dtype is DType.INT32 else gap
-    floor = build.rescale(gap, DType.INT16, 2 ** (15 if codes.dtype is DType.INT32 else 13))
-    floor = (
-        floor
-        if codes.dtype is DType.INT32 or length <= 2**13
-        else build.rescale(floor, DType.INT16, 4)
-    )
-    ramp = build.const(
-        np.arange(length)[::-1].reshape(-1, *[1] * (codes.rank - 1 - axis)), DType.INT16
-    )
+    # Each element scores its place on a falling ramp, and falls below zero unless it is the best.
+    best = extreme_along(b, codes, axis, largest)
+    pair = (codes, best) if largest else (best, codes)
+    if codes.dtype is not DType.INT32 and length <= 2**13:
+        dtype = DType.INT16
+        penalty = build.rescale(ops.SUB(*map(build.widen, pair)), dtype, 2**13)
+    else:
+        behind = arithmetic.sign_of_difference(*(Quantized(v, Grid(v.dtype)) for v in pair))
+        dtype = DType.INT16 if length <= DType.INT16.max else DType.INT32
+        penalty = build.rescale(build.clamp(behind, -1, 0), dtype, length)
+    ramp = np.arange(length)[::-1].reshape(-1, *[1] * (codes.rank - 1 - axis))
     scores = build.binary(
-        ops.ADD, build.widen(floor), build.widen(build.with_rank(ramp, codes.rank))
+        ops.ADD,
+        build.widen(penalty),
+        build.widen(build.with_rank(build.const(ramp, dtype), codes.rank)),
     )
-    best = build.widen(extreme_along(b, build.rescale(scores, DType.INT16), axis, largest=True))
-    return Quantized(ops.SUB(build.scalar(length - 1, best), best), INT32)
+    top = build.widen(extreme_along(b, build.rescale(scores, dtype), axis, largest=True))
+    return Quantized(ops.SUB(build.scalar(length - 1, top), top), INT32)
 
 
 expands(aten.max.dim)(lambda x, dim, keepdim: (x.amax(dim, keepdim), x.argmax(dim, keepdim)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from fractions import Fraction
 from typing import Any
 
@@ -9,14 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_ethosu.passes.ir import DType, InvalidGraph, ops
+from torch_ethosu.passes.ir import InvalidGraph, Value, build, ops
+from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.legalize.grid import Grid
 from torch_ethosu.passes.legalize.nodes import aten
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
-from torch_ethosu.passes.legalize.tensors import Const, Real, accumulated, side_by_side
+from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, side_by_side
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _MOST_PHASES = 64
+_CLIPPED_SHARE = 0.02
+MOST_MATRIX_ELEMENTS = 1 << 24
+
+
+def check_matrix_size(count: int, size: int) -> None:
+    if count * size > MOST_MATRIX_ELEMENTS:
+        raise Unsupported(f"resampling an axis from {size} to {count} takes too large a matrix")
 
 
 def _along(b: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np.ndarray:
@@ -71,14 +81,22 @@ def _native_bilinear(x: Real, matrices: list[np.ndarray], align_corners: bool) -
         scale += [n, d]
         offset.append(start)
         border.append((count - 1) * d + start - (size - 1) * n)
-    source = x.settled()
-    # RESIZE takes no zero point, and none can be subtracted from its 32-bit result in one step.
-    codes = source.settled(DType.INT16) if source.grid.zero_point else source
+    attributes = {"scale": scale, "offset": offset, "border": border, "bilinear": True}
     try:
-        total = ops.RESIZE(codes.value, scale=scale, offset=offset, border=border, bilinear=True)
+        shape = ops.RESIZE(ops.INPUT(shape=x.shape, dtype=x.dtype), **attributes).shape
     except InvalidGraph:
         return None
-    return accumulated(total, codes.grid.scale / (scale[0] * scale[2]), x.bounds)
+
+    def finish(grid: Grid) -> Value:
+        # Codes in and codes out, so the zero point cancels. The input must not saturate.
+        (low, high), (least, most) = x.bounds, grid.bounds
+        fits = max(least - low, high - most) <= _CLIPPED_SHARE * (high - low)
+        source = x.on(grid) if fits and grid.dtype is x.dtype else x.settled()
+        total = ops.RESIZE(source.value, **attributes)
+        codes = build.rescale(total, source.dtype, 1 / (scale[0] * scale[2]))
+        return Quantized(codes, source.grid).to(grid)
+
+    return Pending(shape, x.bounds, finish)
 
 
 def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
@@ -113,14 +131,17 @@ def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
 
 @lowers(aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)
 def interpolate(b: Context, x: Real, size: Any, align_corners: bool, scales: Any) -> Real:
+    for count, length in zip(b.shape[2:], x.shape[2:], strict=True):
+        check_matrix_size(max(count, length), length)
     matrices = [
         _along(b, torch.eye(x.shape[2 + a]), a, size, align_corners, scales).T for a in range(2)
     ]
     image, result = x.permute(_TO_NHWC), None
+    if b.is_integer:
+        raise Unsupported("it interpolates integers: convert them to float first")
     if b.op is aten.upsample_bilinear2d.vec:
-        result = _polyphase(image, matrices)
-        if result is None and not b.target.is_u55:
-            result = _native_bilinear(image, matrices, align_corners)
+        native = None if b.target.is_u55 else _native_bilinear(image, matrices, align_corners)
+        result = native or _polyphase(image, matrices)
     if result is not None:
         return result.permute(_TO_NCHW)
     return resample(resample(x, 3, matrices[1]), 2, matrices[0])
@@ -148,3 +169,28 @@ expands(
 def linear_as_bilinear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
     size, scales = size and [1, *size], scales and [1.0, *scales]
     return aten.upsample_bilinear2d.vec(x.unsqueeze(2), size, align_corners, scales).squeeze(2)
+
+
+@expands(aten.upsample_trilinear3d.vec)
+def trilinear_as_bilinear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
+    plane, depth = (
+        (size and size[1:], scales and scales[1:]),
+        (size and size[:1], scales and scales[:1]),
+    )
+    planes = aten.upsample_bilinear2d.vec(x.flatten(1, 2), plane[0], align_corners, plane[1])
+    rows = planes.reshape(*x.shape[:3], -1).mT.flatten(1, 2)
+    rows = linear_as_bilinear(rows, depth[0], align_corners, depth[1])
+    return rows.unflatten(1, (x.shape[1], -1)).mT.unflatten(3, planes.shape[2:])
+
+
+def _antialiased(op: Any, x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
+    """ExecuTorch has no such operator, so each axis becomes the matrix that PyTorch applies."""
+    for axis in (1, 0):
+        probe = torch.eye(x.shape[3], device=x.device)[None, :, None]
+        along = (size and [1, size[axis]], align_corners, scales and [1.0, scales[axis]])
+        x = (x @ op(probe, *along)[0, :, 0]).mT
+    return x
+
+
+for _op in (aten._upsample_bilinear2d_aa.vec, aten._upsample_bicubic2d_aa.vec):
+    expands(_op)(functools.partial(_antialiased, _op))

@@ -1,0 +1,121 @@
+"""Operators that are defined by others.
+
+ExecuTorch refuses an operator that is outside core ATen and has no decomposition, so those are
+spelled out here. A chain of one-input functions still becomes one table.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.registry import expands, hint, holds, is_constant
+from torch_ethosu.passes.legalize.rules.reduce import axes_of
+
+expands(aten.exp2)(lambda x: torch.exp(x * math.log(2)))
+expands(aten.erfc)(lambda x: 1 - x.erf())
+expands(aten.signbit)(lambda x: x < 0)
+expands(aten.round.decimals)(lambda x, decimals: (x * 10**decimals).round() / 10**decimals)
+expands(aten.fmax)(torch.maximum)  # no grid holds the NaN in which they differ
+expands(aten.fmin)(torch.minimum)
+expands(aten.heaviside)(lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)))
+expands(aten.copysign.Tensor)(lambda x, sign: torch.where(sign < 0, -x.abs(), x.abs()))
+expands(aten.dist)(lambda x, y, order: torch.linalg.vector_norm(x - y, order))
+
+
+@expands(aten.one_hot)
+def one_hot(x: Tensor, classes: int) -> Any:
+    if classes < 0:
+        return NotImplemented
+    return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
+
+
+def _shuffled(op: Any, x: Tensor, factor: int) -> Any:
+    """With more than one batch axis, its usual pieces would exceed rank 6."""
+    return (
+        NotImplemented if x.dim() < 5 else op(x.flatten(0, -4), factor).unflatten(0, x.shape[:-3])
+    )
+
+
+for _op in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default):
+    expands(_op)(functools.partial(_shuffled, _op))
+
+
+@expands(aten.rrelu)
+def rrelu(x: Tensor, lower: float, upper: float, training: bool, _: Any) -> Any:
+    return NotImplemented if training else aten.leaky_relu(x, (lower + upper) / 2)
+
+
+@expands(aten.hypot)
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    return hint(hint(x**2, wide=True) + hint(y**2, wide=True), wide=True).sqrt()
+
+
+@expands(aten.logaddexp)
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    return torch.maximum(x, y) + (-(x - y).abs()).exp().log1p()
+
+
+@expands(aten.logsumexp.default)
+def logsumexp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    axes = axes_of(x.dim(), dims)
+    top = x.amax(axes, keepdim=True)
+    total = hint(hint((x - top).exp(), wide=True).sum(axes, keepdim=True), wide=True)
+    result = top + total.log()
+    return result if keepdim else result.squeeze(axes)
+
+
+@expands(aten.cumprod.default)
+def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x, done = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), 1
+    while x.dim() and (rest := x.shape[dim] - done) > 0:
+        later = hint(x.narrow(dim, done, rest) * x.narrow(dim, 0, rest), wide=True)
+        x, done = hint(torch.cat([x.narrow(dim, 0, done), later], dim), wide=True), 2 * done
+    return x
+
+
+@expands(aten.mm.default, aten.bmm.default)
+def integer_product(x: Tensor, y: Tensor) -> Any:
+    """The NPU's matrix product takes at most 16 bits."""
+    if x.is_floating_point():
+        return NotImplemented
+    return (x.unsqueeze(-2) * y.mT.unsqueeze(-3)).sum(-1, dtype=x.dtype)
+
+
+@expands(aten.bilinear)
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    pairs = (x.unsqueeze(-1) * y.unsqueeze(-2)).flatten(-2)
+    return aten.linear(pairs, weight.flatten(1), bias)
+
+
+@expands(aten.embedding_bag.padding_idx)
+def embedding_bag(table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> Any:
+    """Bags of one length, which is what ids of rank 2 give."""
+    _, mode, _, weights, has_last_offset, padding = options
+    bags = len(offsets) - has_last_offset
+    if padding is not None or not is_constant(offsets) or not bags or len(ids) % bags:
+        return NotImplemented
+    starts = torch.arange(len(offsets), device=offsets.device) * (len(ids) // bags)
+    if not holds(offsets == starts):
+        return NotImplemented
+    rows = aten.embedding(table, ids)
+    rows = (rows if weights is None else rows * weights[:, None]).unflatten(0, (bags, -1))
+    return (rows.sum, rows.mean, rows.amax)[mode](1), None, None, None
+
+
+@expands(aten.batch_norm)
+def batch_norm_of_the_batch(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+) -> Any:
+    """Without running statistics it uses the batch's own, in eval mode as well."""
+    mean, _, _, _, eps, _ = rest
+    if mean is not None:
+        return NotImplemented
+    channels = x.transpose(0, 1)
+    rows = aten.group_norm(channels.reshape(1, len(channels), -1), len(channels), weight, bias, eps)
+    return rows.reshape(channels.shape).transpose(0, 1)

@@ -1,0 +1,72 @@
+"""Writes at indices that are not whole rows, and writes that accumulate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.registry import expands
+
+# Sums at indices are a product with a one-hot matrix, of at most this many elements.
+MOST_SUMMED_PAIRS = 1 << 20
+
+
+def _numbered(x: Tensor) -> Tensor:
+    return torch.arange(x.numel(), device=x.device).reshape(x.shape)
+
+
+def _with_sums(rows: Tensor, places: Tensor, new: Tensor) -> Any:
+    """[K, C] plus the rows [W, C], at W places that may repeat."""
+    if len(rows) * len(places) > MOST_SUMMED_PAIRS:
+        return NotImplemented
+    hot = torch.arange(len(rows), device=rows.device)[:, None] == places
+    return rows + hot.to(rows.dtype) @ new
+
+
+def _accumulated(x: Tensor, indices: Sequence[Tensor | None], new: Tensor) -> Any:
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    if any(index.element_size() == 1 for index in given):  # a mask
+        return NotImplemented
+    places = None
+    for axis, index in zip(axes, given, strict=True):
+        inside = index % x.shape[axis]
+        places = inside if places is None else places * x.shape[axis] + inside
+    assert places is not None
+    front, count = list(range(len(axes))), places.dim()
+    moved = x.movedim(axes, front)
+    others = moved.shape[len(axes) :]
+    # PyTorch puts the indices' axes in place of adjacent indexed ones, and else in front.
+    first = axes[0] if axes == [axes[0] + step for step in front] else 0
+    new = new.expand(*others[:first], *places.shape, *others[first:])
+    new = new.movedim(list(range(first, first + count)), list(range(count)))
+    width = others.numel()
+    rows = _with_sums(moved.reshape(-1, width), places.flatten(), new.reshape(-1, width))
+    return rows if rows is NotImplemented else rows.reshape(moved.shape).movedim(front, axes)
+
+
+@expands(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulate: bool) -> Any:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype == torch.bool and new.numel() == 1:
+        mask = mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))
+        return torch.where(mask, x + new.reshape(()) if accumulate else new.reshape(()), x)
+    return _accumulated(x, indices, new) if accumulate else NotImplemented
+
+
+def _scattered(x: Tensor, dim: int, index: Tensor, new: Tensor | float, accumulate: bool) -> Any:
+    if not x.dim():
+        return NotImplemented
+    corner = tuple(slice(size) for size in index.shape)
+    starts = _numbered(x).narrow(dim, 0, 1)[corner]
+    places = starts + index * x.shape[dim % x.dim() + 1 :].numel()
+    new = new[corner].flatten() if isinstance(new, Tensor) else x.new_full((), new)
+    return x.flatten().index_put([places.flatten()], new, accumulate).reshape(x.shape)
+
+
+expands(aten.scatter.src, aten.scatter.value)(lambda *args: _scattered(*args, accumulate=False))
+expands(aten.scatter_add.default)(lambda *args: _scattered(*args, accumulate=True))
