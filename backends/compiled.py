@@ -50,7 +50,7 @@ class Compiled:
 
 
 def _fitted(stream: Stream, graph: Graph) -> Stream:
-    """Checks the stream's borders, and gives each input that nothing reads a place to be copied to."""
+    """Checks the stream's borders, and gives an input that nothing reads somewhere to go."""
     read = set(ancestors(graph.outputs))
     expected = {"inputs": [v for v in graph.inputs if v in read], "outputs": list(graph.outputs)}
     for side, values in expected.items():
@@ -60,7 +60,8 @@ def _fitted(stream: Stream, graph: Graph) -> Stream:
         ]
         if got != want:
             raise VelaError(
-                f"Vela's stream has the {side} {got}, as (elements, bytes each), where the partition has {want}"
+                f"Vela's stream has the {side} {got}, as (elements, bytes each), "
+                f"where the partition has {want}"
             )
     spare = max((-(-(port.offset + port.nbytes) // 16) * 16 for port in stream.inputs), default=0)
     given = iter(stream.inputs)

@@ -65,7 +65,7 @@ class Stream:
 
 def _stream(answer: dict[str, Any]) -> Stream:
     rows = {"inputs": Port, "outputs": Port, "layers": Layer}
-    typed = {key: [kind(*row) for row in answer[key]] for key, kind in rows.items()}
+    typed: dict[str, Any] = {key: [kind(*row) for row in answer[key]] for key, kind in rows.items()}
     return Stream(**(answer | typed))
 
 

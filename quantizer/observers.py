@@ -1,4 +1,4 @@
-"""torchao's min/max observers, with checks, and with grids for whole numbers and masks."""
+"""torchao's min/max observers, with checks, clipping, and grids for whole numbers and masks."""
 
 from __future__ import annotations
 
@@ -33,7 +33,12 @@ class Watch:
 
 
 class _Range(observer.MinMaxObserver):
-    def __init__(self, watch: Watch = Watch(), **options: Any) -> None:  # noqa: B008
+    dtype: torch.dtype
+    qscheme: torch.qscheme
+    quant_min: int
+    quant_max: int
+
+    def __init__(self, watch: Watch = Watch(), **options: Any) -> None:
         super().__init__(**options)
         self.watch, self.whole, self.saw_mask = watch, True, False
         self._asked = (self.dtype, self.quant_min, self.quant_max, self.qscheme)

@@ -16,13 +16,14 @@ _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 _SOFTMAX = (aten._softmax.default, aten._log_softmax.default)
 _MAXIMA = (aten.amax.default, aten.argmax.default, aten.max_pool2d.default)
+_ELEMENTWISE = (Role.MOVE, Role.POINTWISE, Role.CLAMP)
 _MASKS_FROM = -30.0
 
 
 def role_of(node: Node) -> Role | None:
     """None unless the node is to be quantized and has a rule."""
     rule = rule_of(node.target) if is_selected(node) else None
-    return rule and rule.role_of(node)
+    return rule.role_of(node) if rule else None
 
 
 class Precision:
@@ -84,14 +85,13 @@ class Precision:
         scores = self.operands(reader)
         for node in self._upstream(scores, self._scales):
             if self._applies_mask(node, reader.target in _SOFTMAX):
-                elementwise = (Role.MOVE, Role.POINTWISE, Role.CLAMP)
                 behind = self._upstream(
-                    scores, lambda n: role_of(n) in elementwise and self._may_mask(n)
+                    scores, lambda n: role_of(n) in _ELEMENTWISE and self._may_mask(n)
                 )
                 makers = (
                     n
                     for n in behind
-                    if role_of(n) in (None, *elementwise) or n.target is aten.cat.default
+                    if role_of(n) in (None, *_ELEMENTWISE) or n.target is aten.cat.default
                 )
                 self.masking |= dict.fromkeys(makers, "mask")
                 self.masking |= dict.fromkeys(self._upstream(scores, self._moves), "scores")

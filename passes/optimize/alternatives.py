@@ -47,7 +47,7 @@ def _side_by_side(v: Value, conv: Value, count: int) -> Value:
 
 
 def _on_gathered_rows(v: Value, conv: Value) -> Value:
-    """A first convolution only copies each window's rows into channels, a stride's worth at a time."""
+    """A first convolution copies each window's rows into channels, a stride of rows at a time."""
     x, weights, step = conv.inputs[0], conv.inputs[1].data, conv.stride[0]
     lead = -conv.pad[0] % step
     weights = np.pad(weights, [(0, 0), (lead, -(lead + weights.shape[1]) % step), (0, 0), (0, 0)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
@@ -9,7 +10,13 @@ import numpy as np
 from torch_ethosu.passes.ir import Value, build, ops
 from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.optimize.fit_windows import with_weights
-from torch_ethosu.passes.optimize.kinds import ACTIVATIONS, convolution_of, is_per_channel
+from torch_ethosu.passes.optimize.kinds import (
+    ACTIVATIONS,
+    NARROW,
+    convolution_of,
+    is_per_channel,
+    is_unary,
+)
 from torch_ethosu.passes.optimize.rewrite import Rules, Site
 from torch_ethosu.passes.optimize.shuffle import Factor, Shuffle, shuffle_of
 from torch_ethosu.passes.optimize.simplify import simplify
@@ -98,6 +105,12 @@ def read_taken_channels_in_order(v: Value, _: Site) -> Value | None:
     )
 
 
+@fold_channels.on(ops.RESCALE, *ACTIVATIONS)
+def reorder_after_applying(v: Value, _: Site) -> Value | None:
+    found = _sorted_take(v.inputs[0]) if is_unary(v) and v.dtype in NARROW else None
+    return found and build.take(v.rebuilt(found[0]), v.inputs[0].axis, np.argsort(found[1]))
+
+
 @fold_channels.on(ops.CONCAT)
 def reorder_after_joining(v: Value, _: Site) -> Value | None:
     """The order is passed on until a convolution takes it into its weights."""
@@ -123,7 +136,7 @@ def take_from_the_parts(v: Value, _: Site) -> Value | None:
     starts = np.cumsum([0, *(part.shape[v.axis] for part in x.inputs)])
     picks = [
         indices[(low <= indices) & (indices < high)] - low
-        for low, high in zip(starts, starts[1:], strict=False)
+        for low, high in itertools.pairwise(starts)
     ]
     return build.concat(
         [build.take(part, v.axis, p) for part, p in zip(x.inputs, picks, strict=True) if p.size],

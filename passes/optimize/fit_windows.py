@@ -71,7 +71,7 @@ def _windows_as_rows(v: Value, conv: Value) -> Value:
     """A depthwise convolution whose every window is a row of its own."""
     kernel, x = kernel_of(conv), conv.inputs[0]
     for axis in range(2):
-        x = build.pad_axis(x, axis + 1, *conv.pad[2 * axis : 2 * axis + 2], conv.input_zp)
+        x = build.pad_axis(x, axis + 1, conv.pad[2 * axis], conv.pad[2 * axis + 1], conv.input_zp)
         starts = np.arange(conv.shape[axis + 1]) * conv.stride[axis]
         x = build.take(x, axis + 1, starts[:, None] + np.arange(kernel[axis]) * conv.dilation[axis])
     split = build.reshape(x, (-1, kernel[0], conv.shape[2], kernel[1], x.shape[3]))

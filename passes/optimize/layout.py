@@ -81,10 +81,10 @@ class _Region:
     def cost(self, perm: Shape) -> float:
         total = 0.0
         for entry in self.entries:
-            _, shuffle, _ = shuffle_of(entry)
-            moved = shuffle.transposed(perm)
+            arriving = shuffle_of(entry)[1]
+            moved = arriving.transposed(perm)
             shared = any(reader not in self.inside for reader in self.readers[entry])
-            if not (shared and moved and moved.factors == shuffle.factors):
+            if not (shared and moved and moved.factors == arriving.factors):
                 total += _price(moved, entry)
         for value, ends in self.exits.items():
             prices = {}
@@ -117,7 +117,8 @@ def _permuted(value: Value, operands: Sequence[Value], perm: Shape) -> Value:
 
 
 def _regions_to_turn(graph: Graph) -> dict[Value, Shape]:
-    readers, perms = graph.readers(), {}
+    readers = graph.readers()
+    perms: dict[Value, Shape] = {}
     for members in connected(free_values(readers)):
         region = _Region(members, readers)
         # Two neighbours that both turned to suit each other would only swap their orders.

@@ -8,14 +8,14 @@ from torch_ethosu.passes.ir import Graph, Value
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.channels import find_channel_shuffles, fold_channels
 from torch_ethosu.passes.optimize.demand import compute_only_what_is_read
+from torch_ethosu.passes.optimize.fit_reductions import fit_reductions, merge_reductions
+from torch_ethosu.passes.optimize.fit_shapes import fit_shapes
+from torch_ethosu.passes.optimize.fit_windows import fit_windows
 from torch_ethosu.passes.optimize.forks import (
     expose_transposed_operands,
     give_rank_4,
     one_shape_for_all_readers,
 )
-from torch_ethosu.passes.optimize.fit_reductions import fit_reductions, merge_reductions
-from torch_ethosu.passes.optimize.fit_shapes import fit_shapes
-from torch_ethosu.passes.optimize.fit_windows import fit_windows
 from torch_ethosu.passes.optimize.layout import assign_layouts
 from torch_ethosu.passes.optimize.rewrite import Rules, substitute
 from torch_ethosu.passes.optimize.siblings import merge_siblings, split_convolutions
@@ -24,7 +24,7 @@ from torch_ethosu.passes.optimize.take import lower_takes
 
 Pass = Callable[[Graph, Target], Graph]
 
-PASSES: dict[str, Pass] = {
+_BEFORE_CHOOSING: dict[str, Pass] = {
     "simplify": simplify,
     "compute_only_what_is_read": compute_only_what_is_read,
     "find_channel_shuffles": find_channel_shuffles,
@@ -38,15 +38,18 @@ PASSES: dict[str, Pass] = {
     "fit_shapes": fit_shapes,
     "simplify_shapes": simplify,
     "expose_transposed_operands": expose_transposed_operands,
+}
+_AFTER_CHOOSING: dict[str, Pass] = {
     "give_rank_4": give_rank_4,
     "simplify_ranks": simplify,
     "one_shape_for_all_readers": one_shape_for_all_readers,
     "simplify_forks": simplify,
 }
+PASSES = _BEFORE_CHOOSING | _AFTER_CHOOSING
 
 
-def optimize(graph: Graph, target: Target, choose: Pass | None = None) -> Graph:
-    """``choose`` picks among ``alternatives``, which takes a cost model that the IR does not have."""
+def optimize(graph: Graph, target: Target, choose: Pass = lambda graph, _: graph) -> Graph:
+    """``choose`` picks among ``alternatives``, with a cost model that the IR does not have."""
 
     def inside(_: Value, v: Value) -> Value:
         regions = {
@@ -55,7 +58,6 @@ def optimize(graph: Graph, target: Target, choose: Pass | None = None) -> Graph:
         return v.rebuilt(**regions) if regions else v
 
     graph = substitute(graph, inside)
-    for name, run in PASSES.items():
-        graph = choose(graph, target) if choose and name == "give_rank_4" else graph
+    for run in (*_BEFORE_CHOOSING.values(), choose, *_AFTER_CHOOSING.values()):
         graph = run(graph, target)
     return graph

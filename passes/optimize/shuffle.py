@@ -118,7 +118,7 @@ class Shuffle:
 
 def shuffle_of(value: Value) -> tuple[Value, Shuffle, list[Value]]:
     """The longest chain of moves that ends in ``value``: its source, its effect and its members."""
-    chain = []
+    chain: list[Value] = []
     while value.op in MOVES and not value.attrs.get("pinned") and len(chain) < _LONGEST_CHAIN:
         chain.insert(0, value)
         value = value.inputs[0]

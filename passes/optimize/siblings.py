@@ -1,7 +1,8 @@
-"""Merges convolutions whose results are joined, and splits those whose result is cut apart."""
+"""Convolutions whose results are joined or added, and those whose result is cut apart."""
 
 from __future__ import annotations
 
+import itertools
 from fractions import Fraction
 
 import numpy as np
@@ -71,7 +72,7 @@ def split_convolutions(graph: Graph, _: Target) -> Graph:
             if r and r.op is ops.SLICE and r.shape[:-1] == whole.shape[:-1]
         ]
         spans = sorted((cut.start[-1], cut.start[-1] + cut.shape[-1]) for cut in cuts)
-        apart = all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+        apart = all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
         if (
             len(cuts) < len(readers[whole])
             or not apart

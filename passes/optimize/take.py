@@ -48,7 +48,7 @@ def _periodic(x: Value, group: np.ndarray, step: int, count: int) -> Value | Non
     parts = []
     for piece in pieces:
         start = min(int(piece.min()), x.shape[1] - count * step)
-        start = start if 0 <= start and piece.max() - start < step else int(piece.min())
+        start = start if start >= 0 and piece.max() - start < step else int(piece.min())
         window = build.pad_axis(x, 1, -start, start + count * step - x.shape[1])
         parts.append(build.take(build.reshape(window, (-1, step, x.shape[2])), 1, piece - start))
     return build.concat(parts, 1)

@@ -120,7 +120,7 @@ def linear(_: Context, x: Real, weight: Const, bias: Const | None) -> Real:
 
 @expands(aten.linear)
 def linear_of_tensors(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    """The rule takes a constant matrix and bias. Any other is a product, observed before its sum."""
+    """The rule takes a constant matrix and bias. Any other is a product and a sum."""
     if weight.dim() == 2 and is_constant(weight) and is_constant(bias):
         return NotImplemented
     product = x @ weight.t()

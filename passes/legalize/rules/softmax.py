@@ -29,7 +29,7 @@ def _less_row_maximum(b: Context, x: Quantized, axis: int) -> Real:
 
 
 def _exponentials(differences: Real, step: float, source: DType, dtype: DType) -> Quantized:
-    """``step`` is the scale of the scores. 8-bit differences land exactly on the table's entries."""
+    """``step`` is the scores' scale. 8-bit differences land exactly on the table's entries."""
     result = _EXP_GRIDS[dtype]
     vanishes_at = math.log(2 / result.scale)
     if source is DType.INT16:

@@ -71,7 +71,7 @@ def gru_denoiser() -> Workload:
     module = GruDenoiser().eval()
 
     def stream(seed: int) -> list[Inputs]:
-        state, calls = torch.zeros(2, 1, 128), []
+        state, calls = torch.zeros(2, 1, 128), list[Inputs]()
         for frames in spectrogram(seed, 16, 64).split(2, dim=1):
             calls.append((frames.clone(), state))
             state = module(frames, state)[1]

@@ -1,0 +1,54 @@
+import json
+import statistics
+
+import pytest
+from helpers import TARGETS
+
+from torch_ethosu.scripts.benchmark import measure, present
+from torch_ethosu.scripts.benchmark.__main__ import main
+
+# The least SQNR of the executed program, in dB.
+MODELS = {
+    "mobilenet_v2": 32,
+    "mobilenet_v3_small": 29.5,
+    "yolo_nano": 17.7,
+    "unet": 30,
+    "tcn": 27,
+    "gru_denoiser": 32,
+    "conformer": 26,
+    "deit_tiny": 28,
+    "llama_step": 30,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("model", MODELS)
+def test_whole_models_run_on_the_npu_and_stay_accurate(model, target):
+    record = measure.measure(model, target, "ours")
+    assert record["cpu_operators"] == 0 and record["sqnr_db"] >= MODELS[model]
+
+
+def test_the_benchmark_measures_a_model(tmp_path, capsys):
+    main(["tcn", "--target=u85-256", "--route=ours", f"--json={tmp_path / 'results.json'}"])
+    record = json.loads((tmp_path / "results.json").read_text())["ethos-u85-256"]["tcn"]["ours"]
+    assert (
+        record["sqnr_db"] >= MODELS["tcn"]
+        and record["cycles"] < 60_000
+        and record["cpu_operators"] == 0
+    )
+    assert (
+        f"| tcn | {record['cycles'] / 1000:.1f} / - | {record['commands']} / - |"
+        in capsys.readouterr().out
+    )
+
+
+def test_gains_leave_out_what_either_side_failed_on():
+    models = {
+        "a": {"ours": {"cycles": 100}, "incumbent": {"cycles": 800}},
+        "b": {"ours": {"cycles": 100}, "incumbent": {"cycles": 50}},
+        "c": {"ours": {"cycles": 1}, "incumbent": {"cycles": 9, "error": "it does not run"}},
+    }
+    assert statistics.geometric_mean(present.gains(models, "cycles").values()) == pytest.approx(2)
+    assert "| **Gain** | **2.00x** |" in present.as_markdown({"npu": models})
+    assert b">8.00<" in present.as_chart({"npu": models})
