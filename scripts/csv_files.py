@@ -16,6 +16,9 @@ _SEPARATORS = ("\t", ";", "|", ",", " ")
 _ROWS_TO_JUDGE = 200
 _LIKE_A_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]*(e[-+]?\d+)?", re.IGNORECASE)
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+#: An empty line or a comment, but not a spreadsheet's "#N/A".
+_NO_DATA = re.compile(r"\s*($|#+(\s|$))")
+_MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|#.*", re.IGNORECASE)
 _MARKS = {"point": ".", "comma": ","}
 _SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
 
@@ -108,41 +111,47 @@ def _parse(row: _Row, mark: str, pattern: re.Pattern[str]) -> list[float]:
     return values
 
 
+def _is_value(cell: str) -> bool:
+    return bool(_LIKE_A_NUMBER.fullmatch(cell) or _MISSING.fullmatch(cell))
+
+
 def _is_heading(cells: list[str], width: int) -> bool:
-    return 2 * _numbers_in(cells) < width or (width > 1 and sum(map(bool, cells)) == 1)
+    return 2 * sum(map(_is_value, cells)) < width or (width > 1 and sum(map(bool, cells)) == 1)
 
 
 def read(path: Path, decimal: str | None = None) -> Table:
-    """Titles and a header may come first. Empty rows and columns, and comments, are skipped."""
+    """Titles and a header may come first. Comments, empty rows and columns of text are skipped."""
     text = unicodedata.normalize("NFKC", _decode(path.read_bytes())).translate(_SIGNS)
     numbered = enumerate(text.rstrip("\x1a").splitlines(), 1)
-    lines = [(n, line) for n, line in numbered if line.strip()[:1] not in ("", "#")]
+    lines = [(n, line) for n, line in numbered if not _NO_DATA.match(line)]
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?', lines[0][1], re.IGNORECASE)):
         separator, lines = hint[1], lines[1:]
     else:
         separator = _separator(lines, decimal)
     rows = _split(lines, separator)
-    widths = Counter(sum(map(bool, cells)) for _, cells in reversed(rows) if _numbers_in(cells))
+    widths = Counter(_numbers_in(cells) for _, cells in rows if _numbers_in(cells))
     if not widths:
         raise ValueError("it holds no numbers")
-    width = widths.most_common(1)[0][0]
+    width = max(widths, key=lambda each: (widths[each], each))
     start = next((i for i, row in enumerate(rows) if not _is_heading(row[1], width)), 0)
     first = [cell for cell in rows[start][1] if cell.isdigit()]
     if len(first) > 2 and first == list(map(str, range(len(first)))) and len(rows) > start + 1:
         # The header that pandas gives unnamed columns. Among whole numbers it could be a sample.
         is_whole = all(c.lstrip("-").isdigit() for _, cells in rows[start:] for c in cells if c)
         start += len(first) >= width - 2 and not is_whole
-    header, body = rows[start - 1][1] if start else [], rows[start:]
-
-    used = sorted({i for _, cells in body for i, cell in enumerate(cells) if cell})
+    body = rows[start:]
+    used = sorted({i for _, cells in body for i, cell in enumerate(cells) if _is_value(cell)})
+    length = Counter(len(cells) for _, cells in body).most_common(1)[0][0]
     for number, cells in body:
-        if sum(map(bool, cells)) > width or len(cells) < width:
-            count = sum(map(bool, cells))
-            raise ValueError(f"line {number} has {count} values, and the other rows have {width}")
+        if len(cells) != length and _numbers_in(cells) != width:
+            raise ValueError(
+                f"line {number} has {len(cells)} cells, and the other rows have {length}"
+            )
     body = [(n, [cells[i] if i < len(cells) else "" for i in used]) for n, cells in body]
     mark = _MARKS[decimal] if decimal else _decimal_mark(body, separator)
     pattern = _grouped(mark)
-    names = [header[i].lower() if i < len(header) else "" for i in used]
-    if sum(map(bool, names)) < len(used) - 1:
-        names = [""] * len(used)  # a title
+    # The first row that names nearly every column: titles come before it, and units after.
+    headings = ([c[i].lower() if i < len(c) else "" for i in used] for _, c in rows[:start])
+    headers = (names for names in headings if sum(map(bool, names[1:])) == len(used) - 1)
+    names = next(headers, [""] * len(used))
     return Table(names, np.array([_parse(row, mark, pattern) for row in body]))

@@ -94,10 +94,6 @@ class LayerAccuracy:
     sqnr_db: float
     noise_share: float
 
-    @property
-    def name(self) -> str:
-        return f"{self.module} ({self.operator})" if self.module else self.operator
-
 
 @dataclass(frozen=True)
 class Accuracy:

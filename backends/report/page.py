@@ -57,7 +57,7 @@ def _cards(report: Report) -> str:
         ]
     outputs = report.accuracy.outputs if report.accuracy else []
     if figures := [each.sqnr_db for each in outputs if each.sqnr_db is not None]:
-        cards.append((f"{min(figures):.1f} dB", "SQNR of the worst output"))
+        cards.append((f"{min(figures):.1f} dB", "SQNR, worst output"))
     return f'<div class="cards">{"".join(f"<div><b>{a}</b>{b}</div>" for a, b in cards)}</div>'
 
 
@@ -73,7 +73,8 @@ def _fallbacks(report: Report) -> list[str]:
 def _modules(report: Report) -> list[str]:
     modules = report.modules
     names = [words.module_name(each.module) for each in modules]
-    peak = max(each.sram_peak for each in modules)
+    slowest = max(range(len(modules)), key=lambda index: modules[index].cycles)
+    fullest = max(range(len(modules)), key=lambda index: modules[index].sram_peak)
     rows = (
         (
             str(index + 1),
@@ -90,20 +91,29 @@ def _modules(report: Report) -> list[str]:
     header = ("#", "Module", "Operators", "Source", "Cycles", "Share", "Time", "SRAM")
     return [
         "<h2>Speed and memory, by module</h2>",
-        plots.bars("Cycles", [each.cycles for each in modules], names, "{:,.0f}".format),
         plots.bars(
-            "SRAM in use, with the peak in orange",
+            f"Cycles. The most are in {names[slowest]}",
+            [each.cycles for each in modules],
+            names,
+            "{:,.0f}".format,
+        ),
+        plots.bars(
+            f"SRAM in use. Its peak, in orange, is in {names[fullest]}",
             [each.sram_peak / 1024 for each in modules],
             names,
             "{:,.5g} KiB".format,
-            [each.sram_peak == peak for each in modules],
+            [each.sram_peak == modules[fullest].sram_peak for each in modules],
         ),
         _folded(_table(header, rows, "><<<>>>>"), len(modules), "module"),
     ]
 
 
 def _layers(layers: list[LayerAccuracy]) -> list[str]:
-    names, wide = [each.name for each in layers], [each.bits > 8 for each in layers]
+    names, wide = (
+        [words.layer_name(each.module, each.operator) for each in layers],
+        [each.bits > 8 for each in layers],
+    )
+    noisiest = max(range(len(layers)), key=lambda index: layers[index].noise_share)
     rows = (
         (
             str(index + 1),
@@ -128,7 +138,7 @@ def _layers(layers: list[LayerAccuracy]) -> list[str]:
             wide,
         ),
         plots.bars(
-            "Each layer's own share of the noise in the worst output",
+            f"Each layer's own share of the worst output's noise. The largest is {names[noisiest]}",
             [100 * each.noise_share for each in layers],
             names,
             "{:.3g}%".format,

@@ -42,6 +42,10 @@ def operator_name(operator: str) -> str:
     return parts[1] if len(parts) == 3 and parts[0] == "aten" else operator
 
 
+def layer_name(module: str, operator: str) -> str:
+    return f"{module} ({operator_name(operator)})" if module else operator_name(operator)
+
+
 def port(each: Port) -> str:
     text = f"{each.dtype}{each.shape}"
     if each.dim_order != sorted(each.dim_order):

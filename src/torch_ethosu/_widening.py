@@ -23,7 +23,7 @@ from torch_ethosu._execute import RealProgram
 from torch_ethosu._samples import Sample
 from torch_ethosu.backends.report.costs import layers_with_origins
 from torch_ethosu.backends.report.data import Widening
-from torch_ethosu.backends.report.words import operator_name
+from torch_ethosu.backends.report.words import layer_name
 from torch_ethosu.passes.legalize.nodes import DEQUANTIZE, QUANTIZE, aten
 from torch_ethosu.passes.legalize.registry import Role
 from torch_ethosu.quantizer.editor import rule_of
@@ -68,10 +68,7 @@ class _Layer:
     @property
     def name(self) -> str:
         origin = next(filter(None, map(_accuracy.origin_of_tensor, self.grids)), None)
-        if origin is None:
-            return next(iter(self.grids)).name
-        operator = operator_name(origin.operator)
-        return f"{origin.module} ({operator})" if origin.module else operator
+        return layer_name(origin.module, origin.operator) if origin else next(iter(self.grids)).name
 
 
 def _nearest(start: Node, varying: set[Node], downstream: bool) -> tuple[list[Node], list[Node]]:

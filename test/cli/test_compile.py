@@ -69,7 +69,8 @@ def test_the_header_holds_the_aligned_program_and_its_figures(project, tmp_path,
         '#include <stdio.h>\n#include "2 nets.h"\nint main(void) {\n'
         "  fwrite(model_2_nets_pte, 1, MODEL_2_NETS_PTE_SIZE, stdout);\n"
         '  fprintf(stderr, "%d %u %u %u %.9g %d", (int)((size_t)model_2_nets_pte % 16),\n'
-        "    MODEL_2_NETS_SCRATCH_SIZE, MODEL_2_NETS_PLANNED_ARENA0_SIZE, MODEL_2_NETS_INPUT0_SIZE,\n"
+        "    MODEL_2_NETS_SCRATCH_SIZE, MODEL_2_NETS_PLANNED_ARENA0_SIZE,\n"
+        "    MODEL_2_NETS_INPUT0_SIZE,\n"
         "    MODEL_2_NETS_OUTPUT0_SCALE, -MODEL_2_NETS_OUTPUT0_ZERO_POINT);\n}\n"
     )
     flags = ["-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{project.folder}"]
