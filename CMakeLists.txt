@@ -10,7 +10,7 @@ set(EXECUTORCH_WHEEL "" CACHE PATH "The installed executorch package, for the de
 
 # Where git checks out links as text files, the wheel would silently lack these folders.
 if(SKBUILD)
-  foreach(folder backends passes quantizer runtime scripts)
+  foreach(folder backends examples passes quantizer runtime scripts)
     if(NOT IS_DIRECTORY "${PROJECT_SOURCE_DIR}/src/torch_ethosu/${folder}")
       message(FATAL_ERROR "src/torch_ethosu/${folder} should be a link to a folder. "
                           "Clone again with: git clone -c core.symlinks=true")

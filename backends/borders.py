@@ -110,7 +110,7 @@ class IOQuantization:
 
     @property
     def constant_methods(self) -> dict[str, float | int]:
-        """For ``to_edge_transform_and_lower``, so that firmware can read the scales from the ``.pte``."""
+        """For ``to_edge_transform_and_lower``: firmware reads the scales from the ``.pte``."""
         methods: dict[str, float | int] = {}
         for side, entries in (("input", self.inputs), ("output", self.outputs)):
             for index, each in enumerate(entries):
@@ -138,7 +138,9 @@ def _as_type(parameters: _Parameters, dtype: torch.dtype | None) -> _Parameters:
 
 
 def _quantize_input(node: Node, dtype: torch.dtype | None) -> _Parameters:
-    grids = [tuple(user.args[1:]) for user in node.users if user.target is QUANTIZE]
+    grids: list[_Parameters] = [
+        tuple(user.args[1:]) for user in node.users if user.target is QUANTIZE
+    ]
     if not grids and node.users:
         raise ValueError(f"input '{node.name}' is not quantized, so there is no scale to give it")
     size = (dtype or torch.int16).itemsize

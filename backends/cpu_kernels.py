@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
@@ -18,7 +19,7 @@ def _kernel_names() -> frozenset[str]:
 def has_cpu_kernel(node: Node) -> bool:
     op = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "_op", None)
     if not isinstance(op, OpOverload):
-        return True  # control flow, and other delegates
+        return node.target is not torch.ops.higher_order.while_loop  # cond, or another delegate
     if not hasattr(node.target, "to_out_variant"):  # not yet decomposed, so it is too early to say
         return True
     try:

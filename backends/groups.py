@@ -6,26 +6,37 @@ tensors connect: dequantize nodes, an operator, its activation, and the quantize
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu.passes.ir import Origin, ops
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import Target, Unsupported
 from torch_ethosu.passes.legalize import nodes
 from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes, rule_for
 from torch_ethosu.passes.legalize.calls import TENSOR_FORMS
 from torch_ethosu.passes.legalize.nodes import BORDER_TYPES, Constants, dtype_of, origin_of
+from torch_ethosu.passes.legalize.registry import Role
 
 #: Why a node has to stay on the CPU, or None.
 Veto = Callable[[Node], str | None]
 
 
+def is_subgraph(node: Node) -> bool:
+    """The body of a loop or a branch."""
+    return node.op == "get_attr" and isinstance(
+        operator.attrgetter(str(node.target))(node.graph.owning_module), GraphModule
+    )
+
+
 @dataclass(eq=False)
 class Group:
+    """Nodes in the graph's order. If the NPU takes them, ``lowered`` is their dry run."""
+
     nodes: list[Node] = field(default_factory=list)
     #: Those of them that depend on no input.
     fixed: set[Node] = field(default_factory=set)
@@ -34,7 +45,7 @@ class Group:
 
     def inputs(self, constants: Constants) -> list[Node]:
         inside = set(self.nodes)
-        operands = (x for node in self.nodes for x in node.all_input_nodes)
+        operands = (x for node in self.nodes for x in node.all_input_nodes if not is_subgraph(x))
         return list(dict.fromkeys(x for x in operands if x not in inside and constants(x) is None))
 
     def outputs(self) -> list[Node]:
@@ -49,6 +60,13 @@ class Group:
             for n in self.nodes
             if not (n in self.fixed or nodes.is_conversion(n) or nodes.is_getitem(n))
         ]
+
+    def refuse(self, reason: str) -> None:
+        self.lowered, self.refusals = None, dict.fromkeys(self.operators, reason)
+
+
+#: What runs as a whole: a group on the NPU, or a node on the CPU.
+Unit = Group | Node
 
 
 def _find_groups(graph: Graph, constants: Constants) -> list[Group]:
@@ -75,6 +93,10 @@ def _find_groups(graph: Graph, constants: Constants) -> list[Group]:
     return list(groups.values())
 
 
+def _shape_of(node: Node) -> tuple[int | torch.SymInt, ...]:
+    return tuple(getattr(nodes.example(node), "shape", ()))
+
+
 def _why_not_quantized(node: Node) -> str:
     op = nodes.operator_of(node)
     if rule_for(TENSOR_FORMS.get(op, op)) is None:
@@ -84,102 +106,131 @@ def _why_not_quantized(node: Node) -> str:
     return "it is not quantized"
 
 
+def _check_trusted(lowered: Imported, target: Target) -> None:
+    for value in lowered.graph.values():
+        try:
+            target.check_trusted(value)
+        except Unsupported as reason:
+            raise Refused(value.origin or Origin("", ""), str(reason)) from None
+
+
 def _judge(group: Group, constants: Constants, target: Target, veto: Veto) -> None:
     """A dry run of the rules is the whole support check."""
     operators = group.operators
     refusals = {node: reason for node in operators if (reason := nodes.note_on(node) or veto(node))}
     inputs, outputs = group.inputs(constants), group.outputs()
+    if any(isinstance(n, torch.SymInt) for x in group.nodes for n in _shape_of(x)):
+        group.refuse("its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes")
+        return
     if not inputs or not outputs or any(dtype_of(x) not in BORDER_TYPES for x in inputs + outputs):
         group.refusals = {
             node: refusals.get(node) or _why_not_quantized(node) for node in operators
         }
         return
-    if any(isinstance(n, torch.SymInt) for x in inputs + outputs for n in x.meta["val"].shape):
-        refusals = dict.fromkeys(operators, "its shapes are dynamic")
-    if not refusals:
+    if any(0 in _shape_of(x) for x in inputs):
+        refusals = dict.fromkeys(operators, "one of its inputs is empty") | refusals
+    elif not refusals:
         try:
-            group.lowered = import_nodes(group.nodes, inputs, outputs, constants, target)
+            lowered = import_nodes(group.nodes, inputs, outputs, constants, target)
+            _check_trusted(lowered, target)
+            group.lowered = lowered
             return
         except Refused as refusal:
             blamed = [node for node in operators if node.name == refusal.origin.node]
             refusals = dict.fromkeys(blamed or operators or group.nodes[:1], refusal.reason)
-    first = origin_of(next(iter(refusals))).operator
+    first = origin_of(next(iter(refusals), group.nodes[0])).operator
     group.refusals = dict.fromkeys(operators, f"it is quantized as one with {first}") | refusals
 
 
 def _computes(group: Group) -> bool:
-    assert group.lowered is not None
-    return any(
-        value.inputs and value.op is not ops.RESHAPE for value in group.lowered.graph.values()
-    )
+    """``x * 2`` counts, although only the scale changes: on the CPU it would be three passes."""
+    values = group.lowered.graph.values() if group.lowered else []
+    if any(value.inputs and value.op is not ops.RESHAPE for value in values):
+        return True
+    rules = ((rule_for(nodes.operator_of(node)), node) for node in group.operators)
+    return any(rule is None or rule.role_of(node) is not Role.MOVE for rule, node in rules)
 
 
 @dataclass
 class Plan:
+    """The delegates in the order that they run, and each operator left out with its reason."""
+
     partitions: list[Group]
     fallbacks: list[tuple[Origin, str]]
     notes: list[tuple[Origin, str]]
 
 
-def _stages(graph: Graph, owner: dict[Node, Group]) -> dict[Group, int]:
-    """How many times, at most, data goes from the NPU to the CPU on its way to each group.
+def _units(groups: Iterable[Group]) -> dict[Unit, list[Unit]]:
+    """Each accepted group and each other node, with those that it reads."""
+    owner: dict[Node, Unit] = {
+        node: group if group.lowered else node for group in groups for node in group.nodes
+    }
+    sources: dict[Unit, list[Unit]] = {unit: [] for unit in owner.values()}
+    for node, unit in owner.items():
+        sources[unit] += [owner[x] for x in node.all_input_nodes if x in owner]
+    return sources
+
+
+def _components(sources: dict[Unit, list[Unit]]) -> Iterator[list[Unit]]:
+    """The strongly connected components, each after all that it reads (Tarjan's algorithm)."""
+    lowest: dict[Unit, int] = {}
+    open_units: list[Unit] = []
+    for root in sources:
+        path = [] if root in lowest else [(root, 0, iter(sources[root]))]
+        while path:
+            unit, depth, unread = path[-1]
+            if unit not in lowest:
+                lowest[unit] = depth
+                open_units.append(unit)
+            if (x := next((x for x in unread if x not in lowest), None)) is not None:
+                path.append((x, len(open_units), iter(sources[x])))
+                continue
+            path.pop()
+            lowest[unit] = min([depth, *(lowest[x] for x in sources[unit])])
+            if lowest[unit] == depth:
+                component, open_units[depth:] = open_units[depth:], []
+                lowest |= dict.fromkeys(component, len(sources))
+                yield component
+
+
+def _break_cycles(groups: list[Group], constants: Constants) -> None:
+    """A group can wait for its own result, by way of the CPU, only if one of its inputs is made
+    after one of its outputs. A shared constant or a real tensor with two readers allows that."""
+    for component in _components(_units(groups)):
+        accepted = [unit for unit in component if isinstance(unit, Group)]
+        for group in accepted if len(accepted) < len(component) else ():
+            if max(group.inputs(constants)) > min(group.outputs()):
+                group.refuse("it shares a tensor with an operator beyond one that is on the CPU")
+
+
+def _by_stage(groups: list[Group]) -> list[list[Group]]:
+    """By how many times, at most, data goes from the NPU to the CPU on its way to a group.
 
     Groups of one stage can be one partition: no path between them leads through the CPU.
     """
-    stage: dict[Group, int] = defaultdict(int)
-    order = [node for node in graph.nodes if node.op == "call_function"]
-    limit = len(order) + 1
-    while True:
-        before, reached = dict(stage), defaultdict[Node, int](int)
-        for node in order:
-            group = owner.get(node)
-            for x in node.all_input_nodes:
-                arrival = stage[owner[x]] + (group is None) if x in owner else reached[x]
-                reached[node] = max(reached[node], arrival)
-            if group:
-                stage[group] = max(stage[group], reached[node])
-        if stage == before or max(stage.values(), default=0) > limit:
-            return stage
-
-
-def _in_a_cycle(group: Group, owner: dict[Node, Group]) -> bool:
-    """Whether a path leaves the group, passes the CPU and comes back, as shared constants allow."""
-    last = group.nodes[-1]
-    waiting, seen = [(node, False) for node in group.outputs()], set()
-    while waiting:
-        node, on_cpu = waiting.pop()
-        for user in node.users:
-            if on_cpu and owner.get(user) is group:
-                return True
-            step = (user, on_cpu or user not in owner)
-            if step not in seen and user < last:
-                seen.add(step)
-                waiting.append(step)
-    return False
-
-
-def _merged(groups: Iterable[Group], graph: Graph) -> Group:
-    members = {node for group in groups for node in group.nodes}
-    return Group([node for node in graph.nodes if node in members])
+    sources, stage, found = _units(groups), dict[Unit, int](), defaultdict(list)
+    for component in _components(sources):
+        accepted = [unit for unit in component if isinstance(unit, Group)]
+        earlier = [x for unit in component for x in sources[unit] if x in stage]
+        level = max((stage[x] + (isinstance(x, Group) and not accepted) for x in earlier), default=0)
+        stage |= dict.fromkeys(component, level)
+        found[level] += accepted
+    return [found[level] for level in sorted(found) if found[level]]
 
 
 def plan(graph: Graph, constants: Constants, target: Target, veto: Veto) -> Plan:
+    """Takes time in proportion to the graph."""
     groups = _find_groups(graph, constants)
     for group in groups:
         _judge(group, constants, target, veto)
-    owner = {node: group for group in groups if group.lowered for node in group.nodes}
-    for group in [group for group in groups if group.lowered and _in_a_cycle(group, owner)]:
-        reason = "it shares a tensor with an operator on the other side of one that is on the CPU"
-        group.lowered, group.refusals = None, dict.fromkeys(group.operators, reason)
-        owner = {node: each for node, each in owner.items() if each is not group}
-
-    stages, by_stage = _stages(graph, owner), defaultdict(list)
-    for group in groups:
-        if group.lowered:
-            by_stage[stages[group]].append(group)
-    kept = [by_stage[stage] for stage in sorted(by_stage) if any(map(_computes, by_stage[stage]))]
-    return Plan(
-        [_merged(each, graph) for each in kept],
-        [(origin_of(node), why) for group in groups for node, why in group.refusals.items()],
-        [note for each in kept for group in each if group.lowered for note in group.lowered.notes],
-    )
+    _break_cycles(groups, constants)
+    partitions, notes = [], []
+    for stage in _by_stage(groups):
+        if any(map(_computes, stage)):
+            partitions.append(Group(sorted(node for group in stage for node in group.nodes)))
+            notes += [note for group in stage if group.lowered for note in group.lowered.notes]
+        else:
+            for group in stage:
+                group.refuse("it moves no data, and nothing beside it runs on the NPU")
+    refusals = sorted(pair for group in groups for pair in group.refusals.items())
+    return Plan(partitions, [(origin_of(node), why) for node, why in refusals], notes)

@@ -20,7 +20,7 @@ from torch.export import graph_signature as signatures
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_structure
 
-from torch_ethosu.passes.legalize.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE
+from torch_ethosu.passes.legalize.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, operator_of
 
 QUANTIZERS = (QUANTIZE, torch.ops.quantized_decomposed.quantize_per_channel.default)
 DEQUANTIZERS = (DEQUANTIZE, DEQUANTIZE_CHANNELS)
@@ -29,6 +29,10 @@ _CODES = "torch_ethosu_codes"
 
 def attribute(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def results_of(graph: Graph) -> Any:
+    return graph.output_node().args[0]
 
 
 def written_attributes(module: GraphModule) -> set[str]:
@@ -76,7 +80,7 @@ def assemble(
     ]
     outputs = [
         signatures.OutputSpec(signatures.OutputKind.USER_OUTPUT, _argument(item), None)
-        for item in graph.output_node().args[0]
+        for item in results_of(graph)
     ]
     buffers = {spec.target: stored[spec.target] for spec in inputs if spec.target}
     flat_in = tree_structure(((0,) * (len(inputs) - len(buffers)), {}))
@@ -102,8 +106,8 @@ def _stored_value(node: Node, written: set[str]) -> Any:
     ):
         return None
     if _CODES not in node.meta:
-        arguments = torch.fx.map_arg(node.args, lambda x: attribute(x).detach())
-        node.meta[_CODES] = node.target(*arguments).contiguous()
+        arguments = [attribute(x).detach() if isinstance(x, Node) else x for x in node.args]
+        node.meta[_CODES] = operator_of(node)(*arguments).contiguous()
     return node.meta[_CODES]
 
 
@@ -153,6 +157,6 @@ def lift(
                 dtype = node.args[-1] if node.target in QUANTIZERS else torch.float32
                 make = shared_fake if all(type(n) is int for n in source.shape) else fake
                 new.meta["val"] = make(source.shape, dtype, is_channels_last(source))
-    results = (*nodes[-1].args[0], *extra_outputs)
+    results = (*results_of(module.graph), *extra_outputs)
     graph.output(torch.fx.map_arg(results, copies.__getitem__))
     return assemble(graph, stored, range_constraints)

@@ -18,30 +18,18 @@ from torch_ethosu.backends.backend import backend_id
 from torch_ethosu.backends.borders import store_state_quantized
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.cpu_kernels import has_cpu_kernel
-from torch_ethosu.backends.programs import constants_of, written_buffers
+from torch_ethosu.backends.programs import constants_of, not_to_decompose, written_buffers
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.legalize import nodes
 from torch_ethosu.passes.legalize.nodes import Constants
 from torch_ethosu.passes.legalize.registry import expansions, rules
 
 _TAG = "delegation_tag"
+_UNLOADABLE = "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded"
+_UNQUANTIZED = "The model is not quantized: use EthosUQuantizer, prepare_pt2e and convert_pt2e first"
 _BINARY = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-    "pow",
-    "maximum",
-    "minimum",
-    "remainder",
-    "fmod",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
+    *("add", "sub", "rsub", "mul", "div", "pow", "maximum", "minimum", "remainder", "fmod"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
 }
 
 
@@ -53,13 +41,14 @@ class AccuracyWarning(UserWarning):
     """The program runs, but quantization may change what a part of it means."""
 
 
+def _is_one_number(x: object) -> bool:
+    shape = getattr(nodes.example(x), "shape", ()) if isinstance(x, Node) else ()
+    return all(isinstance(size, int) and size == 1 for size in shape)
+
+
 def _broadcasts_scalar(node: Node) -> bool:
-    if (
-        getattr(nodes.operator_of(node), "_opname", None) not in _BINARY
-        or nodes.example(node).numel() == 1
-    ):
-        return False
-    return any(not isinstance(x, Node) or nodes.example(x).numel() == 1 for x in node.args[:2])
+    binary = getattr(nodes.operator_of(node), "_opname", None) in _BINARY
+    return binary and not _is_one_number(node) and any(map(_is_one_number, node.args[:2]))
 
 
 def _listing(entries: Iterable[tuple[Origin, str]]) -> str:
@@ -67,6 +56,18 @@ def _listing(entries: Iterable[tuple[Origin, str]]) -> str:
     return "\n".join(
         line + (f" ({count} nodes)" if count > 1 else "") for line, count in counted.items()
     )
+
+
+def _fallback_report(plan: groups.Plan, calls: list[Node], target: str) -> str:
+    by_name = {node.name: node for node in calls}
+    entries = [
+        (origin, why if has_cpu_kernel(by_name[origin.node]) else f"{why}. {_UNLOADABLE}")
+        for origin, why in plan.fallbacks
+    ]
+    headline = f"{len(entries)} operator(s) will run on the CPU, not on {target}"
+    if not plan.partitions and not any(map(nodes.is_conversion, calls)):
+        headline += f". {_UNQUANTIZED}"
+    return f"{headline}:\n{_listing(entries)}"
 
 
 @final
@@ -78,7 +79,7 @@ class EthosUPartitioner(Partitioner):
         additional_checks: objects whose ``is_node_supported(submodules, node)`` must be true.
         keep_on_cpu: operators (``torch.ops.aten.add``), modules or nodes by name, module types,
             and functions of an FX node that return true for the nodes to keep.
-        offload_scalar_broadcast: false keeps binary operators with a one-element operand on the CPU.
+        offload_scalar_broadcast: false keeps binary operators that broadcast one number on the CPU.
     """
 
     def __init__(
@@ -95,6 +96,9 @@ class EthosUPartitioner(Partitioner):
             raise TypeError(f"expected a torch_ethosu.EthosUCompileSpec, not a {kind}")
         self.compile_spec = compile_spec
         self._checks = list(additional_checks or ())
+        for check in self._checks:
+            if not callable(getattr(check, "is_node_supported", None)):
+                raise TypeError(f"an additional check needs is_node_supported(), and {check!r} has none")
         single = isinstance(keep_on_cpu, str) or callable(keep_on_cpu)
         self._kept: list[Any] = [keep_on_cpu] if single else list(keep_on_cpu)
         self._tests = [self._test_for(each) for each in self._kept]
@@ -110,6 +114,11 @@ class EthosUPartitioner(Partitioner):
             return lambda node: nodes.is_in_module_type(node, item)
         if nodes.is_operator(item):
             return lambda node: nodes.calls_operator(node, item) or nodes.was_operator(node, item)
+        if isinstance(item, torch.nn.Module):
+            raise TypeError("keep_on_cpu cannot find a module in a graph: give the module's name or its type")
+        if callable(item) and (getattr(item, "__module__", None) or "").split(".")[0] == "torch":
+            name = getattr(item, "__name__", "add")
+            raise TypeError(f"keep_on_cpu takes an operator as torch.ops.aten.{name}, not as {item!r}")
         if not callable(item):
             raise TypeError(
                 f"keep_on_cpu takes operators, names, module types and functions, not {item!r}"
@@ -123,44 +132,35 @@ class EthosUPartitioner(Partitioner):
                 f"{op} has no rule: give it one with torch_ethosu.rules.expands or .pointwise"
             )
 
-    def _veto(self, node: Node) -> str | None:
+    def _veto(self, node: Node, submodules: dict[str, torch.nn.Module]) -> str | None:
         if any(test(node) for test in self._tests):
             return "keep_on_cpu names it"
         if not self._offload_scalar_broadcast and _broadcasts_scalar(node):
             return "it broadcasts a scalar, and offload_scalar_broadcast is off"
         for check in self._checks:
-            if not check.is_node_supported(dict(node.graph.owning_module.named_modules()), node):
+            if not check.is_node_supported(submodules, node):
                 return f"the additional check {type(check).__name__} rejects it"
         return None
 
     def plan(self, graph: Graph, constants: Constants) -> groups.Plan:
         """Internal: the partitions of a graph, with one warning for all that is left."""
-        plan = groups.plan(graph, constants, self.compile_spec._settings.target, self._veto)
+        target, module = self.compile_spec._settings.target, graph.owning_module
+        submodules = dict(module.named_modules()) if module else {}
+        plan = groups.plan(graph, constants, target, lambda node: self._veto(node, submodules))
+        calls = [node for node in graph.nodes if node.op == "call_function"]
         for item, test in zip(self._kept, self._tests, strict=True):
-            if not any(test(node) for node in graph.nodes if node.op == "call_function"):
-                warnings.warn(
-                    f"keep_on_cpu: {item!r} matches no operator", FallbackWarning, stacklevel=2
-                )
+            if not any(map(test, calls)):
+                message = f"keep_on_cpu: {item!r} matches no operator"
+                warnings.warn(message, FallbackWarning, stacklevel=2)
         if plan.fallbacks:
-            by_name = {node.name: node for node in graph.nodes}
-            unloadable = (
-                ". ExecuTorch has no CPU kernel for it either, so the program cannot be loaded"
-            )
-            entries = [
-                (o, why + unloadable * (not has_cpu_kernel(by_name[o.node])))
-                for o, why in plan.fallbacks
-            ]
-            headline = (
-                f"{len(entries)} operator(s) will run on the CPU, not on {self.compile_spec.target}"
-            )
-            if not any(map(nodes.is_conversion, graph.nodes)) and not plan.partitions:
-                headline += ". The model is not quantized: use EthosUQuantizer, prepare_pt2e and convert_pt2e first"
-            warnings.warn(f"{headline}:\n{_listing(entries)}", FallbackWarning, stacklevel=2)
+            warnings.warn(_fallback_report(plan, calls, target.name), FallbackWarning, stacklevel=2)
         if plan.notes:
-            warnings.warn(
-                f"check these operators:\n{_listing(plan.notes)}", AccuracyWarning, stacklevel=2
-            )
+            message = f"check these operators:\n{_listing(plan.notes)}"
+            warnings.warn(message, AccuracyWarning, stacklevel=2)
         return plan
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[torch._ops.OpOverload], Callable[[Node], bool] | None]:
+        return not_to_decompose(ep)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         return store_state_quantized(exported_program)
@@ -176,7 +176,7 @@ class EthosUPartitioner(Partitioner):
             for node in partition.nodes:
                 node.meta[_TAG] = tag
                 for operand in node.all_input_nodes:
-                    if constants(operand) is not None:
+                    if constants(operand) is not None or groups.is_subgraph(operand):
                         operand.meta.setdefault(_TAG, tag)
         state = written_buffers(exported_program)
         for node in graph.find_nodes(op="placeholder"):

@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from torch_ethosu.backends.groups import Group
-from torch_ethosu.backends.lifting import assemble, attribute, empty, is_channels_last
+from torch_ethosu.backends.lifting import assemble, attribute, empty, is_channels_last, results_of
 from torch_ethosu.backends.programs import constants_of
 from torch_ethosu.passes import ir
 from torch_ethosu.passes.ir.target import Target
@@ -124,7 +124,7 @@ def can_fold(graph: Graph) -> bool:
 @contextlib.contextmanager
 def writes_as_outputs(graph: Graph) -> Iterator[None]:
     """As ExecuTorch shows them to a partitioner, which would call them operators on the CPU."""
-    output, results = graph.output_node(), graph.output_node().args[0]
+    output, results = graph.output_node(), results_of(graph)
     writes = [(write.args, write.meta) for write in _last_writes(graph)]
     output.args = ((*results, *(args[1] for args, _ in writes)),)
     for write in _last_writes(graph):
@@ -187,8 +187,8 @@ def import_region(partition: Graph, target: Target) -> ir.Graph | None:
         own.meta["val"] = given.meta["val"]
         if inputs.setdefault(given, own) is not own:  # ExecuTorch removed a copy between the two
             own.replace_all_uses_with(inputs[given], set(region.nodes).__contains__)
-    outputs = [region.outputs[part.args[1] - _SPARE] for part in partition.output_node().args[0]]
-    for own, part in zip(outputs, partition.output_node().args[0], strict=True):
+    outputs = [region.outputs[part.args[1] - _SPARE] for part in results_of(partition)]
+    for own, part in zip(outputs, results_of(partition), strict=True):
         own.meta["val"] = part.meta["val"]
     ordered = [inputs[given] for given in partition.find_nodes(op="placeholder")]
     return import_nodes(region.nodes, ordered, outputs, region.constants, target).graph

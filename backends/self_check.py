@@ -2,74 +2,155 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import bisect
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from torch_ethosu import runtime
 from torch_ethosu.passes.ir import DType, Graph, Value, evaluate, ops
+from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.ir.graph import ancestors
 
 _SEED = 0x55
-_SMALL_INTEGERS = 8  # int32 inputs are indices and counts
+_MOST_ITERATIONS = 1000
+# int32 inputs are indices, counts and divisors. Their ranges are tried in turn; None counts up.
+_INTEGER_RANGES = ((0, 8), (1, 8), None, (0, 2), (1, 2), (0, 1))
+_SHIFTS = (ops.LOGICAL_LEFT_SHIFT, ops.LOGICAL_RIGHT_SHIFT, ops.ARITHMETIC_RIGHT_SHIFT)
+_EXACT = {ops.ADD: np.add, ops.SUB: np.subtract, ops.MUL: np.multiply}
 
 
 class SelfCheckError(RuntimeError):
     """Vela reported success, and its command stream computes something else."""
 
 
-def seeded_inputs(graph: Graph) -> list[np.ndarray]:
+def _loop_ends(loop: Value, carried: Sequence[np.ndarray]) -> bool:
+    for _ in range(_MOST_ITERATIONS):
+        if not evaluate(loop.test, carried)[0].item():
+            return True
+        carried = evaluate(loop.body, carried)
+    return False
+
+
+def _is_defined(v: Value, operands: list[Any]) -> bool:
+    """Whether TOSA says what the result is. Where it does not, the NPU may give anything."""
+    if v.op is ops.WHILE_LOOP:
+        return _loop_ends(v, operands)
+    if v.op in (ops.GATHER, ops.SCATTER):
+        indices = operands[1]
+        distinct = v.op is ops.GATHER or np.diff(np.sort(indices)).all()
+        return bool(distinct and indices.min() >= 0 and indices.max() < v.inputs[0].shape[1])
+    if v.op in _SHIFTS:
+        return bool(operands[1].min() >= 0 and operands[1].max() < v.dtype.bits)
+    if v.op is ops.INTDIV:
+        return bool(operands[1].all())
+    if v.op in _EXACT and (v.op is not ops.MUL or v.shift):
+        exact = _EXACT[v.op](*operands, dtype=np.int64) >> v.attrs.get("shift", 0)
+        return bool(DType.INT32.min <= exact.min() and exact.max() <= DType.INT32.max)
+    return True
+
+
+def _all_defined(graph: Graph, roots: Iterable[Value], inputs: Sequence[np.ndarray]) -> bool:
+    data: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    for value in ancestors(roots, set(data)):
+        operands = [data[x] for x in value.inputs]
+        if not _is_defined(value, operands):
+            return False
+        data[value] = compute(value, operands)
+    return True
+
+
+def _fussy_values(graph: Graph) -> list[Value]:
+    """Loops, and what computes on an int32 input. Rules make all else defined for any input."""
+    found: dict[Value, None] = {}
+    for v in graph.values():
+        integer = any(x.dtype is DType.INT32 and (x in found or x.op is ops.INPUT) for x in v.inputs)
+        if integer or v.op is ops.WHILE_LOOP:
+            found[v] = None
+    return list(found)
+
+
+def _drawn(graph: Graph, integers: tuple[int, int] | None, seed: int) -> list[np.ndarray]:
     """Bell-shaped, like real activations: uniform noise would saturate what comes after it."""
-    random = np.random.default_rng(_SEED)
-    inputs = []
+    random, inputs = np.random.default_rng(seed), []
     for port in graph.inputs:
-        if port.dtype in (DType.INT32, DType.BOOL):
-            codes = random.integers(0, min(_SMALL_INTEGERS, port.dtype.max + 1), port.shape)
+        codes: np.ndarray
+        if port.dtype is DType.BOOL:
+            codes = random.integers(0, 2, port.shape)
+        elif port.dtype is DType.INT32:
+            codes = random.integers(*integers, port.shape) if integers else np.arange(port.size)
         else:
-            codes = (
-                random.normal(0, port.dtype.max / 3, port.shape)
-                .round()
-                .clip(port.dtype.min, port.dtype.max)
-            )
-            codes[random.random(port.shape) < 0.1] = 0  # a mask is any code but zero
-        inputs.append(codes.astype(port.dtype.numpy))
+            bell = random.normal(0, port.dtype.max / 3, port.shape)
+            codes = np.clip(np.rint(bell), port.dtype.min, port.dtype.max)
+            codes = np.where(random.random(port.shape) < 0.1, 0, codes)  # a mask is zero or not
+        inputs.append(codes.astype(port.dtype.numpy).reshape(port.shape))
     return inputs
 
 
-def difference(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | None:
-    """How the stream departs from the graph, if it does."""
+def seeded_inputs(graph: Graph) -> list[np.ndarray]:
+    """Always the same for one graph, and if possible such that TOSA defines the result."""
+    fussy = _fussy_values(graph)
+    for attempt, integers in enumerate(_INTEGER_RANGES):
+        inputs = _drawn(graph, integers, _SEED + attempt)
+        if _all_defined(graph, fussy, inputs):
+            break
+    return inputs
+
+
+def _mismatch(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | None:
     try:
         results = runtime.run_payload(payload, inputs)
     except runtime.ExecutionError as error:
         return f"it fails on the emulator ({error})"
     for index, (got, want) in enumerate(zip(results, evaluate(graph, inputs), strict=True)):
+        if want.dtype == bool:
+            got = got != 0
         errors = np.abs(got.ravel().astype(np.int64) - want.ravel())
         if errors.any():
-            return f"{np.count_nonzero(errors)} of the {errors.size} values of output {index} differ, by up to {errors.max()}"
+            wrong = f"{np.count_nonzero(errors)} of the {errors.size} values of output {index}"
+            return f"{wrong} differ, by up to {errors.max()}"
     return None
+
+
+def difference(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | None:
+    """How the stream departs from the graph, if it does. Not even one step is allowed."""
+    if _all_defined(graph, _fussy_values(graph), inputs):
+        problem = _mismatch(graph, payload, inputs)
+        if problem is None or _all_defined(graph, graph.outputs, inputs):
+            return problem
+    warnings.warn(
+        "the command stream is not checked: every input that was tried leads to an index out of "
+        "range, a division by zero, an overflow or a loop that does not end",
+        stacklevel=2,
+    )
+    return None
+
+
+def _can_be_an_output(v: Value) -> bool:
+    """Not a reshape, which is no operation, nor what is fused into its reader."""
+    if v.dtype is DType.INT32:
+        stages = v.op is ops.RESCALE or any(x.op is ops.RESCALE for x in v.inputs)
+        return not stages and all(x.dtype is DType.INT32 for x in v.inputs) and bool(v.inputs)
+    control = v.op in (ops.COND_IF, ops.WHILE_LOOP)
+    return bool(v.inputs) and v.op is not ops.RESHAPE and v.dtype.bits <= 16 and not control
 
 
 def first_to_differ(graph: Graph, fails: Callable[[Graph], bool]) -> Value:
     """A value that is wrong although its operands are right, by compiling ever smaller parts."""
-    suspect = next((v for v in graph.outputs if fails(Graph(graph.inputs, (v,)))), graph.outputs[0])
+
+    def fails_at(v: Value) -> bool:
+        return fails(Graph(graph.inputs, (v,)))
+
+    suspect = next(filter(fails_at, graph.outputs), None)
+    if suspect is None:  # it takes several outputs, so blame the one that is too many
+        counts = range(1, len(graph.outputs))
+        prefixes = (n for n in counts if fails(Graph(graph.inputs, graph.outputs[: n + 1])))
+        return graph.outputs[next(prefixes, 0)]
     while True:
-        # An accumulator cannot be an output, and a reshape is no operation.
-        candidates = [
-            v
-            for v in ancestors([suspect])[:-1]
-            if v.inputs
-            and v.op is not ops.RESHAPE
-            and v.dtype in (DType.INT8, DType.INT16)
-            and v.op not in (ops.COND_IF, ops.WHILE_LOOP)
-        ]
-        low, high = 0, len(candidates)
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (
-                (low, middle)
-                if fails(Graph(graph.inputs, (candidates[middle],)))
-                else (middle + 1, high)
-            )
-        if low == len(candidates):
+        earlier = list(filter(_can_be_an_output, ancestors([suspect])[:-1]))
+        first = bisect.bisect_left(earlier, True, key=fails_at)
+        if first == len(earlier):
             return suspect
-        suspect = candidates[low]
+        suspect = earlier[first]

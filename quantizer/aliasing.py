@@ -6,6 +6,7 @@ that one writes. Afterwards the only writes are one ``copy_`` for each changed b
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -198,8 +199,8 @@ class _Rewriter:
                 node.replace_all_uses_with(self.resolve_strides(node, base))
                 continue
             node.args, node.kwargs = torch.fx.node.map_arg(
-                (node.args, node.kwargs), lambda n, at=node: self.current(n, at)
-            )  # type: ignore[misc]
+                (node.args, node.kwargs), functools.partial(self.current, before=node)
+            )
             if (root := self.root(node)) is not node and root in self.latest:
                 self.current_views[root][node] = node
             if op is not None:

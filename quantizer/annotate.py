@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantizer import (
     QuantizationAnnotation,
     QuantizationSpec,
@@ -132,9 +133,10 @@ class _Annotator:
             inside = still
 
     def _only_reader(self, node: Node) -> Node | None:
-        (reader, *others) = list(node.users) or [None]
-        same = reader in self.roles and reader and reader.meta[CONFIG] is node.meta[CONFIG]
-        return reader if same and not others else None
+        if len(node.users) != 1:
+            return None
+        (reader,) = node.users
+        return reader if reader in self.roles and reader.meta[CONFIG] is node.meta[CONFIG] else None
 
     def _weighs_values(self, node: Node) -> bool:
         """A softmax on its way into attention's second product, which divides by the sum itself."""
@@ -220,7 +222,7 @@ class _Annotator:
 
     def _weight_specs(self, node: Node) -> dict[Node, QuantizationSpec]:
         rule, spec = rule_of(node.target), node.meta[CONFIG].weight
-        # A loop's body cannot hold the tensors of scales, so its weights are quantized when lowered.
+        # A loop's body cannot hold tensors of scales, so its weights are quantized when lowered.
         if rule is None or spec is None or not is_float(node) or self.is_loop:
             return {}
         given = arguments(node)
@@ -236,7 +238,8 @@ class _Annotator:
         graph = self.editor.graph
         if not self.is_loop:
             return []
-        pairs = zip(graph.find_nodes(op="placeholder"), graph.output_node().args[0], strict=False)
+        results = tree_leaves(graph.output_node().args)
+        pairs = zip(graph.find_nodes(op="placeholder"), results, strict=False)
         return [(before, after) for before, after in pairs if is_float(before)]
 
     def run(self) -> None:

@@ -88,9 +88,8 @@ def find_constants(editor: Editor) -> None:
             editor.adopt_attribute(node)
         elif VALUE in node.meta:  # an operand of a loop's body
             editor.constants[node] = node.meta[VALUE]
-        elif node.op == "call_function" and is_pure(node.target) and node not in editor.constants:
-            if all(operand in editor.constants for operand in node.all_input_nodes):
-                editor.constants[node] = None
+        elif is_pure(node.target) and all(x in editor.constants for x in node.all_input_nodes):
+            editor.constants.setdefault(node, None)
 
 
 def _same_call(a: Node, b: Node) -> bool:
@@ -226,16 +225,12 @@ def _check_weights(editor: Editor) -> None:
         rule = rule_of(node.target)
         for operand in node.all_input_nodes if rule else ():
             value = editor.value(operand)
-            if (
-                rule
-                and value is not None
-                and value.is_floating_point()
-                and not value.isfinite().all()
-            ):
-                if rule.weights(node) or value.isnan().any():
-                    raise ValueError(
-                        f"the weights '{operand.target}' of {origin_of(node)} hold NaN or infinity"
-                    )
+            if rule is None or value is None or value.isfinite().all():
+                continue
+            if rule.weights(node) or value.isnan().any():
+                raise ValueError(
+                    f"the weights '{operand.target}' of {origin_of(node)} hold NaN or infinity"
+                )
 
 
 def _rebuild_loops(editor: Editor) -> None:

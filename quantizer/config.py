@@ -29,7 +29,8 @@ class QuantizationConfig:
 
 
 def _constructor(spec: QuantizationSpec) -> tuple[Any, dict[str, Any]]:
-    constructor, keywords = spec.observer_or_fake_quant_ctr, {}
+    constructor: Any = spec.observer_or_fake_quant_ctr
+    keywords: dict[str, Any] = {}
     while hasattr(constructor, "p"):
         constructor, keywords = constructor.p.func, constructor.p.keywords | keywords
     return constructor, keywords

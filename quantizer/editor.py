@@ -33,10 +33,11 @@ REGION, LOOP = "torch_ethosu_region", "loop"
 _INHERITED = (CONFIG, SPECULATIVE, "nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 _NODE = "torch_ethosu_node"
 # These take nothing from their tensor but its shape and type.
-_SHAPE_ONLY = {
-    getattr(aten, name).default
-    for name in ["full_like", "zeros_like", "ones_like", "empty_like", "new_full", "new_zeros", "new_ones", "new_empty"]
-} | {aten.fill.Scalar, aten.zero.default}
+_SHAPE_ONLY = {aten.fill.Scalar, aten.zero.default} | {
+    getattr(aten, form.format(fill)).default
+    for form in ("{}_like", "new_{}")
+    for fill in ("full", "zeros", "ones", "empty")
+}
 _core_decompositions = functools.cache(lambda: dict(core_aten_decompositions().materialize()))
 
 
@@ -111,7 +112,7 @@ class Editor:
         return node
 
     def call(self, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-        """A new node at the current insertion point, with the source line and config of ``like``."""
+        """A new node at the insertion point, with the source line and config of ``like``."""
         node = self.graph.call_function(op, args, kwargs)
         node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
         positional, keywords = torch.fx.node.map_arg((args, kwargs), lambda n: n.meta["val"])

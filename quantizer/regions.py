@@ -81,10 +81,13 @@ def _known(editor: Editor, node: Node, values: dict[Node, Any]) -> Any:
             tensor = editor.attribute(node)
             trained = editor.trainable and isinstance(tensor, torch.nn.Parameter)
             values[node] = None if trained or isinstance(tensor, FakeTensor) else tensor
-        elif is_pure(node.target) and not _may_change(node):
-            if all(_known(editor, x, values) is not None for x in node.all_input_nodes):
-                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.get)
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        elif (
+            is_pure(node.target)
+            and not _may_change(node)
+            and all(_known(editor, x, values) is not None for x in node.all_input_nodes)
+        ):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.get)
+            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return values[node]
 
 

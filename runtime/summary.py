@@ -19,6 +19,8 @@ class Port:
     quantized_dtype: str | None = None
     scale: float | None = None
     zero_point: int | None = None
+    #: A report knows those of the inputs. A file holds none.
+    name: str | None = None
 
     @property
     def holds_codes(self) -> bool:

@@ -57,8 +57,8 @@ class _Group:
         action = self.group.add_argument(*flags, **options)
         others = {"--" + flags[-1][2:].replace("-", "_"), *also} - set(flags)
         if others:
-            hidden = {"dest": action.dest, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-            self.group.add_argument(*sorted(others), **options | hidden | {"required": False})
+            hidden: dict[str, Any] = {"dest": action.dest, "required": False, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
+            self.group.add_argument(*sorted(others), **options | hidden)
 
 
 def byte_count(text: str) -> int:

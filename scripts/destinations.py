@@ -12,7 +12,7 @@ def require_suffix(path: str, suffixes: Sequence[str], flag: str) -> None:
         raise ValueError(f"{flag} {path}: the name must end in {' or '.join(suffixes)}")
 
 
-def check(destinations: Iterable[str | Path | None], sources: Iterable[str | None]) -> None:
+def check(destinations: Iterable[str | Path | None], sources: Iterable[str | Path | None]) -> None:
     """Each is writable, and none is another or a source. Missing folders are made on writing."""
     taken = {os.path.realpath(source): "an input" for source in sources if source}
     for path in map(Path, filter(None, destinations)):

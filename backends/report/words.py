@@ -47,7 +47,7 @@ def layer_name(module: str, operator: str) -> str:
 
 
 def port(each: Port) -> str:
-    text = f"{each.dtype}{each.shape}"
+    text = f"{each.name}: " * bool(each.name) + f"{each.dtype}{each.shape}"
     if each.dim_order != sorted(each.dim_order):
         last = each.dim_order == [0, 2, 3, 1]
         text += ", channels last" if last else f", dim order {each.dim_order}"

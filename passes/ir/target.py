@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch_ethosu.passes.ir import ops
@@ -28,6 +29,52 @@ _U55_TYPES: dict[Op, tuple[DType, ...]] = {
     ops.REDUCE_MAX: _NARROW,
     ops.REDUCE_MIN: _NARROW,
     ops.REVERSE: _NARROW,
+}
+
+
+def _is_unusual_resize(v: Value) -> bool:
+    factors = {v.scale[0] / v.scale[1], v.scale[2] / v.scale[3]}
+    return v.bilinear or factors not in ({2}, {4}, {8}) or v.shape[1:3] == (1, 1)
+
+
+def _is_unusual_argmax(v: Value) -> bool:
+    x = v.inputs[0]
+    return v.axis < x.rank - 1 or x.shape[-1] > 127 or math.prod(x.shape[:-3]) > 1 or max(x.shape) > MAX_AXIS
+
+
+_U55_LACKS: dict[Op, tuple[str, Callable[[Value], object]]] = {
+    ops.RESIZE: ("other than nearest, by 2, 4 or 8", _is_unusual_resize),
+    ops.ARGMAX: ("other than over at most 127 channels of one image", _is_unusual_argmax),
+}
+
+
+def _is_split(v: Value) -> bool:
+    return max(v.stride) > 3 or max(v.attrs.get("dilation", [1])) > 2
+
+
+def _has_run_time_weights(v: Value) -> bool:
+    return v.inputs[1].op is not ops.CONST
+
+
+# What Vela accepts and then miscompiles, in some surroundings, and no workaround repairs. No rule
+# builds these. Should one ever do so, its operator stays on the CPU.
+_MISCOMPILED: dict[Op, tuple[str, Callable[[Value], object]]] = {
+    ops.RESCALE: (
+        "that rounds twice, or has unsigned data",
+        lambda v: v.double_round or v.input_unsigned or v.output_unsigned,
+    ),
+    ops.CAST: ("between integers", lambda v: DType.BOOL not in (v.dtype, v.inputs[0].dtype)),
+    ops.NEGATE: ("of any kind", lambda _: True),
+    ops.MUL: ("with a shift above 31", lambda v: v.shift > 31),
+    ops.CONV2D: ("with run-time weights", _has_run_time_weights),
+    ops.DEPTHWISE_CONV2D: ("with run-time weights", _has_run_time_weights),
+    ops.CONV3D: ("of any kind", lambda _: True),
+    ops.TRANSPOSE_CONV2D: ("of any kind", lambda _: True),
+    ops.MAX_POOL2D: ("with a stride above 3", _is_split),
+    ops.AVG_POOL2D: (
+        "with a stride above 3, or padding and a kernel above 8",
+        lambda v: _is_split(v) or (any(v.pad) and max(v.kernel) > 8),
+    ),
 }
 
 
@@ -73,9 +120,23 @@ class Target:
             if reason := self._why_not(value):
                 raise Unsupported(reason)
 
+    def check_trusted(self, value: Value) -> None:
+        """Raise ``Unsupported`` if Vela takes the value, but cannot be trusted with it."""
+        kind, matches = _MISCOMPILED.get(value.op, ("", None))
+        if self.is_npu and matches and matches(value):
+            raise Unsupported(f"it needs a {value.op} {kind}, which Vela may miscompile")
+
+    def _longest_unsplit_axis(self, v: Value) -> int:
+        """Vela or the optimizer splits every other long axis."""
+        if v.op in (ops.CONV2D, ops.ARGMAX) and self.is_npu:
+            return v.inputs[0].shape[v.attrs.get("axis", -1)]
+        return max(*v.inputs[0].shape, v.shape[2]) if v.op is ops.MATMUL and self.is_u55 else 0
+
     def _why_not(self, value: Value) -> str | None:
         if value.rank > MAX_RANK and value.op is not ops.CONST:
             return f"it needs a tensor of rank {value.rank}, and the limit is {MAX_RANK}"
+        if (length := self._longest_unsplit_axis(value)) > MAX_AXIS:
+            return f"its {value.op} has an axis of {length} elements, and the limit is {MAX_AXIS}"
         if not self.is_u55 or not value.inputs:
             return None
         npu, operand = f"the Ethos-{self.family.upper()}", value.inputs[0].dtype
@@ -83,7 +144,8 @@ class Target:
             return f"{npu} has no {value.op} operation"
         if operand not in _U55_TYPES.get(value.op, (operand,)):
             return f"{npu} has no {value.op} operation for {operand}"
-        return None
+        kind, lacks = _U55_LACKS.get(value.op, ("", None))
+        return f"{npu} has no {value.op} operation {kind}" if lacks and lacks(value) else None
 
 
 NPUS = tuple(Target(family, macs) for family, sizes in _SIZES.items() for macs in sizes)

@@ -144,7 +144,7 @@ def affine(x: Real, gain: Any = 1.0, offset: Any = 0.0) -> Real:
     if not np.isfinite(gain).all():
         raise Unsupported("it multiplies by an infinity")
     if isinstance(x, Affine) and (x.low, x.high) == (-math.inf, math.inf):
-        x, gain, offset = x.source, x.gain * gain, x.offset * gain + offset
+        return Affine(x.source, x.gain * gain, x.offset * gain + offset, -math.inf, math.inf)
     return Affine(x, gain, offset, -math.inf, math.inf)
 
 

@@ -203,11 +203,8 @@ class _Importer:
             shape = [-1 if step.dim() and axis == args[3] else 1 for axis in range(result.dim())]
             return Const(result, step.reshape(shape).expand(result.shape))
         rule = rule_for(call.op)
-        if (
-            rule
-            and rule.role_of(call.node) is Role.MOVE
-            and getattr(first, "step", None) is not None
-        ):
+        moves = rule and rule.role_of(call.node) is Role.MOVE
+        if moves and isinstance(first, Const) and first.step is not None:
             steps = run(lambda x: x.step.contiguous() if x is first else x.tensor)
             return tree_map(Const, result, steps)
         return tree_map_only(torch.Tensor, Const, result)
@@ -230,7 +227,7 @@ class _Importer:
         def function(values: torch.Tensor) -> torch.Tensor:
             def operand(item: Node | Const) -> torch.Tensor:
                 if item in chains:
-                    return chains[item][1](values).to(item.meta["val"].dtype)  # type: ignore[union-attr]
+                    return chains[item][1](values).to(item.meta["val"].dtype)
                 return operands.get(item, item).tensor.reshape(())  # type: ignore[arg-type]
 
             positional, keywords = tree_map_only((Node, Const), operand, (call.args, call.kwargs))
@@ -264,7 +261,7 @@ class _Importer:
         return result
 
     def conform(self, node: Node, result: Any) -> Any:
-        """An integer result is rounded at once; a real one with several readers, if it has a home."""
+        """Rounds an integer result at once, and a real one with several readers and a home."""
         value = node.meta["val"]
         if result is None:
             raise Unsupported("only its first result can be computed on the NPU")

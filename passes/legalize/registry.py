@@ -90,6 +90,8 @@ HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
 _RULES: dict[OpOverload, Rule] = {}
 _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {}
 
+_LIMITS: dict[OpOverload, list[tuple[str, bool]]] = {}
+
 
 def _overloads(operators: tuple[OpOverload | OpOverloadPacket, ...]) -> list[OpOverload]:
     for op in operators:
@@ -127,8 +129,18 @@ def expands(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
     return register
 
 
+def limits(text: str, *operators: OpOverload | OpOverloadPacket, only_u55: bool = False) -> None:
+    """Says, for the manual, which calls of these operators run on the NPU, if not all do."""
+    for op in _overloads(operators):
+        _LIMITS.setdefault(op, []).append((text, only_u55))
+
+
+def limits_of(op: OpOverload, is_u55: bool) -> list[str]:
+    return [text for text, only_u55 in _LIMITS.get(op, ()) if is_u55 or not only_u55]
+
+
 def hint(tensor: Tensor, *, wide: bool = False, shared: object = None) -> Tensor:
-    """In an expansion: keep 16 bits here, or use one range for all that name the same ``shared``."""
+    """In an expansion: keep 16 bits here, or use one range for all with the same ``shared``."""
     vars(tensor)[HINT] = Hint(wide, shared)
     return tensor
 

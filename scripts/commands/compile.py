@@ -101,7 +101,7 @@ def main(arguments: Namespace) -> None:
     destinations.check(
         [program, record, arguments.header, *arguments.report],
         [
-            name.path and str(name.path),
+            name.path,
             arguments.calibration,
             arguments.example_input,
             arguments.config,

@@ -80,12 +80,17 @@ def origin_of_tensor(quantize: Node) -> Origin | None:
     if node.op != "call_function":
         return Origin(node.name, f"{'input' if node.op == 'placeholder' else 'buffer'} {node.name}")
     if node.target is nodes.DEQUANTIZE:
-        return clamp and nodes.origin_of(clamp)
+        return nodes.origin_of(clamp) if clamp else None
     return nodes.origin_of(node)
 
 
+def _real(codes: Tensor, quantize: Node) -> Tensor:
+    scale, zero_point, *_ = _noise.grid_of(quantize)
+    return (codes.float() - zero_point) * scale
+
+
 def _unmasked(want: Tensor, got: Tensor, quantize: Node) -> tuple[Tensor, Tensor]:
-    scale, zero_point, low = quantize.args[1:4]
+    scale, zero_point, low, *_ = _noise.grid_of(quantize)
     kept = want > min(_MASKED_BELOW, 4 * (low - zero_point) * scale)
     return want[kept], got[kept]
 
@@ -109,7 +114,7 @@ def by_layer(
         with torch.no_grad():
             exact(sample)
         with torch.enable_grad():
-            ends = executed(sample, {q: (x.float() - q.args[2]) * q.args[1] for q, x in codes})
+            ends = executed(sample, {q: _real(x, q) for q, x in codes})
             for q, sensitivity in executed.sensitivities(ends[output], len(samples), random):
                 error = executed.passed[q].detach() - executed.given[q]
                 blame[q] += _noise.noise(sensitivity, error)
@@ -119,7 +124,7 @@ def by_layer(
     return [
         LayerAccuracy(
             *(origin.operator, origin.module, origin.source),
-            bits=8 * q.args[-1].itemsize,
+            bits=8 * _noise.grid_of(q)[-1].itemsize,
             sqnr_db=comparisons[q].sqnr_db,
             noise_share=blame[q] / total,
         )

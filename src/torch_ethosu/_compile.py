@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from torch_ethosu.backends.partitioner import AccuracyWarning, EthosUPartitioner
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
-_CONFIGS = {
+_CONFIGS: dict[int, Callable[[], configs.QuantizationConfig]] = {
     8: configs.get_symmetric_quantization_config,
     16: configs.get_symmetric_a16w8_quantization_config,
 }
@@ -167,8 +167,13 @@ def compile(
         quantizer = quantizer or EthosUQuantizer(spec).set_global(_CONFIGS[activation_bits]())
         quantized = _quantize(source, quantizer, calibration, min_sqnr is not None)
         options = Options(
-            *(spec, source.exported.range_constraints, keep_on_cpu),
-            *(input_dtype, output_dtype, bool(channels_last), generate_etrecord),
+            spec,
+            source.exported.range_constraints,
+            keep_on_cpu,
+            input_dtype,
+            output_dtype,
+            bool(channels_last),
+            generate_etrecord,
         )
         if min_sqnr is not None:
             want = list(map(source.reference(), quantized.samples))

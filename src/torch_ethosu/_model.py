@@ -7,7 +7,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -186,14 +186,15 @@ class CompiledModel:
             sum(step.weights or 0 for step in streams),
             summary.file_size,
         )
-        system = config and System(
-            *(config.system_config, config.memory_mode, config.clock_hz),
-            *(config.memory_of("arena"), config.memory_of("const")),
-        )
+        named = zip(summary.inputs, self._source.signature.inputs, strict=True)
+        system = None
+        if config:
+            places = config.memory_of("arena"), config.memory_of("const")
+            system = System(config.system_config, config.memory_mode, config.clock_hz, *places)
         return Report(
             target=self._options.spec.target,
             system=system,
-            inputs=summary.inputs,
+            inputs=[replace(port, name=each.name) for port, each in named],
             outputs=summary.outputs,
             delegates=len(built.delegates),
             cycles=built.cycles,

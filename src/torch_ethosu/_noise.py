@@ -27,12 +27,12 @@ _BACKWARD_PASSES = 16  # at least, over all samples: each is one draw of the ran
 
 def role_of(node: Node) -> Role | None:
     rule = rule_of(node.target) if node.op == "call_function" else None
-    return rule and rule.role_of(node)
+    return rule.role_of(node) if rule else None
 
 
 def varying_nodes(module: GraphModule) -> set[Node]:
     """Those that depend on an input or on state."""
-    written, found = written_attributes(module), set()
+    written, found = written_attributes(module), set[Node]()
     for node in module.graph.nodes:
         is_state = node.op == "get_attr" and node.target in written
         if node.op == "placeholder" or is_state or not found.isdisjoint(node.all_input_nodes):
@@ -44,6 +44,11 @@ def activations(module: GraphModule) -> list[Node]:
     """The quantize nodes that run, as opposed to those of weights."""
     varying = varying_nodes(module)
     return [n for n in module.graph.nodes if n.target is nodes.QUANTIZE and n in varying]
+
+
+def grid_of(quantize: Node) -> tuple[Any, ...]:
+    """Scale, zero point, lowest and highest code, and type."""
+    return tuple(quantize.args[1:])
 
 
 def rounded(x: Tensor, scale: float, zero_point: int, low: int, high: int, _: Any) -> Tensor:
@@ -78,7 +83,7 @@ class FloatRun(Interpreter):
     def _watch(self, node: Node, x: Tensor) -> Tensor:
         self.given[node] = value = x.detach()
         if self.replacements is not None:
-            value = self.replacements.get(node, rounded(value, *node.args[1:]))
+            value = self.replacements.get(node, rounded(value, *grid_of(node)))
         if x.requires_grad:
             value = value + (x - x.detach()).nan_to_num()  # the gradient is that of x
         self.passed[node] = value if value.requires_grad else value.clone().requires_grad_()
@@ -88,11 +93,12 @@ class FloatRun(Interpreter):
         if node.op == "get_attr":
             return self.state[node.target] if node.target in self.state else attribute(node)
         if node.target in QUANTIZERS + DEQUANTIZERS:
-            if (x := self.env[node.args[0]]).is_floating_point():
+            if (x := self.env[node.all_input_nodes[0]]).is_floating_point():
                 return self._watch(node, x) if node in self.watched else x
         elif node.target is nodes.aten.copy_.default:
-            destination, value = (self.env[x] for x in node.args[:2])
-            written, place = value.to(destination.dtype).expand_as(destination), node.args[0]
+            place = node.all_input_nodes[0]
+            (destination, value, *_), _ = self.fetch_args_kwargs_from_env(node)
+            written = value.to(destination.dtype).expand_as(destination)
             if place.op == "get_attr":
                 self.state[place.target] = written.detach().clone()
             else:

@@ -88,12 +88,12 @@ def _nearest(start: Node, varying: set[Node], downstream: bool) -> tuple[list[No
 def _find_layers(module: GraphModule, varying: set[Node]) -> dict[Node, _Layer]:
     layer_of: dict[Node, _Layer] = {}
     for q in _noise.activations(module):
-        if q.args[-1].itemsize > 1 or any(user.target is not DEQUANTIZE for user in q.users):
+        if _noise.grid_of(q)[-1].itemsize > 1 or any(user.target is not DEQUANTIZE for user in q.users):
             continue
         before, between = _nearest(q, varying, downstream=False)
         follows = len(before) == 1 and all(_noise.role_of(n) in _ONE_FOR_ONE for n in between)
         layer_of[q] = (layer_of.get(before[0]) if follows else None) or _Layer()
-        layer_of[q].grids[q] = tuple(q.args[1:])
+        layer_of[q].grids[q] = _noise.grid_of(q)
     # State is stored on one grid, for its readers and its writer.
     for write in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
         buffer, value = write.args[:2]

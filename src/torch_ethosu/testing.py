@@ -51,7 +51,7 @@ def _compare_with_reference_model(compiled: Compiled) -> None:
     for index, pair in enumerate(
         zip(results, tosa.run_reference(compiled.tosa, inputs), strict=True)
     ):
-        same = np.array_equal(*(each.ravel() for each in pair))
+        same = np.array_equal(pair[0].ravel(), pair[1].ravel())
         _assert(
             same, f"the emulator and the TOSA reference model differ in a delegate's output {index}"
         )

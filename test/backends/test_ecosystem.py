@@ -207,7 +207,8 @@ def model():
     return Scalars(8, 8).eval(), (torch.arange(8.0)[None],)
 
 def lower_with_xnnpack():
-    edge = to_edge_transform_and_lower(torch.export.export(*model()), partitioner=[XnnpackPartitioner()])
+    program = torch.export.export(*model())
+    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     return edge.to_executorch().buffer
 
 def lower_with_ours():
@@ -224,7 +225,8 @@ def lower_with_the_incumbent():
     prepared = prepare_pt2e(torch.export.export(torch.nn.Linear(8, 4), inputs).module(), quantizer)
     prepared(*inputs)
     program = torch.export.export(convert_pt2e(prepared), inputs)
-    return to_edge_transform_and_lower(program, partitioner=[EthosUPartitioner(spec)]).exported_program()
+    edge = to_edge_transform_and_lower(program, partitioner=[EthosUPartitioner(spec)])
+    return edge.exported_program()
 
 def check_both():
     from torch_ethosu.runtime.pte import read_pte
@@ -243,6 +245,7 @@ def run_script(text):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_xnnpack_gives_the_same_bytes_with_and_without_our_import():
     run_script("""
 import sys

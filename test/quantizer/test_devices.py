@@ -1,4 +1,4 @@
-"""No step makes a tensor on another device than its neighbours'. Fake tensors stand in for a GPU."""
+"""No step makes a tensor on another device than its neighbours'. Fake tensors play the GPU."""
 
 import importlib
 

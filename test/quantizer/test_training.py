@@ -60,15 +60,10 @@ def test_every_parameter_is_trained_and_the_npu_runs_what_was_trained():
     assert _flow.sqnr_db(trained(x).detach(), on_the_npu(trained, x, U85)) > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
-    [
-        QAT,
-        pytest.param(
-            torch_ethosu.get_symmetric_a16w8_quantization_config(False, is_qat=True),
-            marks=pytest.mark.slow,
-        ),
-    ],
+    [QAT, torch_ethosu.get_symmetric_a16w8_quantization_config(False, is_qat=True)],
     ids=["int8", "16x8-per-tensor"],
 )
 def test_batch_norm_is_trained_and_then_folded(config):

@@ -9,7 +9,7 @@ import torch
 from torch_ethosu.passes.ir import DType, Graph, Value, build, ops
 from torch_ethosu.passes.ir.target import Unsupported
 from torch_ethosu.passes.legalize.grid import INTEGER_GRIDS, Grid
-from torch_ethosu.passes.legalize.registry import Context, Region, lowers
+from torch_ethosu.passes.legalize.registry import Context, Region, limits, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, hull
 
 
@@ -68,3 +68,6 @@ def while_loop(
         Quantized(build.reshape(ops.RESULT(loop, index=at), x.shape), grids[at])
         for at, x in enumerate(carried)
     ]
+
+
+limits("only if it can be unrolled", torch.ops.higher_order.while_loop, only_u55=True)

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from torch_ethosu.passes.ir import Value, build
 from torch_ethosu.passes.legalize.nodes import arguments, aten
-from torch_ethosu.passes.legalize.registry import Context, expands, is_constant, lowers
+from torch_ethosu.passes.legalize.registry import Context, expands, is_constant, limits, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, constant, side_by_side
 from torch_ethosu.passes.legalize.weighted import convolve
 
@@ -21,6 +21,11 @@ Ints = Sequence[int]
 Pads = list[tuple[int, int]]
 # The NPU multiplies this many input channels at once, so smaller groups are merged with zeros.
 _CHANNELS_AT_ONCE = 16
+_TRANSPOSED = (
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+)
 _CONVOLUTIONS = [
     form
     for conv in (aten.conv1d, aten.conv2d, aten.conv3d)
@@ -37,7 +42,7 @@ def _block_diagonal(weights: Tensor, groups: int) -> Tensor:
     return merged
 
 
-def _grouped(x: Real, weights: Const, bias: np.ndarray, groups: int, **window: Ints) -> Real:
+def _grouped(x: Real, weights: Const, bias: np.ndarray, groups: int, **window: Any) -> Real:
     """NHWC input, and [out, height, width, in / groups] weights."""
     outputs, inputs = weights.shape[0] // groups, weights.shape[3]
     if groups == 1 or inputs == outputs == 1:
@@ -172,12 +177,7 @@ def _transposed_weights(node: Node) -> dict[int, int]:
     return {1: 1 if args[6] == 1 else -1}
 
 
-@lowers(
-    aten.conv_transpose1d.default,
-    aten.conv_transpose2d.input,
-    aten.conv_transpose3d.input,
-    weights=_transposed_weights,
-)
+@lowers(*_TRANSPOSED, weights=_transposed_weights)
 def conv_transpose(
     b: Context,
     x: Real,
@@ -189,7 +189,7 @@ def conv_transpose(
     groups: int,
     dilation: Ints,
 ) -> Real:
-    """One ordinary convolution for each phase of the stride, so nothing multiplies inserted zeros."""
+    """One ordinary convolution for each phase of the stride, so no zeros are inserted."""
     weights = constant(weight, "weights")
     rank = weights.rank - 2
     stride, padding, dilation = (each_axis(each, rank) for each in (stride, padding, dilation))
@@ -275,3 +275,6 @@ def conv_of_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, *options: An
         product = rows @ columns.reshape(-1, groups, rows.shape[2], sizes.numel())
         result = product.reshape(*x.shape[: -rank - 1], len(weight), *sizes)
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+
+
+limits("constant weights", *_TRANSPOSED)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import expands, hint, holds, is_constant
+from torch_ethosu.passes.legalize.registry import expands, hint, holds, is_constant, limits
 from torch_ethosu.passes.legalize.rules.reduce import axes_of
 
 expands(aten.exp2)(lambda x: torch.exp(x * math.log(2)))
@@ -119,3 +119,8 @@ def batch_norm_of_the_batch(
     channels = x.transpose(0, 1)
     rows = aten.group_norm(channels.reshape(1, len(channels), -1), len(channels), weight, bias, eps)
     return rows.reshape(channels.shape).transpose(0, 1)
+
+
+limits("bags of one length, with no padding index", aten.embedding_bag.padding_idx)
+limits("the number of classes must be given", aten.one_hot)
+limits("sums of up to 32768 products of two run-time tensors", aten.mm.default, aten.bmm.default)

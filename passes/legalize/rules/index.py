@@ -16,7 +16,7 @@ from torch_ethosu.passes.ir.target import Unsupported
 from torch_ethosu.passes.legalize import arithmetic, tables
 from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import Context, Role, lowers
+from torch_ethosu.passes.legalize.registry import Context, Role, limits, lowers
 from torch_ethosu.passes.legalize.rules.movement import overwritten
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, hull
@@ -195,3 +195,18 @@ def index_put(
         old, rows = (each.reshape(build.around(each.shape, axis)) for each in (flat, new))
         result = _scattered(b, old, positions, rows)
     return result.reshape(shape).permute(build.inverse(perm))
+
+
+limits(f"up to {U55_TABLE_ROWS} rows", aten.embedding, only_u55=True)
+limits(
+    f"run-time indices into up to {U55_TABLE_ROWS} positions, "
+    f"with positions x outputs up to {U55_COMPARED_ELEMENTS}",
+    *(aten.index_select.default, aten.index.Tensor, aten.gather.default),
+    only_u55=True,
+)
+limits("not with a mask", aten.index.Tensor)
+limits(
+    f"up to {U55_WRITTEN_ROWS} run-time indices",
+    *(aten.index_put.default, aten.scatter.src),
+    only_u55=True,
+)

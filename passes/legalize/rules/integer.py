@@ -17,7 +17,15 @@ from torch_ethosu.passes.legalize import arithmetic
 from torch_ethosu.passes.legalize.functions import Affine, Mapped, affine, as_function
 from torch_ethosu.passes.legalize.grid import INT32, Grid
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import Context, Role, expands, hint, is_constant, lowers
+from torch_ethosu.passes.legalize.registry import (
+    Context,
+    Role,
+    expands,
+    hint,
+    is_constant,
+    limits,
+    lowers,
+)
 from torch_ethosu.passes.legalize.rules.compare import combine_masks, truth
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, reach
 
@@ -216,7 +224,7 @@ def divide_tensors(x: Tensor, other: Any, rounding_mode: str | None = None) -> A
 def _remainder_of_tensors(x: Tensor, other: Tensor, mode: str) -> Any:
     if _needs_ratio(x, other):
         return _divmod(x, other, mode)[1]
-    # Where the CPU has to divide, this also avoids its kernel, which is wrong for negative integers.
+    # Where the CPU divides, this avoids ExecuTorch's remainder, which is wrong for negative ints.
     return NotImplemented if is_constant(other) else x - x.div(other, rounding_mode=mode) * other
 
 
@@ -232,3 +240,16 @@ for _name in (
     *(f"bitwise_{n}" for n in ("and", "or", "xor", "left_shift", "right_shift")),
 ):
     expands(getattr(aten, _name).Scalar_Tensor)(_with_number_first(getattr(torch, _name)))
+
+
+limits(
+    "integers only by one constant",
+    *(aten.div.Tensor_mode, aten.floor_divide.default, aten.remainder.Tensor, aten.fmod.Tensor),
+    only_u55=True,
+)
+limits(
+    "integers only with one constant",
+    *(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor),
+    *(aten.__and__.Tensor, aten.__or__.Tensor, aten.__xor__.Tensor),
+    only_u55=True,
+)

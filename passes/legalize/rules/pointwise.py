@@ -22,6 +22,7 @@ from torch_ethosu.passes.legalize.registry import (
     expands,
     hint,
     is_constant,
+    limits,
     lowers,
     pointwise,
 )
@@ -163,3 +164,7 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
 def glu(x: Tensor, dim: int) -> Tensor:
     half = x.shape[dim] // 2
     return x.narrow(dim, 0, half) * x.narrow(dim, half, half).sigmoid()
+
+
+limits("one operand must be a number", aten.atan2)
+limits("integers only to one constant power", aten.pow.Tensor_Tensor)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +16,10 @@ from torch_ethosu.passes.ir import Value, build, ops
 from torch_ethosu.passes.legalize import arithmetic
 from torch_ethosu.passes.legalize.functions import affine
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers, table_like
+from torch_ethosu.passes.legalize.registry import Context, Role, expands, limits, lowers, table_like
 from torch_ethosu.passes.legalize.rules.conv import each_axis
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along, summed
-from torch_ethosu.passes.legalize.rules.resize import check_matrix_size
+from torch_ethosu.passes.legalize.rules.resize import MOST_MATRIX_ELEMENTS, check_matrix_size
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, hull
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
@@ -26,7 +27,8 @@ Ints = Sequence[int]
 _LONGEST_STRIDE, _TALLEST_KERNEL = 3, 64
 
 
-class _Window(NamedTuple):
+@dataclass(frozen=True)
+class _Window:
     """The windows along one axis."""
 
     size: int
@@ -189,7 +191,7 @@ def adaptive_avg_pool(b: Context, x: Real, sizes: Ints) -> Real:
 
 
 def _maxima_and_places(x: Tensor, windows: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
-    """``windows`` has [count, taps] positions for each of the last axes. What is unused is swept."""
+    """``windows`` has [count, taps] positions for each of the last axes."""
     places, step = None, 1
     for axis, picks in reversed(list(enumerate(windows, x.dim() - len(windows)))):
         index = table_like(x, picks.ravel())
@@ -233,3 +235,9 @@ def _max_pool_with_indices(pool: Any, rank: int, x: Tensor, *options: Any) -> tu
 
 expands(aten.max_pool2d_with_indices)(functools.partial(_max_pool_with_indices, aten.max_pool2d, 2))
 expands(aten.max_pool3d_with_indices)(functools.partial(_max_pool_with_indices, aten.max_pool3d, 3))
+
+
+limits(
+    f"uneven windows with inputs x outputs up to {MOST_MATRIX_ELEMENTS} for each axis",
+    *(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
+)

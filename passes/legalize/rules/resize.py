@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from fractions import Fraction
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch_ethosu.passes.ir import InvalidGraph, Value, build, ops
 from torch_ethosu.passes.ir.target import Unsupported
 from torch_ethosu.passes.legalize.grid import Grid
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
+from torch_ethosu.passes.legalize.registry import Context, Role, expands, limits, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, side_by_side
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
@@ -194,3 +195,10 @@ def _antialiased(op: Any, x: Tensor, size: Any, align_corners: bool, scales: Any
 
 for _op in (aten._upsample_bilinear2d_aa.vec, aten._upsample_bicubic2d_aa.vec):
     expands(_op)(functools.partial(_antialiased, _op))
+
+
+limits(
+    f"axes of up to {math.isqrt(MOST_MATRIX_ELEMENTS)}",
+    *(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec),
+    aten.upsample_trilinear3d.vec,
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import expands
+from torch_ethosu.passes.legalize.registry import expands, limits
 
 # Sums at indices are a product with a one-hot matrix, of at most this many elements.
 MOST_SUMMED_PAIRS = 1 << 20
@@ -58,7 +59,7 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumula
     return _accumulated(x, indices, new) if accumulate else NotImplemented
 
 
-def _scattered(x: Tensor, dim: int, index: Tensor, new: Tensor | float, accumulate: bool) -> Any:
+def _scattered(accumulate: bool, x: Tensor, dim: int, index: Tensor, new: Tensor | float) -> Any:
     if not x.dim():
         return NotImplemented
     corner = tuple(slice(size) for size in index.shape)
@@ -68,5 +69,12 @@ def _scattered(x: Tensor, dim: int, index: Tensor, new: Tensor | float, accumula
     return x.flatten().index_put([places.flatten()], new, accumulate).reshape(x.shape)
 
 
-expands(aten.scatter.src, aten.scatter.value)(lambda *args: _scattered(*args, accumulate=False))
-expands(aten.scatter_add.default)(lambda *args: _scattered(*args, accumulate=True))
+expands(aten.scatter.src, aten.scatter.value)(functools.partial(_scattered, False))
+expands(aten.scatter_add.default)(functools.partial(_scattered, True))
+
+
+limits("a mask only to write one number", aten.index_put.default)
+limits(
+    f"sums with positions x indices up to {MOST_SUMMED_PAIRS}",
+    *(aten.index_put.default, aten._unsafe_index_put.default, aten.scatter_add.default),
+)

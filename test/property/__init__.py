@@ -1,0 +1,1 @@
+"""Seeded random PyTorch programs, taken through the whole flow and compared with float."""
