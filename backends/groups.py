@@ -17,8 +17,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch_ethosu.passes.ir import Origin, ops
 from torch_ethosu.passes.ir.target import Target, Unsupported
 from torch_ethosu.passes.legalize import nodes
-from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes, rule_for
 from torch_ethosu.passes.legalize.calls import TENSOR_FORMS
+from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes, rule_for
 from torch_ethosu.passes.legalize.nodes import BORDER_TYPES, Constants, dtype_of, origin_of
 from torch_ethosu.passes.legalize.registry import Role
 
@@ -120,7 +120,9 @@ def _judge(group: Group, constants: Constants, target: Target, veto: Veto) -> No
     refusals = {node: reason for node in operators if (reason := nodes.note_on(node) or veto(node))}
     inputs, outputs = group.inputs(constants), group.outputs()
     if any(isinstance(n, torch.SymInt) for x in group.nodes for n in _shape_of(x)):
-        group.refuse("its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes")
+        group.refuse(
+            "its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes"
+        )
         return
     if not inputs or not outputs or any(dtype_of(x) not in BORDER_TYPES for x in inputs + outputs):
         group.refusals = {
@@ -212,7 +214,9 @@ def _by_stage(groups: list[Group]) -> list[list[Group]]:
     for component in _components(sources):
         accepted = [unit for unit in component if isinstance(unit, Group)]
         earlier = [x for unit in component for x in sources[unit] if x in stage]
-        level = max((stage[x] + (isinstance(x, Group) and not accepted) for x in earlier), default=0)
+        level = max(
+            (stage[x] + (isinstance(x, Group) and not accepted) for x in earlier), default=0
+        )
         stage |= dict.fromkeys(component, level)
         found[level] += accepted
     return [found[level] for level in sorted(found) if found[level]]

@@ -20,7 +20,12 @@ from torch.export import graph_signature as signatures
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_structure
 
-from torch_ethosu.passes.legalize.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, operator_of
+from torch_ethosu.passes.legalize.nodes import (
+    DEQUANTIZE,
+    DEQUANTIZE_CHANNELS,
+    QUANTIZE,
+    operator_of,
+)
 
 QUANTIZERS = (QUANTIZE, torch.ops.quantized_decomposed.quantize_per_channel.default)
 DEQUANTIZERS = (DEQUANTIZE, DEQUANTIZE_CHANNELS)

@@ -26,7 +26,9 @@ from torch_ethosu.passes.legalize.registry import expansions, rules
 
 _TAG = "delegation_tag"
 _UNLOADABLE = "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded"
-_UNQUANTIZED = "The model is not quantized: use EthosUQuantizer, prepare_pt2e and convert_pt2e first"
+_UNQUANTIZED = (
+    "The model is not quantized: use EthosUQuantizer, prepare_pt2e and convert_pt2e first"
+)
 _BINARY = {
     *("add", "sub", "rsub", "mul", "div", "pow", "maximum", "minimum", "remainder", "fmod"),
     *("eq", "ne", "lt", "le", "gt", "ge"),
@@ -98,7 +100,9 @@ class EthosUPartitioner(Partitioner):
         self._checks = list(additional_checks or ())
         for check in self._checks:
             if not callable(getattr(check, "is_node_supported", None)):
-                raise TypeError(f"an additional check needs is_node_supported(), and {check!r} has none")
+                raise TypeError(
+                    f"an additional check needs is_node_supported(), and {check!r} has none"
+                )
         single = isinstance(keep_on_cpu, str) or callable(keep_on_cpu)
         self._kept: list[Any] = [keep_on_cpu] if single else list(keep_on_cpu)
         self._tests = [self._test_for(each) for each in self._kept]
@@ -115,10 +119,14 @@ class EthosUPartitioner(Partitioner):
         if nodes.is_operator(item):
             return lambda node: nodes.calls_operator(node, item) or nodes.was_operator(node, item)
         if isinstance(item, torch.nn.Module):
-            raise TypeError("keep_on_cpu cannot find a module in a graph: give the module's name or its type")
+            raise TypeError(
+                "keep_on_cpu cannot find a module in a graph: give the module's name or its type"
+            )
         if callable(item) and (getattr(item, "__module__", None) or "").split(".")[0] == "torch":
             name = getattr(item, "__name__", "add")
-            raise TypeError(f"keep_on_cpu takes an operator as torch.ops.aten.{name}, not as {item!r}")
+            raise TypeError(
+                f"keep_on_cpu takes an operator as torch.ops.aten.{name}, not as {item!r}"
+            )
         if not callable(item):
             raise TypeError(
                 f"keep_on_cpu takes operators, names, module types and functions, not {item!r}"
@@ -159,7 +167,9 @@ class EthosUPartitioner(Partitioner):
             warnings.warn(message, AccuracyWarning, stacklevel=2)
         return plan
 
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[torch._ops.OpOverload], Callable[[Node], bool] | None]:
+    def ops_to_not_decompose(
+        self, ep: ExportedProgram
+    ) -> tuple[list[torch._ops.OpOverload], Callable[[Node], bool] | None]:
         return not_to_decompose(ep)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:

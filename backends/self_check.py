@@ -66,7 +66,9 @@ def _fussy_values(graph: Graph) -> list[Value]:
     """Loops, and what computes on an int32 input. Rules make all else defined for any input."""
     found: dict[Value, None] = {}
     for v in graph.values():
-        integer = any(x.dtype is DType.INT32 and (x in found or x.op is ops.INPUT) for x in v.inputs)
+        integer = any(
+            x.dtype is DType.INT32 and (x in found or x.op is ops.INPUT) for x in v.inputs
+        )
         if integer or v.op is ops.WHILE_LOOP:
             found[v] = None
     return list(found)

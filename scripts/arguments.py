@@ -57,7 +57,12 @@ class _Group:
         action = self.group.add_argument(*flags, **options)
         others = {"--" + flags[-1][2:].replace("-", "_"), *also} - set(flags)
         if others:
-            hidden: dict[str, Any] = {"dest": action.dest, "required": False, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
+            hidden: dict[str, Any] = {
+                "dest": action.dest,
+                "required": False,
+                "help": argparse.SUPPRESS,
+                "default": argparse.SUPPRESS,
+            }
             self.group.add_argument(*sorted(others), **options | hidden)
 
 

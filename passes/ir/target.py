@@ -39,7 +39,12 @@ def _is_unusual_resize(v: Value) -> bool:
 
 def _is_unusual_argmax(v: Value) -> bool:
     x = v.inputs[0]
-    return v.axis < x.rank - 1 or x.shape[-1] > 127 or math.prod(x.shape[:-3]) > 1 or max(x.shape) > MAX_AXIS
+    return (
+        v.axis < x.rank - 1
+        or x.shape[-1] > 127
+        or math.prod(x.shape[:-3]) > 1
+        or max(x.shape) > MAX_AXIS
+    )
 
 
 _U55_LACKS: dict[Op, tuple[str, Callable[[Value], object]]] = {

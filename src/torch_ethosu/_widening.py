@@ -88,7 +88,9 @@ def _nearest(start: Node, varying: set[Node], downstream: bool) -> tuple[list[No
 def _find_layers(module: GraphModule, varying: set[Node]) -> dict[Node, _Layer]:
     layer_of: dict[Node, _Layer] = {}
     for q in _noise.activations(module):
-        if _noise.grid_of(q)[-1].itemsize > 1 or any(user.target is not DEQUANTIZE for user in q.users):
+        if _noise.grid_of(q)[-1].itemsize > 1 or any(
+            user.target is not DEQUANTIZE for user in q.users
+        ):
             continue
         before, between = _nearest(q, varying, downstream=False)
         follows = len(before) == 1 and all(_noise.role_of(n) in _ONE_FOR_ONE for n in between)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
+from helpers import U55, Fn
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torch_ethosu as te
-from helpers import U55, Fn
 from torch_ethosu.testing import check
 
 SPEC = te.EthosUCompileSpec(U55)
@@ -41,9 +41,9 @@ def lowered(program):
 
 def test_dynamic_shapes_are_refused_before_calibration():
     program = torch.export.export(network(), (X,), dynamic_shapes=BATCH)
-    with pytest.raises(ValueError, match="dynamic shape.*export without dynamic_shapes"):
+    with pytest.raises(ValueError, match=r"dynamic shape.*export without dynamic_shapes"):
         prepare_pt2e(program.module(), quantizer())
-    with pytest.raises(ValueError, match="dynamic shape.*export without dynamic_shapes"):
+    with pytest.raises(ValueError, match=r"dynamic shape.*export without dynamic_shapes"):
         te.compile(program, target=SPEC)
 
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.dialects._ops import ops as edge_ops
+from helpers import U55, Fn
 from torch import nn
 
 import torch_ethosu as te
-from helpers import U55, Fn
 from torch_ethosu import _flow
 from torch_ethosu.backends import groups
 from torch_ethosu.backends.programs import constants_of
@@ -51,7 +51,12 @@ class Gate(nn.Module):
 
 
 def three_layers():
-    return Fn(lambda m, x: m.last(m.gate(m.first(x))), first=nn.Linear(8, 8), gate=Gate(), last=nn.Linear(8, 4))
+    return Fn(
+        lambda m, x: m.last(m.gate(m.first(x))),
+        first=nn.Linear(8, 8),
+        gate=Gate(),
+        last=nn.Linear(8, 4),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +94,14 @@ def test_one_warning_gives_the_module_the_line_and_the_reason():
     line = inspect.getsourcelines(Gate.forward)[1] + 1
     partitioner = te.EthosUPartitioner(SPEC, keep_on_cpu=["gate"])
     with pytest.warns(te.FallbackWarning) as caught:
-        check(three_layers(), (X,), SPEC, partitioner=partitioner, delegates=2, cpu_operators=["aten.sigmoid.default"])
+        check(
+            three_layers(),
+            (X,),
+            SPEC,
+            partitioner=partitioner,
+            delegates=2,
+            cpu_operators=["aten.sigmoid.default"],
+        )
     (message,) = [str(each.message) for each in caught if each.category is te.FallbackWarning]
     assert message == (
         "1 operator(s) will run on the CPU, not on ethos-u55-128:\n"
@@ -189,7 +201,14 @@ def test_a_path_through_the_cpu_splits_the_delegate():
     model = Fn(forward, first=nn.Linear(8, 8), gate=Gate())
     partitioner = te.EthosUPartitioner(SPEC, keep_on_cpu=[Gate])
     with pytest.warns(te.FallbackWarning):
-        check(model, (X,), SPEC, partitioner=partitioner, delegates=2, cpu_operators=["aten.sigmoid.default"])
+        check(
+            model,
+            (X,),
+            SPEC,
+            partitioner=partitioner,
+            delegates=2,
+            cpu_operators=["aten.sigmoid.default"],
+        )
 
 
 def tangle(seed, size):

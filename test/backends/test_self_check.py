@@ -6,11 +6,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from helpers import TARGETS, U55, U85, Fn
+from property.patterns import I8, I32, case, convolve, new, table
 from torch import nn
 
 import torch_ethosu as te
-from helpers import TARGETS, U55, U85, Fn
-from property.patterns import I8, I32, case, convolve, new, table
 from torch_ethosu import runtime
 from torch_ethosu.backends import compiler, self_check, vela
 from torch_ethosu.backends.settings import Settings
@@ -41,7 +41,9 @@ def test_what_vela_miscompiles_for_others_is_right_at_16_bits(function, target):
 
 
 def without(monkeypatch, workaround):
-    monkeypatch.setattr(compiler, "avoid_defects", functools.partial(avoid_defects, skip=[workaround]))
+    monkeypatch.setattr(
+        compiler, "avoid_defects", functools.partial(avoid_defects, skip=[workaround])
+    )
 
 
 def gated():
@@ -67,7 +69,15 @@ def test_following_the_advice_gives_a_right_program(monkeypatch):
     without(monkeypatch, "two_tables_in_a_chain")
     partitioner = te.EthosUPartitioner(te.EthosUCompileSpec(U85), keep_on_cpu=["squash"])
     with pytest.warns(te.FallbackWarning):
-        check(*gated(), U85, config=WIDE, partitioner=partitioner, delegates=2, cpu_operators=None, min_sqnr=35)
+        check(
+            *gated(),
+            U85,
+            config=WIDE,
+            partitioner=partitioner,
+            delegates=2,
+            cpu_operators=None,
+            min_sqnr=35,
+        )
 
 
 def test_the_option_turns_it_off(monkeypatch):

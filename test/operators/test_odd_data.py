@@ -2,10 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from torch import nn
-
 from helpers import Fn
 from operators.table import WEIGHTED, Each, Row, as_test, between, channels_last, ints, longs, wave
+from torch import nn
 
 X = (3, 16)
 

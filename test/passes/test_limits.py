@@ -2,10 +2,22 @@
 
 import numpy as np
 import pytest
-
-from property.patterns import I8, I16, I32, case, combined, convolve, depthwise, matmul, new
-from property.patterns import noise, table, upsample
+from property.patterns import (
+    I8,
+    I16,
+    I32,
+    case,
+    combined,
+    convolve,
+    depthwise,
+    matmul,
+    new,
+    noise,
+    table,
+    upsample,
+)
 from property.streams import problems
+
 from torch_ethosu.backends.vela_config import VelaConfig
 from torch_ethosu.passes.ir import DType, InvalidGraph, build, evaluate, ops
 from torch_ethosu.passes.ir.target import NPUS, Target, Unsupported
@@ -27,13 +39,18 @@ def small(x):
 
 def pool(op, kernel, stride=(1, 1), padded=False):
     pad = [(size // 2) * padded for size in kernel for _ in range(2)]
-    sides = [k + 2 * s - sum(pad[2 * i : 2 * i + 2]) for i, (k, s) in enumerate(zip(kernel, stride, strict=True))]
+    sides = [
+        k + 2 * s - sum(pad[2 * i : 2 * i + 2])
+        for i, (k, s) in enumerate(zip(kernel, stride, strict=True))
+    ]
     return lambda dtype: op(new(dtype, 1, *sides, 3), kernel=kernel, stride=stride, pad=pad)
 
 
 def window(make, kernel, stride=(1, 1), dilation=(1, 1), pad=0):
     sides = [(k - 1) * d + 1 + 2 * s for k, s, d in zip(kernel, stride, dilation, strict=True)]
-    pads = [pad * s * (pad < 9 or k > 1) for k, s in zip(kernel, stride, strict=True) for _ in range(2)]
+    pads = [
+        pad * s * (pad < 9 or k > 1) for k, s in zip(kernel, stride, strict=True) for _ in range(2)
+    ]
     attrs = {"kernel": kernel, "stride": stride, "dilation": dilation, "pad": pads}
     return lambda dtype: make(new(dtype, 1, *sides, 3), **attrs)
 
@@ -125,7 +142,9 @@ SWEEPS = {
         for stride in ((1, 1), (3, 2), (4, 4))
         for padded in (False, True)
     },
-    "products": products((1, 1, 1, 1), (20, 2, 3, 2), (1, 300, 2, 3), (1, 2, 5000, 2), (1, 2, 3, 300)),
+    "products": products(
+        (1, 1, 1, 1), (20, 2, 3, 2), (1, 300, 2, 3), (1, 2, 5000, 2), (1, 2, 3, 300)
+    ),
     "resizes": resizes(),
     "long axes": on_shapes((LONG,), (LONG_PRIME, 2), (2, LONG_PRIME), (1, LONG, 1, 2)),
     "long products": products((1, LONG, 2, 2), (1, 1, LONG, 2)),

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import pytest
-
 from property.graphs import random_graph
 from property.streams import mismatch, problems, random_config
+
 from torch_ethosu.passes.ir import DType, Graph, InvalidGraph, evaluate, ops, to_text
 from torch_ethosu.passes.ir.target import NPUS
 from torch_ethosu.passes.optimize.alternatives import ROUNDS
@@ -32,7 +32,9 @@ def changes_only_the_form(run, graph, seed):
         return False
     result.verify()
     assert result.inputs == graph.inputs
-    assert [(x.shape, x.dtype) for x in result.outputs] == [(x.shape, x.dtype) for x in graph.outputs]
+    assert [(x.shape, x.dtype) for x in result.outputs] == [
+        (x.shape, x.dtype) for x in graph.outputs
+    ]
     problem = mismatch(evaluate(result, inputs), want)
     assert problem is None, f"seed {seed}: {problem}\n{to_text(graph)}"
     return True

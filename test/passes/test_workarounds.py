@@ -6,13 +6,33 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-from property.patterns import I8, I16, I32, case, combined, convolve, depthwise, matmul, new
-from property.patterns import noise, table, upsample
+from property.patterns import (
+    I8,
+    I16,
+    I32,
+    case,
+    combined,
+    convolve,
+    depthwise,
+    matmul,
+    new,
+    noise,
+    table,
+    upsample,
+)
 from property.streams import mismatch, problems
+
 from torch_ethosu.backends.vela_config import VelaConfig
-from torch_ethosu.passes.ir import DType, Graph, build, evaluate, ops, to_text
-from torch_ethosu.passes.ir.build import concat, narrow, pad_axis, rescale, reshape, transpose, widen
+from torch_ethosu.passes.ir import Graph, build, evaluate, ops, to_text
+from torch_ethosu.passes.ir.build import (
+    concat,
+    narrow,
+    pad_axis,
+    rescale,
+    reshape,
+    transpose,
+    widen,
+)
 from torch_ethosu.passes.ir.target import Target, Unsupported
 from torch_ethosu.passes.optimize.pipeline import optimize
 from torch_ethosu.passes.optimize.workarounds import WORKAROUNDS, avoid_defects
@@ -105,12 +125,17 @@ EXAMPLES = {
     ],
     "rescale_with_two_readers_beyond_a_view": [
         (U85, square(reshape(rescale(new(I16, 1, 24, 20, 3), I8, 0.004), (1, 1, 90, 16)))),
-        (U85, overlapping_halves(reshape(rescale(new(I32, 1, 1, 1, 180), I16, 0.005), (1, 3, 60, 1)))),
+        (
+            U85,
+            overlapping_halves(reshape(rescale(new(I32, 1, 1, 1, 180), I16, 0.005), (1, 3, 60, 1))),
+        ),
         (U55, overlapping_halves(rescale(new(I32, 1, 1, 60, 4), I8, 3e-5))),
         (
             BOTH,
             fork(
-                reshape(rescale(new(I16, 3, 7, 2, 34), I32, np.linspace(0.2, 0.9, 34)), (6, 14, 17)),
+                reshape(
+                    rescale(new(I16, 3, 7, 2, 34), I32, np.linspace(0.2, 0.9, 34)), (6, 14, 17)
+                ),
                 lambda x: ops.MINIMUM(x, x),
             ),
         ),
@@ -120,7 +145,12 @@ EXAMPLES = {
         (U55, two_rescales(build.accumulate(new(I16, 1, 2, 2, 4), noise(I8, (3, 1, 1, 4))))),
     ],
     "channel_scales_without_weights": [
-        (BOTH, rescale(concat([new(I8, 1, 1, 9, 2), new(I8, 1, 1, 9, 2)], 3), I8, [0.2, 0.4, 0.6, 0.8])),
+        (
+            BOTH,
+            rescale(
+                concat([new(I8, 1, 1, 9, 2), new(I8, 1, 1, 9, 2)], 3), I8, [0.2, 0.4, 0.6, 0.8]
+            ),
+        ),
         (U85, rescale(ops.MATMUL(new(I8, 1, 6, 5), new(I8, 1, 5, 2)), I8, [0.001, 0.003])),
         (U85, rescale(run_time_convolution(), I8, [0.001, 0.003])),
     ],
@@ -144,7 +174,12 @@ EXAMPLES = {
         (U85, ops.BITWISE_NOT(picked(new(I16, 1, 2, 4, 9)))),
     ],
     "add_with_unequal_whole_scales": [
-        (U55, rescale(ops.ADD(widen(new(I16, 64), 0, 1024), widen(new(I16, 64), 0, 2048)), I16, 2**-12)),
+        (
+            U55,
+            rescale(
+                ops.ADD(widen(new(I16, 64), 0, 1024), widen(new(I16, 64), 0, 2048)), I16, 2**-12
+            ),
+        ),
     ],
     "slice_of_a_batch_in_another_rank": [
         (BOTH, table(reshape(narrow(new(I8, 1, 3, 4, 5, 9), 3, 1, 3), (3, 4, 3, 9)))),
@@ -164,7 +199,15 @@ EXAMPLES = {
     ],
     "chained_unary_into_join": [(U85, pad_axis(ops.CLZ(ops.ABS(new(I32, 1, 11, 7, 10))), 2, 0, 1))],
     "rescale_between_joins": [
-        (BOTH, pad_axis(rescale(concat([new(I8, 1, 17, 1, 4), new(I8, 1, 7, 1, 4)], 1), I8, 0.6, -34), 1, 1, 0)),
+        (
+            BOTH,
+            pad_axis(
+                rescale(concat([new(I8, 1, 17, 1, 4), new(I8, 1, 7, 1, 4)], 1), I8, 0.6, -34),
+                1,
+                1,
+                0,
+            ),
+        ),
     ],
     "int32_rescale_into_join": [
         (U55, concat([new(I8, 2, 7, 6, 5), rescale(new(I32, 1, 7, 6, 5), I8, 3e-5)], 0)),
@@ -180,7 +223,10 @@ EXAMPLES = {
     "output_beside_merged_transposes": [
         (BOTH, fork(turned(new(I8, 2, 3, 4)), itself, lambda x: transpose(x, (1, 0, 2)))),
         (BOTH, fork(table(new(I8, 2, 5, 8)), itself, lambda x: table(turned(turned(x))))),
-        (BOTH, fork(turned(new(I8, 2, 8, 5)), itself, lambda x: matmul(new(I8, 2, 3, 8), turned(x)))),
+        (
+            BOTH,
+            fork(turned(new(I8, 2, 8, 5)), itself, lambda x: matmul(new(I8, 2, 3, 8), turned(x))),
+        ),
         (BOTH, fork(turned(new(I32, 2, 8, 5)), itself, lambda x: ops.REDUCE_SUM(x, axis=1))),
     ],
     "table_after_transpose": [
@@ -242,7 +288,12 @@ def test_a_shared_widening_is_fused_into_each_reader():
 def test_an_unrounded_shift_is_exact_at_the_ends_of_its_range():
     graph, _ = case(ops.ARITHMETIC_RIGHT_SHIFT(new(I32, 6, 1), new(I32, 1, 32), round=False))
     inputs = [np.int32([[-(2**31), -(2**31) + 1, -1, 0, 1, 2**31 - 1]]).T, np.int32([range(32)])]
-    trial = avoid_defects(graph, Target.named(U55)), config_for(U55), inputs, evaluate(graph, inputs)
+    trial = (
+        avoid_defects(graph, Target.named(U55)),
+        config_for(U55),
+        inputs,
+        evaluate(graph, inputs),
+    )
     assert problems([trial]) == [None]
 
 

@@ -95,8 +95,11 @@ class Grower(random.Random):
             x = eval(source, {**SCOPE, **self.values, "m": self.module})
         except (RuntimeError, ValueError, IndexError, AssertionError):
             raise Unfit from None
-        self.require(0 < x.numel() <= _MOST_ELEMENTS and x.dim() <= 6 and x.abs().max() < 1e4
-                     if x.dtype is not torch.bool else True)
+        self.require(
+            0 < x.numel() <= _MOST_ELEMENTS and x.dim() <= 6 and x.abs().max() < 1e4
+            if x.dtype is not torch.bool
+            else True
+        )
         self.require(x.numel() < 3 or x.min() != x.max())  # a constant would hide what led to it
         name = f"t{len(self.lines)}"
         self.lines[name], self.values[name] = source, x

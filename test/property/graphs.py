@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 import numpy as np
-
 from random_ir import elementwise, movement, windows
 from random_ir.builder import INTEGERS, NARROW, Builder, divisors
+
 from torch_ethosu.passes.ir import build, ops
 from torch_ethosu.passes.ir.graph import ancestors, require
 

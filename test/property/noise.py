@@ -40,7 +40,9 @@ def _outputs(program, module, calls, *disturb):
 
 def _distances(these, those):
     """For each output, the root mean square of the differences over all calls."""
-    stacked = ([torch.stack(x).double() for x in zip(*each, strict=True)] for each in (these, those))
+    stacked = (
+        [torch.stack(x).double() for x in zip(*each, strict=True)] for each in (these, those)
+    )
     differences = (a - b for a, b in zip(*stacked, strict=True))
     return torch.stack([d.square().mean().sqrt() for d in differences]).nan_to_num(torch.inf)
 

@@ -44,7 +44,7 @@ def _problem(stream, graph, inputs, want):
 
 
 def problems(trials):
-    """For each (graph, config, inputs, expected outputs): what is wrong with its stream, or None."""
+    """For each (graph, config, inputs, expected outputs): its stream's fault, or None."""
     streams = vela.compile_each([(tosa.serialize(graph), config) for graph, config, *_ in trials])
     return [
         _problem(stream, graph, inputs, want)

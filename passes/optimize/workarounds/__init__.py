@@ -41,7 +41,9 @@ def _cured(graph: Graph, workaround: Workaround, scene: Scene) -> Graph:
 def _all_cured(graph: Graph, target: Target, wanted: list[Workaround]) -> Graph:
     def with_cured_regions(_: Value, v: Value) -> Value:
         regions = {name: each for name, each in v.attrs.items() if isinstance(each, Graph)}
-        cured = {name: _all_cured(with_own_results(x), target, wanted) for name, x in regions.items()}
+        cured = {
+            name: _all_cured(with_own_results(x), target, wanted) for name, x in regions.items()
+        }
         return v.rebuilt(**cured) if cured else v
 
     graph = substitute(graph, with_cured_regions)

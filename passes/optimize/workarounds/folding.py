@@ -131,7 +131,9 @@ def int32_rescale_after_slice_or_join(old: Value, new: Value, scene: Scene) -> V
     return fenced(
         old,
         new,
-        lambda x: _is_folded_slice(x) or (unviewed(x).op in JOINS and _is_written_in_place(x, scene)),
+        lambda x: (
+            _is_folded_slice(x) or (unviewed(x).op in JOINS and _is_written_in_place(x, scene))
+        ),
     )
 
 

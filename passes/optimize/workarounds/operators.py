@@ -6,7 +6,13 @@ import math
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS
-from torch_ethosu.passes.optimize.kinds import ACTIVATIONS, CONVOLUTIONS, WINDOWS, is_widening, kernel_of
+from torch_ethosu.passes.optimize.kinds import (
+    ACTIVATIONS,
+    CONVOLUTIONS,
+    WINDOWS,
+    is_widening,
+    kernel_of,
+)
 from torch_ethosu.passes.optimize.workarounds.scene import (
     BOTH,
     ELEMENTWISE,
@@ -55,7 +61,11 @@ def resize_of_a_batch(old: Value, new: Value, _: Scene) -> Value | None:
     """Vela refuses it. Where rows are only repeated, a batch can be one tall image."""
     (x,), (batch, height, width, depth) = new.inputs, old.inputs[0].shape
     factor = old.shape[1] // height
-    repeats = (old.scale[:2], old.offset[0], old.border[0]) == ((2 * factor, 2), 1 - factor, factor - 1)
+    repeats = (old.scale[:2], old.offset[0], old.border[0]) == (
+        (2 * factor, 2),
+        1 - factor,
+        factor - 1,
+    )
     if batch == 1 or old.bilinear or not repeats:
         return None
     most = (_LONGEST_RESIZE - 1) // old.shape[1]
@@ -101,7 +111,7 @@ def padding_beyond_the_register(old: Value, new: Value, _: Scene) -> Value | Non
 
 @cures(BOTH, *WINDOWS)
 def short_rolling_buffer(old: Value, new: Value, _: Scene) -> Value | None:
-    """In a cascade, between an operation that works in place and a padded window that skips rows."""
+    """In a cascade, between an in-place operation and a padded window that skips rows."""
     if not old.pad[0] or kernel_of(old)[0] > old.stride[0]:
         return None
     x = source(old, ops.RESCALE, *ACTIVATIONS)

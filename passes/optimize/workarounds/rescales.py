@@ -101,7 +101,9 @@ def channel_scales_without_weights(old: Value, new: Value, _: Scene) -> Value | 
 
 def _nearly_one(unit: Value) -> Value:
     """One part in 2**30 more, which changes no result below 2**29."""
-    return unit.rebuilt(multiplier=((1 << 30) + 1, *unit.multiplier[1:]), shift=(30, *unit.shift[1:]))
+    return unit.rebuilt(
+        multiplier=((1 << 30) + 1, *unit.multiplier[1:]), shift=(30, *unit.shift[1:])
+    )
 
 
 def _detached(rescale: Value) -> Value:

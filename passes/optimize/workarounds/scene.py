@@ -79,7 +79,9 @@ class Scene:
         after = self.only_use(v)
         narrows = after is not None and after.op is ops.RESCALE and after.dtype in NARROW
         if all(map(is_unit, operands)):
-            keeps_type = after is not None and narrows and after.dtype is operands[0].inputs[0].dtype
+            keeps_type = (
+                after is not None and narrows and after.dtype is operands[0].inputs[0].dtype
+            )
             extreme = v.op in (ops.MAXIMUM, ops.MINIMUM) and self.target.is_u55
             return not extreme or (keeps_type and after is not None and is_unit(after))
         if not self.target.is_u55:
@@ -116,7 +118,7 @@ Cure = Callable[[Value, Value, Scene], Value | None]
 
 
 class Workaround(NamedTuple):
-    """``cure(old, new, scene)`` looks at ``old``, and replaces ``new``, which has cured operands."""
+    """``cure(old, new, scene)`` looks at ``old`` and replaces ``new``, whose operands are cured."""
 
     families: tuple[str, ...]
     at: Collection[Op]
@@ -156,4 +158,6 @@ def fenced(
     marks = [bool(exposed(x)) for x in old.inputs]
     if not any(marks):
         return None
-    return new.rebuilt(*(fence(x) if mark else x for x, mark in zip(new.inputs, marks, strict=True)))
+    return new.rebuilt(
+        *(fence(x) if mark else x for x, mark in zip(new.inputs, marks, strict=True))
+    )
