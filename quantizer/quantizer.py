@@ -15,6 +15,7 @@ from torch_ethosu.quantizer import canonical
 from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
 from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
 from torch_ethosu.quantizer.editor import CONFIG, LOOP, REGION, SPECULATIVE, Editor
+from torch_ethosu.quantizer.unfolding import restore_batch_norms
 
 _Config = QuantizationConfig | None
 
@@ -140,6 +141,7 @@ class EthosUQuantizer(Quantizer):
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         if REGION in model.meta:
             return model
+        restore_batch_norms(self._editor(model))
         self._assign_configs(model)
         canonical.canonicalize(self._editor(model))
         model.recompile()
