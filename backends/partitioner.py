@@ -18,6 +18,7 @@ from torch_ethosu.backends.backend import backend_id
 from torch_ethosu.backends.borders import store_state_quantized
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.cpu_kernels import has_cpu_kernel
+from torch_ethosu.backends.cpu_layouts import has_channels_last, with_contiguous_operands
 from torch_ethosu.backends.programs import constants_of, not_to_decompose, written_buffers
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.legalize import nodes
@@ -150,11 +151,14 @@ class EthosUPartitioner(Partitioner):
                 return f"the additional check {type(check).__name__} rejects it"
         return None
 
-    def plan(self, graph: Graph, constants: Constants) -> groups.Plan:
-        """Internal: the partitions of a graph, with one warning for all that is left."""
+    def _silent_plan(self, graph: Graph, constants: Constants) -> groups.Plan:
         target, module = self.compile_spec._settings.target, graph.owning_module
         submodules = dict(module.named_modules()) if module else {}
-        plan = groups.plan(graph, constants, target, lambda node: self._veto(node, submodules))
+        return groups.plan(graph, constants, target, lambda node: self._veto(node, submodules))
+
+    def _plan(self, graph: Graph, constants: Constants) -> groups.Plan:
+        """With one warning for all that is left."""
+        plan, target = self._silent_plan(graph, constants), self.compile_spec._settings.target
         calls = [node for node in graph.nodes if node.op == "call_function"]
         for item, test in zip(self._kept, self._tests, strict=True):
             if not any(map(test, calls)):
@@ -173,12 +177,16 @@ class EthosUPartitioner(Partitioner):
         return not_to_decompose(ep)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return store_state_quantized(exported_program)
+        program = store_state_quantized(exported_program)
+        if not has_channels_last(program):
+            return program
+        left = self._silent_plan(program.graph, constants_of(program)).fallbacks
+        return with_contiguous_operands(program, {origin.node for origin, _ in left})
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         graph, constants = exported_program.graph, constants_of(exported_program)
         tags = {}
-        for index, partition in enumerate(self.plan(graph, constants).partitions):
+        for index, partition in enumerate(self._plan(graph, constants).partitions):
             tag = f"ethosu{index}"
             tags[tag] = DelegationSpec(
                 backend_id(self.compile_spec._settings), self.compile_spec._to_list()

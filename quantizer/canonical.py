@@ -92,6 +92,14 @@ def find_constants(editor: Editor) -> None:
             editor.constants.setdefault(node, None)
 
 
+def _leave_other_floats(editor: Editor) -> None:
+    for node in filter(is_selected, editor.graph.nodes):
+        varying = (x for x in (node, *node.all_input_nodes) if x not in editor.constants)
+        if other := next((dtype_of(x) for x in varying if dtype_of(x) in _OTHER_FLOATS), None):
+            node.meta[CONFIG] = None
+            nodes.leave_note(node, f"it works on {other}, and only float32 can be quantized")
+
+
 def _same_call(a: Node, b: Node) -> bool:
     return (
         a.target is b.target and nodes.arguments(a) == nodes.arguments(b) and a.kwargs == b.kwargs
@@ -245,6 +253,7 @@ STEPS = [
     remove_aliasing,
     _drop_aliases,
     find_constants,
+    _leave_other_floats,
     _expand,
     _cast_mixed_operands,
     _merge_duplicates,

@@ -85,6 +85,7 @@ def _affine(editor: Editor, node: Node) -> _Affine | None:
         return None
     (source,) = varying
     real = dtype_of(source) is dtype_of(node) is torch.float32
+    real = real and not example(source).is_meta
     if not real or example(source).shape != example(node).shape or call.args.count(source) != 1:
         return None
     return (_arithmetic if call.target in _ARITHMETIC else _batch_norm)(editor, call, source)

@@ -16,6 +16,7 @@ _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 _SOFTMAX = (aten._softmax.default, aten._log_softmax.default)
 _MAXIMA = (aten.amax.default, aten.argmax.default, aten.max_pool2d.default)
+_PERIODIC = (aten.sin.default, aten.cos.default)
 _ELEMENTWISE = (Role.MOVE, Role.POINTWISE, Role.CLAMP)
 _MASKS_FROM = -30.0
 
@@ -38,6 +39,7 @@ class Precision:
         stream = [x for node in nodes if role_of(node) is Role.NORM for x in self.operands(node)]
         written = [node.all_input_nodes[1] for node in nodes if node.target is aten.copy_.default]
         stream += [x for x in self._upstream(written, self._moves) if x.target in _SUMS]
+        stream += self._angles(nodes)
         hinted = [node for node in nodes if node.meta.get(HINT, Hint()).wide]
         self.wide = self._upstream(stream, self._carries) | self._upstream(hinted, self._moves)
         self.wide = {node for node in self.wide if not self.looks_up(node)} | set(self.masking)
@@ -49,6 +51,15 @@ class Precision:
     def looks_up(self, node: Node) -> bool:
         """It picks from a constant table, which 16 bits would double in size."""
         return role_of(node) is Role.MOVE and node.args[0] in self.editor.constants
+
+    def _angles(self, nodes: list[Node]) -> list[Node]:
+        """Those of a position embedding, which span many turns and serve nothing else."""
+        found = []
+        for node in (node for node in nodes if role_of(node) and node.target in _PERIODIC):
+            way = self._upstream(self.operands(node), self._scales)
+            others = {user for x in way for user in x.users if user.op == "call_function"} - way
+            found += self.operands(node) if all(x.target in _PERIODIC for x in others) else []
+        return found
 
     def _moves(self, node: Node) -> bool:
         return role_of(node) is Role.MOVE

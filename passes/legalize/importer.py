@@ -35,6 +35,9 @@ from torch_ethosu.passes.legalize.rules.norm import normalise
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, calibrated
 
 _UNARY = (Role.POINTWISE, Role.CLAMP)
+_TABLES_WITH_TESTS = [
+    getattr(torch.ops.aten, name) for name in ("sinc", "nan_to_num", "isnan", "isinf", "isfinite")
+]
 _FLIP_SIGN_BIT = np.arange(256).astype(np.int8)  # between uint8 and int8 with zero point -128
 
 
@@ -248,7 +251,9 @@ class _Importer:
         context = Context(
             self.target, call.op, tuple(example.shape), example.dtype, _is_result(call.node)
         )
-        if rule.caution and (note := rule.caution(context, *args, **kwargs)):
+        # Not for the pieces of a table, such as the test for zero inside ``sinc``.
+        pieces = (nodes.was_operator(call.node, op) for op in _TABLES_WITH_TESTS)
+        if rule.caution and not any(pieces) and (note := rule.caution(context, *args, **kwargs)):
             context.notes.append(note)
         result = None
         if rule.role_of(call.node) in _UNARY:

@@ -25,6 +25,7 @@ DEQUANTIZE_CHANNELS = _quantized.dequantize_per_channel.default
 # What a delegate can take and return: the firmware copies 1-, 2- and 4-byte integers only.
 BORDER_TYPES = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32)
 _NOTE, _WRITTEN_AS = "torch_ethosu_note", "torch_ethosu_operator"
+_CONVERTS = "torch_ethosu_conversion"
 _TORCH = str(Path(torch.__file__).parent)
 
 #: The value of a constant node, or None for any other.
@@ -91,11 +92,20 @@ def is_getitem(node: Node) -> bool:
 
 
 def is_conversion(node: Node) -> bool:
-    """What no delegate can absorb at its border: quantizing, dequantizing, and int64 casts."""
+    """What no delegate can absorb at its border: quantizing, dequantizing, int64 casts, the copy
+    into an input that the model writes, and those that put a tensor in order for the CPU."""
     op = operator_of(node)
+    if op is aten.copy.default:
+        destination = node.all_input_nodes[0]
+        last = all(user.op == "output" or operator_of(user) is op for user in node.users)
+        return destination.op == "placeholder" and last
     if op is aten._to_copy.default:
         return {dtype_of(node), dtype_of(node.all_input_nodes[0])} == {torch.int32, torch.int64}
-    return op in (QUANTIZE, DEQUANTIZE)
+    return op in (QUANTIZE, DEQUANTIZE) or _CONVERTS in node.meta.get("custom", {})
+
+
+def mark_as_conversion(node: Node) -> None:
+    node.meta["custom"] = {_CONVERTS: True}
 
 
 def leave_note(node: Node, reason: str) -> None:

@@ -30,6 +30,7 @@ from torch_ethosu.backends.borders import quantize_io
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.compiled import Compiled
 from torch_ethosu.backends.cpu_kernels import has_cpu_kernel
+from torch_ethosu.backends.cpu_layouts import put_outputs_channels_last
 from torch_ethosu.backends.groups import Plan
 from torch_ethosu.backends.partitioner import EthosUPartitioner, FallbackWarning
 from torch_ethosu.backends.programs import constants_of, written_buffers
@@ -127,13 +128,15 @@ def _lower(
     prepared = partitioner.transform_for_pre_decomposition(program)
     constants, foldable = constants_of(prepared), regions.can_fold(prepared.graph)
     with regions.writes_as_outputs(prepared.graph) if foldable else contextlib.nullcontext():
-        plan = partitioner.plan(prepared.graph, constants)
+        plan = partitioner._plan(prepared.graph, constants)
     if not foldable:
         warnings.simplefilter("ignore", FallbackWarning)  # they have just been given
         return to_edge_transform_and_lower(
             program, None, [partitioner], methods, generate_etrecord=options.etrecord
         ), plan
 
+    if options.channels_last:
+        put_outputs_channels_last(prepared, {x for part in plan.partitions for x in part.nodes})
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     follow = any(isinstance(x, torch.Tensor) and lifting.is_channels_last(x) for x in examples)
     folded, _kept_alive = regions.fold(prepared, plan.partitions, follow, options.channels_last)

@@ -37,7 +37,7 @@ def planned(program, **options):
     """The plan, and the text of each warning."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        plan = te.EthosUPartitioner(SPEC, **options).plan(program.graph, constants_of(program))
+        plan = te.EthosUPartitioner(SPEC, **options)._plan(program.graph, constants_of(program))
     return plan, [str(each.message) for each in caught]
 
 
@@ -287,3 +287,19 @@ def test_the_callers_program_is_left_as_it_was(layers):
     before = str(layers), copy.deepcopy([sorted(node.meta) for node in layers.graph.nodes])
     to_edge_transform_and_lower(layers, partitioner=[te.EthosUPartitioner(SPEC)])
     assert (str(layers), [sorted(node.meta) for node in layers.graph.nodes]) == before
+
+
+@pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
+def test_operators_on_the_cpu_cope_with_channels_last():
+    def forward(m, x):
+        y = (m.kept(m.conv(x)) + 1).rsqrt()
+        return y, m.kept(x).topk(2).values, y * x
+
+    model = Fn(forward, conv=nn.Conv2d(4, 4, 1), kept=nn.Sigmoid())
+    x = torch.randn(1, 4, 5, 6).contiguous(memory_format=torch.channels_last)
+    partitioner = te.EthosUPartitioner(te.EthosUCompileSpec(U55), keep_on_cpu=["kept"])
+    check(model, (x,), partitioner=partitioner, delegates=None, cpu_operators=None)
+    for example, last in ((x, False), (x.contiguous(), True)):
+        compiled = te.compile(model, example, calibration=x, keep_on_cpu="kept", channels_last=last)
+        torch.testing.assert_close(compiled(example), model(x), atol=0.05, rtol=0)
+        assert compiled.report().outputs[0].dim_order == [0, 2, 3, 1]

@@ -243,7 +243,7 @@ ROWS = {
         ints(0, 12, 16),
     ),
     "shifts_of_narrow_ints": Row(
-        lambda a, b, n: (a >> 1, a << n, b << 3, b >> n),
+        lambda a, b, n: (a >> 1, a << n, b << 3, b >> n, b.bitwise_right_shift(2), b & 90, ~b),
         typed(torch.uint8),
         typed(torch.int16),
         ints(0, 7, 16, dtype=torch.uint8),

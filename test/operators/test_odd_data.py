@@ -34,9 +34,16 @@ ROWS = {
         calls=8,
         db=WEIGHTED,
     ),
-    "empty_slices": Row(lambda x: (x[:0], x.tanh(), x[:, 3:3].sum(1) + x[:, 0]), X),
+    "empty_slices": Row(
+        lambda x: (x[:0], x.tanh(), x[:, 3:3].sum(1) + x[:, 0]),
+        X,
+        cpu=["slice.Tensor", "slice.Tensor", "sum.dim_IntList"],
+    ),
     "other_float_types_inside": Row(
-        lambda x: (x.half().tanh().float(), (x.double() * 3).sum(1).float()), X, db=(30, 55)
+        lambda x: (x.half().tanh().float() + x, (x.double() * 3).sum(1).float()),
+        X,
+        db=(30, 55),
+        cpu=[*["_to_copy.default"] * 5, "tanh.default", "mul.Tensor", "sum.dim_IntList"],
     ),
     "infinite_bounds": Row(
         lambda x: (x.clamp(-torch.inf, 0.5), torch.minimum(x, torch.tensor(torch.inf))), X
@@ -45,7 +52,9 @@ ROWS = {
         lambda x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-torch.inf), 2), (1, 2, 5, 5)
     ),
     "rank7": Row(
-        lambda x: x.view(2, 1, 2, 2, 1, 2, 3).permute(0, 2, 1, 5, 4, 3, 6).reshape(X).tanh(), X
+        lambda x: x.view(2, 1, 2, 2, 1, 2, 3).permute(0, 2, 1, 5, 4, 3, 6).reshape(X).tanh(),
+        X,
+        cpu=["view.default", "permute.default", "clone.default", "view.default", "tanh.default"],
     ),
     "channels_last_throughout": Row(
         lambda x, y: (

@@ -84,7 +84,12 @@ ROWS = {
     "sin": Row(
         each(torch.sin, torch.cos, torch.sinc, torch.deg2rad, torch.rad2deg), between(-4, 4, 3, 17)
     ),
-    "sin_of_many_turns": Row(torch.sin, between(-100, 100, 200), db=(10, 45)),
+    "sin_of_many_turns": Row(each(torch.sin, torch.cos), between(-100, 100, 200), db=(38, 50)),
+    "rotary_angles": Row(
+        lambda n: [f(torch.cat([n * wave(8).abs()] * 2, -1)) * 0.5 for f in (torch.sin, torch.cos)],
+        ints(0, 200, 6, 1),
+        db=(32, 32),
+    ),
     "tan": Row(each(torch.tan, torch.asin, torch.acos, torch.atan, torch.atanh), UNIT),
     "asinh": Row(each(torch.asinh, torch.acosh), between(1.1, 6, 3, 17)),
     "atan2": Row(

@@ -10,7 +10,7 @@ from torch_ethosu.scripts import operator_table
 
 FAMILIES = ("logic", "movement", "pointwise", "reductions", "weighted", "windows")
 # Eager PyTorch does not call these: export and ExecuTorch put them in.
-ONLY_IN_GRAPHS = {"while_loop"}
+ONLY_IN_GRAPHS = {"while_loop", "_unsafe_index_put"}
 
 
 class Names(TorchDispatchMode):

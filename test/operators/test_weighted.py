@@ -270,6 +270,12 @@ ROWS = {
     ),
     "attention": Row(F.scaled_dot_product_attention, *[(1, 2, 8, 16)] * 3, db=(26, 45)),
     "lstm": weighted(nn.LSTM(4, 8), (2, 1, 4), db=(26, 36)),
+    "rnn_relu": weighted(nn.RNN(4, 8, nonlinearity="relu"), (2, 1, 4), db=(26, 36)),
+    "cells": weighted(
+        Each(nn.GRUCell(4, 8), nn.RNNCell(4, 8), nn.RNNCell(4, 8, nonlinearity="relu")),
+        (3, 4),
+        db=(26, 36),
+    ),
     "gru": weighted(Each(nn.GRU(4, 8), nn.RNN(4, 8)), (2, 1, 4), db=(26, 36)),
     "lstm_cell": weighted(nn.LSTMCell(4, 8), (3, 4), db=(26, 36)),
 }

@@ -134,6 +134,11 @@ ROWS = {
         resized("nearest", by(2), to(4, 9)), ints(0, 255, *SMALL, dtype=torch.uint8)
     ),
     "nearest_exact": Row(resized("nearest-exact", by(2), to(7, 4)), SMALL),
+    "nearest_exact_1d": Row(resized("nearest-exact", to(7)), (1, 3, 5)),
+    "nearest_exact_3d": Row(resized("nearest-exact", to(3, 5, 4)), (1, 2, 2, 3, 3)),
+    "bicubic_antialiased": Row(
+        resized("bicubic", to(3, 4, antialias=True)), (1, 2, 7, 9), db=WEIGHTED
+    ),
     "nearest_1d_and_3d": Row(
         lambda x, y: (F.interpolate(x, scale_factor=2.5), F.interpolate(y, (7, 3, 14))),
         (2, 3, 9),

@@ -133,7 +133,9 @@ def test_channel_shuffles_go_into_the_weights(lower, target):
     )
     graph = lower(net, channels_last(1, 8, 6, 6), target)
     assert not count(graph)[ops.TRANSPOSE]
-    assert count(graph)[ops.CONV2D] <= 5  # the stem is split in two; none is there to shuffle
+    assert all(
+        conv.inputs[1].data.min() < 0 for conv in found(graph, ops.CONV2D)
+    )  # none only picks
 
 
 def test_constant_and_unread_channels_are_removed(lower):

@@ -66,6 +66,11 @@ def overlapping_halves(x):
     return combined(ops.MAXIMUM, narrow(x, 2, 0, 32), narrow(x, 2, 28, 32))
 
 
+def spread(shape):
+    other = [3 if size == 1 and axis else 1 for axis, size in enumerate(shape)]
+    return lambda x: combined(ops.MINIMUM, reshape(x, shape), new(x.dtype, *other))
+
+
 def run_time_convolution():
     weights, bias = new(I8, 2, 1, 1, 4), build.const([0, 0], I32)
     return ops.CONV2D(new(I8, 1, 3, 3, 4), weights, bias)
@@ -98,6 +103,10 @@ EXAMPLES = {
     ],
     "scalar_first_operand_above_rank_4": [
         (U55, ops.ADD(new(I32, 1, 1, 1, 1, 1, 1), new(I32, 3, 1, 1, 3, 1, 10))),
+    ],
+    "view_into_two_way_broadcast": [
+        (U55, fork(new(I8, 4, 5, 6), spread((1, 4, 1, 30)), spread((1, 1, 20, 6)))),
+        (U55, fork(new(I16, 1, 4, 1, 30), spread((1, 4, 1, 30)), spread((1, 1, 20, 6)))),
     ],
     "resize_of_a_batch": [
         (U55, upsample(new(I8, 2, 3, 2, 5))),

@@ -108,5 +108,6 @@ def test_a_short_run_recovers_what_2_bit_weights_lose():
         runtime.run(lowered(quantized(model, [x], quantizer(config(False)))), [x])[0]
     )
     trained = prepared(model, x, config(True))
-    fit(trained, 100, 0.005)
+    fit(trained, 150, 0.005)
+    fit(trained, 50, 0.001)
     assert accuracy(on_the_npu(trained, x, U55)) > max(0.97, untrained + 0.04)

@@ -96,9 +96,7 @@ def _masked(x: Value, bits: int) -> Value:
     return functools.reduce(ops.ADD, parts) if parts else build.binary(ops.MUL, x, 0)
 
 
-@lowers(
-    aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor, role=Role.POINTWISE
-)
+@lowers(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor, **_STEPS)
 def bitwise(b: Context, x: Real, other: Real) -> Real:
     if b.dtype is torch.bool:
         return combine_masks(b.op._opname, x, other)
@@ -116,19 +114,27 @@ def bitwise(b: Context, x: Real, other: Real) -> Real:
     return Quantized(ops.ADD(only_x, rest), INT32)
 
 
-@lowers(aten.bitwise_not, role=Role.POINTWISE)
+@lowers(aten.bitwise_not, **_STEPS)
 def bitwise_not(_: Context, x: Real) -> Real:
     return arithmetic.integer(ops.SUB, Const(-1.0), x)
 
 
-@lowers(aten.bitwise_left_shift.Tensor, role=Role.POINTWISE)
-def shift_left(_: Context, x: Real, count: Real) -> Real:
-    return arithmetic.integer(ops.LOGICAL_LEFT_SHIFT, x, count)
+def _limited(count: Real, dtype: torch.dtype) -> Real:
+    """TOSA leaves a shift above 31 undefined, and one by the type's width has moved every bit."""
+    most = min(8 * dtype.itemsize, 31)
+    if isinstance(count, Const):
+        return Const(count.data.clip(0, most))
+    return Quantized(build.clamp(count.to(INT32), 0, most), INT32)
 
 
-@lowers(aten.bitwise_right_shift.Tensor, role=Role.POINTWISE)
-def shift_right(_: Context, x: Real, count: Real) -> Real:
-    return arithmetic.integer(ops.ARITHMETIC_RIGHT_SHIFT, x, count, round=False)
+@lowers(aten.bitwise_left_shift.Tensor, **_STEPS)
+def shift_left(b: Context, x: Real, count: Real) -> Real:
+    return arithmetic.integer(ops.LOGICAL_LEFT_SHIFT, x, _limited(count, b.dtype))
+
+
+@lowers(aten.bitwise_right_shift.Tensor, **_STEPS)
+def shift_right(b: Context, x: Real, count: Real) -> Real:
+    return arithmetic.integer(ops.ARITHMETIC_RIGHT_SHIFT, x, _limited(count, b.dtype), round=False)
 
 
 for _python, _named in {

@@ -17,6 +17,7 @@ from torch_ethosu.passes.legalize.nodes import arguments, aten
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Pending, Real, hull, reach, side_by_side
 
+_BOTTOMLESS = -1e30  # minus infinity, or the least float
 _RANGE_RATIO_TO_MENTION = 16  # the smaller part then has four bits fewer
 
 
@@ -159,7 +160,10 @@ def select_scatter(x: Tensor, new: Tensor, dim: int, index: int) -> Tensor:
 
 
 def _pad_role(node: Node) -> Role:
-    return Role.COMPUTE if arguments(node)[2] else Role.MOVE
+    """To a maximum, the lowest code is as good as minus infinity."""
+    value = arguments(node)[2]
+    pooled = all("max_pool" in str(user.target) for user in node.users)
+    return Role.MOVE if not value or (value < _BOTTOMLESS and pooled) else Role.COMPUTE
 
 
 @lowers(aten.constant_pad_nd, role=_pad_role)
@@ -171,6 +175,8 @@ def constant_pad(b: Context, x: Real, pad: Sequence[int], value: float) -> Real:
             codes = build.pad_axis(codes, x.rank - 1 - index, before, after, int(grid.codes(value)))
         return codes
 
+    if value < _BOTTOMLESS:
+        return Pending(b.shape, x.bounds, finish, x.home)
     return Pending(b.shape, hull(x, Const(float(value))), finish, None if value else x.home)
 
 

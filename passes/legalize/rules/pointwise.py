@@ -14,7 +14,8 @@ from torch import Tensor
 from torch_ethosu.passes.ir import DType, ops
 from torch_ethosu.passes.ir.target import Unsupported
 from torch_ethosu.passes.legalize import arithmetic
-from torch_ethosu.passes.legalize.functions import Mapped, affine, clamped
+from torch_ethosu.passes.legalize.functions import Mapped, affine, as_function, clamped
+from torch_ethosu.passes.legalize.grid import Grid
 from torch_ethosu.passes.legalize.nodes import aten
 from torch_ethosu.passes.legalize.registry import (
     Context,
@@ -26,15 +27,31 @@ from torch_ethosu.passes.legalize.registry import (
     lowers,
     pointwise,
 )
-from torch_ethosu.passes.legalize.tensors import Const, Real
+from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, reach
+
+_MOST_RADIANS = 16.0
 
 _TABLES = """
-    acos acosh asin asinh atan atanh cos cosh sin sinh sinc tan tanh deg2rad rad2deg
+    acos acosh asin asinh atan atanh cosh sinh sinc tan tanh deg2rad rad2deg
     exp expm1 log log10 log1p log2 logit sqrt rsqrt reciprocal square erf erfinv
     sigmoid log_sigmoid gelu silu mish softplus elu selu celu leaky_relu hardsigmoid
     hardswish hardshrink softshrink threshold atan2 isnan isinf nan_to_num frac
 """
 pointwise(*(getattr(aten, name) for name in _TABLES.split()))
+
+
+def _has_few_turns(x: Real) -> bool:
+    return as_function(x)[0].dtype is DType.INT8 or reach(x) <= _MOST_RADIANS
+
+
+@lowers(aten.sin, aten.cos, role=Role.POINTWISE, tabulate=_has_few_turns)
+def periodic(b: Context, x: Real) -> Real:
+    """A table has too few knots for many turns, so it gets the angle within one."""
+    angle, turn = x.settled(), Grid(DType.INT16, 2 * math.pi / 2**16)
+    if reach(angle) / turn.scale >= DType.INT32.max:
+        raise Unsupported("its angle spans more turns than 16 bits can tell apart")
+    phase = arithmetic.wrapped(angle.centred(angle.grid.scale / turn.scale), turn)
+    return Mapped(Quantized(phase, turn), b.op, b.shape)
 
 
 def _is_table(x: Real) -> bool:

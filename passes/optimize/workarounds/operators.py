@@ -19,6 +19,7 @@ from torch_ethosu.passes.optimize.workarounds.scene import (
     EXTREMES,
     U55,
     U85,
+    VIEWS,
     Scene,
     copy,
     cures,
@@ -54,6 +55,19 @@ def scalar_first_operand_above_rank_4(old: Value, new: Value, _: Scene) -> Value
         return build.reshape(x, (-1, *x.shape[-2:]))
 
     return build.reshape(new.rebuilt(*map(flat, new.inputs)), old.shape)
+
+
+@cures(U55, *ELEMENTWISE)
+def view_into_two_way_broadcast(old: Value, new: Value, scene: Scene) -> Value | None:
+    """Vela first expands the first operand, and reads it in the shape in which it is stored."""
+    if len(old.inputs) != 2 or any(x.shape == old.shape for x in old.inputs):
+        return None
+    staged = is_widening(old.inputs[0])
+    x = unviewed(old.inputs[0].inputs[0] if staged else old.inputs[0])
+    if len(scene.uses(x)) == 1 or not any(r and r.op in VIEWS for r in scene.readers[x]):
+        return None
+    first, second = new.inputs
+    return new.rebuilt(first.rebuilt(copy(first.inputs[0])) if staged else copy(first), second)
 
 
 @cures(U55, ops.RESIZE)
