@@ -15,6 +15,7 @@ from torch_ethosu.backends.vela import VelaError
 from torch_ethosu.backends.vela_config import VelaConfig
 from torch_ethosu.passes.ir import Graph, Origin, ops, to_text
 from torch_ethosu.passes.optimize.pipeline import optimize
+from torch_ethosu.passes.optimize.products import halve_largest_products
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.optimize.workarounds import avoid_defects
 
@@ -86,10 +87,10 @@ def _within_memory(
 ) -> Compiled:
     def lowerings() -> list[Graph]:
         """The quickest alternatives reshape, which keeps Vela from running layers in stripes."""
-        plain = avoid_defects(optimize(graph, settings.target), settings.target)
-        return (
-            [fastest.graph] if to_text(plain) == to_text(fastest.graph) else [fastest.graph, plain]
-        )
+        plain = optimize(graph, settings.target)
+        others = (plain, halve_largest_products(plain, settings.target))
+        ready = [avoid_defects(each, settings.target) for each in dict.fromkeys(others)]
+        return list({to_text(each): each for each in (*ready, fastest.graph)}.values())
 
     if settings.optimize == "size":
         candidates = [fastest, *memory.smallest(lowerings(), config, build_streams)]

@@ -14,9 +14,9 @@ Build = Callable[[Sequence[tuple[Graph, VelaConfig]]], list[Compiled]]
 
 _SIZE = {"optimise": "Size"}
 _ATTEMPTS = (1.0, 0.9, 0.75)  # of the limit: Vela takes it as a target, and may overshoot
-_FREE = 1.005  # so few more cycles are within the error of the estimate
+_FREE = 1.0075  # so few more cycles are within the error of the estimate
 _WORTH_SHRINKING, _SLOW_TO_COMPILE = 48 << 10, 5 << 20  # bytes of SRAM, and of flash
-_LEANER = (0.4, 0.65)
+_LEANER, _ONCE_MORE = (0.4, 0.65), 0.88
 _STRIPED = ("Conv2D", "Pool", "Add")
 _MOST_LAYERS_NAMED = 4
 
@@ -68,12 +68,17 @@ def leaner(fastest: Compiled, build: Build) -> Compiled:
     floor = max(
         (layer.sram for layer in layers if not layer.operator.endswith(_STRIPED)), default=0
     )
+    if floor >= fastest.sram:
+        return fastest
+
+    def as_fast(size: float, than: Compiled) -> Compiled | None:
+        found = build([(fastest.graph, _within(config, int(size)))])
+        free = (x for x in found if _cost(x) <= _FREE * _cost(fastest) and x.sram < than.sram)
+        return next(free, None)
+
     shares = _LEANER[-1:] if fastest.stream.flash > _SLOW_TO_COMPILE else _LEANER
-    for target in (int(fastest.sram * share) for share in shares if floor < fastest.sram):
-        for other in build([(fastest.graph, _within(config, target))]):
-            if _cost(other) <= _FREE * _cost(fastest):
-                return min(fastest, other, key=lambda each: each.sram)
-    return fastest
+    best = next(filter(None, (as_fast(fastest.sram * x, fastest) for x in shares)), fastest)
+    return as_fast(best.sram * _ONCE_MORE, best) or best
 
 
 def smallest(graphs: Sequence[Graph], config: VelaConfig, build: Build) -> list[Compiled]:

@@ -15,7 +15,7 @@ from torch_ethosu.passes.optimize.shuffle import Shuffle
 from torch_ethosu.passes.optimize.simplify import simplify
 from torch_ethosu.passes.optimize.workarounds import avoid_defects
 
-_SMALLEST = 2048  # elements, below which no choice repays a call to Vela
+_SMALLEST, _SMALLEST_TRANSPOSE = 2048, 256  # elements, below which no choice repays a call to Vela
 # Corrections for the holes in Vela's estimate. It charges nothing for starting an operation, and
 # charges a U55 transpose by its bytes although it runs as pools that use one lane in eight.
 _CYCLES_TO_START = 100
@@ -62,10 +62,16 @@ def _signature(result: Value, source: Value) -> Hashable:
     )
 
 
+def _is_worth_pricing(v: Value) -> bool:
+    """A transpose of any size can be fused into a convolution, and make that far slower."""
+    least = _SMALLEST_TRANSPOSE if v.op is ops.TRANSPOSE else _SMALLEST
+    return bool(v.inputs) and max(v.size, v.inputs[0].size * (v.op is ops.REDUCE_SUM)) >= least
+
+
 def _proposals(graph: Graph, proposers: list) -> dict[Value, tuple[Value, list[Value]]]:
     readers: Readers = graph.readers()
     found = {}
-    for v in (v for v in readers if v.inputs and v.size >= _SMALLEST):
+    for v in filter(_is_worth_pricing, readers):
         for propose in proposers:
             try:
                 with coming_from(v.origin):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Layout, Value, build, ops
+from torch_ethosu.passes.ir.target import MAX_AXIS
 from torch_ethosu.passes.optimize.channels import of_channels
 from torch_ethosu.passes.optimize.fit_reductions import has_short_scale, largest_divisor
 from torch_ethosu.passes.optimize.fit_windows import stride_into_channels, with_weights
@@ -20,11 +21,14 @@ from torch_ethosu.passes.optimize.kinds import (
     convolution_of,
     is_per_channel,
     is_pointwise_convolution,
+    is_widening,
+    viewed,
 )
 from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
 
 Readers = Mapping[Value, Sequence[Value | None]]
 Proposal = tuple[Value, list[Value]] | None
+_LONGEST_PIECE = 96
 _MOST_SCALES = 512  # each channel of a convolution takes ten bytes of flash
 _LANES, _FEW_PLANES, _SHALLOW, _MOST_HEADS = 16, 8, 32, 16
 
@@ -218,8 +222,23 @@ def rescale_by_convolution(v: Value, readers: Readers) -> Proposal:
     ]
 
 
+def sum_in_two_steps(v: Value, readers: Readers) -> Proposal:
+    """A few long rows keep few lanes busy. Their pieces are summed side by side first."""
+    if v.op is not ops.REDUCE_SUM or v.axis < v.rank - 1:
+        return None
+    (terms,) = v.inputs
+    x = terms.inputs[0] if is_widening(terms) and not is_per_channel(terms) else terms
+    rows, length = v.size, terms.shape[-1]
+    piece = largest_divisor(length, _LONGEST_PIECE)
+    if piece < _LANES or piece == length or rows > MAX_AXIS:
+        return None
+    pieces = ops.REDUCE_SUM(viewed(terms, (1, rows, length // piece, piece)), axis=3)
+    total = ops.REDUCE_SUM(build.reshape(pieces, (1, 1, rows, -1)), axis=3)
+    return x, [build.reshape(total, v.shape)]
+
+
 #: Each round is priced in one call to Vela, and sees the choices of the rounds before it.
 ROUNDS: list[list[Callable[[Value, Readers], Proposal]]] = [
     [fuller_lanes, heads_as_kernel_rows, one_projection_for_each_head, rescale_by_convolution],
-    [other_transposes],
+    [other_transposes, sum_in_two_steps],
 ]

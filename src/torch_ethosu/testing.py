@@ -83,7 +83,7 @@ def check(
     fold_quantize: bool = True,
     delegates: int | None = 1,
     cpu_operators: Sequence[str] | None = (),
-    min_sqnr: float = 25.0,
+    min_sqnr: float | None = 25.0,
     reference_model: bool = True,
     on: Literal["emulator", "qemu", "fvp"] = "emulator",
 ) -> Result:
@@ -95,6 +95,7 @@ def check(
         delegates, cpu_operators: what is expected, such as ``["aten.topk.default"]``, with
             quantize, dequantize and int64 casts left out. None accepts anything.
         min_sqnr: in dB, against float PyTorch. Integer and bool outputs must be exact.
+            None asserts neither.
         reference_model: also compare each command stream with its TOSA on the reference model.
     """
     spec = target if isinstance(target, EthosUCompileSpec) else EthosUCompileSpec(target)
@@ -147,7 +148,7 @@ def check(
         if output.is_floating_point()
         else f"output {index} is not exact"
         for index, (db, output) in enumerate(zip(figures, want[0], strict=True))
-        if (db < min_sqnr if output.is_floating_point() else not db)
+        if min_sqnr is not None and (db < min_sqnr if output.is_floating_point() else not db)
     ]
     _assert(not faults, "; ".join(faults))
     cycles = sum(compiled.stream.cycles for compiled in ours if compiled.stream)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import TARGETS, U55
+from helpers import TARGETS, U55, Fn
 from torch import nn
 
 import torch_ethosu
@@ -63,3 +63,13 @@ def test_fewer_weight_bits_trade_accuracy_for_flash():
     figures = [_flow.sqnr_db(net(x).detach(), program(x)) for program in programs]
     assert sizes[1] < 0.85 * sizes[0] and sizes[2] < 0.62 * sizes[0]
     assert figures[0] > figures[1] > 31 > figures[2] > 20
+
+
+def test_a_limit_makes_the_u55_multiply_half_of_the_heads_at_a_time():
+    model, x = Fn(lambda q, k: q @ k.transpose(1, 2)), torch.randn(4, 16, 128)
+    options = {"calibration": [(x, x.flip(1))], "target": U55}
+    whole = torch_ethosu.compile(model, (x, x.flip(1)), **options)
+    limit = int(0.9 * whole.report().memory.sram_peak)
+    halved = torch_ethosu.compile(model, (x, x.flip(1)), sram_limit=limit, **options)
+    assert halved.report().memory.sram_peak <= limit
+    assert torch.equal(halved(x, x.flip(1)), whole(x, x.flip(1)))

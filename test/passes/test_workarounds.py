@@ -71,6 +71,15 @@ def spread(shape):
     return lambda x: combined(ops.MINIMUM, reshape(x, shape), new(x.dtype, *other))
 
 
+def shifted_copies(dtype, weights, op):
+    def shifted(by):
+        total = build.accumulate(new(dtype, 1, 4, 6, 16), weights, op)
+        bias = build.const(np.arange(16) * by, total.dtype)
+        return rescale(total.rebuilt(*total.inputs[:2], bias), dtype, 0.25)
+
+    return tuple(map(shifted, (0, 5, -9)))
+
+
 def run_time_convolution():
     weights, bias = new(I8, 2, 1, 1, 4), build.const([0, 0], I32)
     return ops.CONV2D(new(I8, 1, 3, 3, 4), weights, bias)
@@ -119,6 +128,10 @@ EXAMPLES = {
         (BOTH, convolve(new(I8, 1, 1, 300, 3), 4, (1, 257), pad=(0, 0, 128, 128))),
         (BOTH, depthwise(new(I8, 1, 300, 1, 3), (257, 1), pad=(256, 0, 0, 0), input_zp=4)),
         (BOTH, ops.MAX_POOL2D(new(I8, 1, 300, 1, 3), kernel=(257, 1), pad=(128, 128, 0, 0))),
+    ],
+    "same_weights_with_another_bias": [
+        (BOTH, shifted_copies(I8, np.eye(16)[:, None, None], ops.CONV2D)),
+        (BOTH, shifted_copies(I16, np.ones((3, 3, 16, 1)), ops.DEPTHWISE_CONV2D)),
     ],
     "short_rolling_buffer": [
         (f"{U55} Shared_Sram --optimise=Size", cascade(lambda x: ops.MAX_POOL2D(x, kernel=(1, 1)))),

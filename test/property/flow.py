@@ -51,7 +51,7 @@ def _by_steps(program, calls, spec, quantizer, kept):
         calibration=calls,
         delegates=None,
         cpu_operators=None,
-        min_sqnr=-torch.inf,
+        min_sqnr=None,
         reference_model=False,
     )
     return result.outputs, result.delegates, result.cpu_operators

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS
 from torch_ethosu.passes.optimize.kinds import (
@@ -121,6 +123,19 @@ def padding_beyond_the_register(old: Value, new: Value, _: Scene) -> Value | Non
     padded = ops.PAD(new.inputs[0], fill=old.attrs.get("input_zp", old.dtype.min), **amounts)
     # Vela would fold a PAD of zeros back into the window.
     return new.rebuilt(padded if padded.fill else copy(padded), *new.inputs[1:], pad=(0,) * 4)
+
+
+@cures(BOTH, *CONVOLUTIONS)
+def same_weights_with_another_bias(old: Value, new: Value, scene: Scene) -> Value | None:
+    """Vela finds encoded weights and biases by the weights and scales alone. Zeros set them apart."""
+    if not (extra := scene.bias_numbers.get(old)):
+        return None
+    x, weights, bias = new.inputs
+    wider = build.const(
+        np.insert(weights.data, [kernel_of(old)[1]] * extra, 0, 2 if old.op is ops.CONV2D else 1),
+        weights.dtype,
+    )
+    return new.rebuilt(x, wider, bias, pad=(*old.pad[:3], old.pad[3] + extra * old.dilation[1]))
 
 
 @cures(BOTH, *WINDOWS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -60,6 +61,21 @@ class Scene:
     def only_use(self, v: Value) -> Value | None:
         first, *others = self.uses(v)
         return None if others else first
+
+    @functools.cached_property
+    def bias_numbers(self) -> dict[Value, int]:
+        """For each convolution: which of the biases that go with its weights and scales it has."""
+        biases: dict[object, dict[bytes, int]] = {}
+        numbers = {}
+        for v in self.readers:
+            if v.op in CONVOLUTIONS and all(x.op is ops.CONST for x in v.inputs[1:]):
+                _, weights, bias = v.inputs
+                after = self.only_use(v)
+                scales = build.factors(after) if after and after.op is ops.RESCALE else [1.0]
+                key = (v.op, weights.shape, weights.data.tobytes(), *np.unique(scales))
+                known = biases.setdefault(key, {})
+                numbers[v] = known.setdefault(bias.data.astype(np.int64).tobytes(), len(known))
+        return numbers
 
     def is_input_stage(self, rescale: Value) -> bool:
         """Whether Vela makes a widening RESCALE part of the operation that reads it."""
