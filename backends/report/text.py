@@ -8,7 +8,7 @@ from torch_ethosu.backends.report import words
 from torch_ethosu.backends.report.data import LayerAccuracy, Report
 
 _MOST_ROWS = 10
-_WIDTH = 100
+_WIDTH, _WIDEST = 100, 32
 
 
 def _wrapped(text: str, indent: str) -> list[str]:
@@ -34,7 +34,7 @@ def _modules(report: Report) -> list[str]:
         rows.append(
             (
                 words.module_name(each.module),
-                textwrap.shorten(operators, 32, placeholder=" ..."),
+                operators if len(operators) <= _WIDEST else f"{operators[: _WIDEST - 3]}...",
                 f"{each.cycles:,}",
                 f"{each.cycles / max(report.cycles, 1):.0%}",
                 words.duration(each.milliseconds),

@@ -306,9 +306,10 @@ class _Importer:
     def run_all(self) -> None:
         for call in self.todo:
             # Rounding is work of the operator that is quantized, not of the quantize node.
-            inherits = call.op is QUANTIZE or nodes.is_getitem(call.node)
+            inherits = call.op in (QUANTIZE, DEQUANTIZE) or nodes.is_getitem(call.node)
             inherited = self.blamed.get(call.args[0]) if inherits else None
-            self.blamed[call.node] = inherited or nodes.origin_of(call.node)
+            reader = next(filter(None, self.consumers(call.node)), call) if inherits else call
+            self.blamed[call.node] = inherited or nodes.origin_of(reader.node)
             with _blaming(self.blamed[call.node]), torch.no_grad():
                 self.env[call.node] = self.run(call)
 

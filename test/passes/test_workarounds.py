@@ -80,6 +80,11 @@ def shifted_copies(dtype, weights, op):
     return tuple(map(shifted, (0, 5, -9)))
 
 
+def weights_and_data():
+    result = depthwise(new(I8, 1, 4, 4, 24), (1, 1))
+    return result, combined(ops.MINIMUM, result.inputs[0].inputs[1], new(I8, 1, 1, 24, 8))
+
+
 def run_time_convolution():
     weights, bias = new(I8, 2, 1, 1, 4), build.const([0, 0], I32)
     return ops.CONV2D(new(I8, 1, 3, 3, 4), weights, bias)
@@ -133,6 +138,7 @@ EXAMPLES = {
         (BOTH, shifted_copies(I8, np.eye(16)[:, None, None], ops.CONV2D)),
         (BOTH, shifted_copies(I16, np.ones((3, 3, 16, 1)), ops.DEPTHWISE_CONV2D)),
     ],
+    "weights_that_are_also_data": [(BOTH, weights_and_data())],
     "short_rolling_buffer": [
         (f"{U55} Shared_Sram --optimise=Size", cascade(lambda x: ops.MAX_POOL2D(x, kernel=(1, 1)))),
     ],

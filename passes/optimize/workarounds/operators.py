@@ -127,7 +127,7 @@ def padding_beyond_the_register(old: Value, new: Value, _: Scene) -> Value | Non
 
 @cures(BOTH, *CONVOLUTIONS)
 def same_weights_with_another_bias(old: Value, new: Value, scene: Scene) -> Value | None:
-    """Vela finds encoded weights and biases by the weights and scales alone. Zeros set them apart."""
+    """Vela finds encoded weights and biases by weights and scales. Zeros set these apart."""
     if not (extra := scene.bias_numbers.get(old)):
         return None
     x, weights, bias = new.inputs
@@ -136,6 +136,16 @@ def same_weights_with_another_bias(old: Value, new: Value, scene: Scene) -> Valu
         weights.dtype,
     )
     return new.rebuilt(x, wider, bias, pad=(*old.pad[:3], old.pad[3] + extra * old.dilation[1]))
+
+
+@cures(BOTH, ops.DEPTHWISE_CONV2D)
+def weights_that_are_also_data(old: Value, new: Value, scene: Scene) -> Value | None:
+    """Vela reshapes depthwise weights in place, for every reader of that constant."""
+    x, weights, bias = new.inputs
+    readers = scene.readers[old.inputs[1]]
+    if weights.op is not ops.CONST or all(r and r.op is old.op for r in readers):
+        return None
+    return new.rebuilt(x, weights.rebuilt(), bias)
 
 
 @cures(BOTH, *WINDOWS)
