@@ -26,7 +26,7 @@ from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.config import QuantizationConfig
 from torch_ethosu.quantizer.editor import CONFIG, REGION, SPECULATIVE, Editor, rule_of
 from torch_ethosu.quantizer.observers import Int32Guard, Watch
-from torch_ethosu.quantizer.precision import Precision, role_of
+from torch_ethosu.quantizer.precision import SOFTMAX, Precision, role_of
 
 ANNOTATION = "quantization_annotation"
 _UNARY = (Role.POINTWISE, Role.CLAMP)
@@ -199,6 +199,9 @@ class _Annotator:
         if TENSOR_FORMS.get(node.target, node.target) in COMPARISONS:  # type: ignore[call-overload]
             for each in filter(None, seen):
                 each.note(compared=True)
+        if node.target in SOFTMAX:
+            for each in filter(None, seen):
+                each.note(logits=True)
         if not is_float(node):
             return
         if role is Role.MOVE and seen:

@@ -15,6 +15,7 @@ from torch_ethosu.quantizer.clipping import Sample
 _MASKED_BELOW = -1000.0
 _SCORE_MARGIN = 24.0  # exp(-24) is nothing, even summed over a long row
 _MASK_DEPTH = 512.0
+_LOGIT_STEP = 0.2  # rounding then moves a probability by 6%, on average
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Watch:
     speculative: bool = False
     #: Compared with something, so whole numbers are worth 16 bits.
     compared: bool = False
+    #: A softmax reads it, so it needs small steps however large its range.
+    logits: bool = False
 
 
 class _Range(observer.MinMaxObserver):
@@ -60,16 +63,16 @@ class _Range(observer.MinMaxObserver):
                 f"calibration met NaN or infinity in {self.watch.name}, which no integer can "
                 "hold: check the calibration data, or keep this operator in float"
             )
-        if self.watch.compared:
+        if self.watch.compared or self.watch.logits:
             self._choose_type()
         return tensor
 
     def _choose_type(self) -> None:
         """Now, since torchao reads the type before it asks for the scale."""
         low, high = self._extent()
-        crowded = (
-            self.whole and high - low > self._asked[2] - self._asked[1] and max(-low, high) < 2**15
-        )
+        step = (high - low) / (self._asked[2] - self._asked[1])
+        crowded = self.whole and step > 1 and max(-low, high) < 2**15
+        crowded = (crowded and self.watch.compared) or (self.watch.logits and step > _LOGIT_STEP)
         wide = (torch.int16, -32767, 32767, torch.per_tensor_symmetric)
         self.dtype, self.quant_min, self.quant_max, self.qscheme = wide if crowded else self._asked
 
@@ -129,7 +132,7 @@ class RangeObserver(_Range):
 
     def _extent(self) -> tuple[float, float]:
         extent = super()._extent()
-        if self.watch.compared or any(self.watch.includes):
+        if self.watch.compared or self.dtype.itemsize > 1 or any(self.watch.includes):
             return extent
         return self.sample.best_range(*extent, self.quant_max - self.quant_min)
 

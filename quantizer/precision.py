@@ -14,7 +14,7 @@ from torch_ethosu.quantizer.editor import Editor, is_selected, rule_of
 Masking = Literal["scores", "mask"]
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
-_SOFTMAX = (aten._softmax.default, aten._log_softmax.default)
+SOFTMAX = (aten._softmax.default, aten._log_softmax.default)
 _MAXIMA = (aten.amax.default, aten.argmax.default, aten.max_pool2d.default)
 _PERIODIC = (aten.sin.default, aten.cos.default)
 _ELEMENTWISE = (Role.MOVE, Role.POINTWISE, Role.CLAMP)
@@ -33,13 +33,13 @@ class Precision:
         self.masking: dict[Node, Masking] = {}
         nodes = [node for node in editor.graph.nodes if node not in editor.constants]
         for node in nodes:
-            if role_of(node) and node.target in _SOFTMAX + _MAXIMA:
+            if role_of(node) and node.target in SOFTMAX + _MAXIMA:
                 self._find_masks(node)
         # The residual stream: whatever is summed on the way into a norm, or back into a buffer.
         stream = [x for node in nodes if role_of(node) is Role.NORM for x in self.operands(node)]
         written = [node.all_input_nodes[1] for node in nodes if node.target is aten.copy_.default]
         stream += [x for x in self._upstream(written, self._moves) if x.target in _SUMS]
-        stream += self._angles(nodes)
+        stream += self._angles(nodes) + self._unscaled_scores(nodes)
         hinted = [node for node in nodes if node.meta.get(HINT, Hint()).wide]
         self.wide = self._upstream(stream, self._carries) | self._upstream(hinted, self._moves)
         self.wide = {node for node in self.wide if not self.looks_up(node)} | set(self.masking)
@@ -59,6 +59,17 @@ class Precision:
             way = self._upstream(self.operands(node), self._scales)
             others = {user for x in way for user in x.users if user.op == "call_function"} - way
             found += self.operands(node) if all(x.target in _PERIODIC for x in others) else []
+        return found
+
+    def _unscaled_scores(self, nodes: list[Node]) -> list[Node]:
+        """The NPU scales a product before it rounds it, so its own grid should lose nothing."""
+        found = []
+        for node in (node for node in nodes if role_of(node) and node.target in SOFTMAX):
+            way = self._upstream(self.operands(node), self._may_mask)
+            scaled = any(x.target in _SCALINGS for x in way)
+            found += [
+                x for x in way if scaled and x.target is aten.bmm.default and len(x.users) == 1
+            ]
         return found
 
     def _moves(self, node: Node) -> bool:
@@ -95,7 +106,7 @@ class Precision:
     def _find_masks(self, reader: Node) -> None:
         scores = self.operands(reader)
         for node in self._upstream(scores, self._scales):
-            if self._applies_mask(node, reader.target in _SOFTMAX):
+            if self._applies_mask(node, reader.target in SOFTMAX):
                 behind = self._upstream(
                     scores, lambda n: role_of(n) in _ELEMENTWISE and self._may_mask(n)
                 )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1000, 200, 76, 10, 24
-_WIDEST_BAR = 48
+_WIDEST_BAR, _RIGHT = 48, 12
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -38,7 +38,7 @@ def bars(
     for tick in ticks:
         shapes.append(f'<path d="M{_LEFT} {y(tick):.1f}H{_WIDTH}"/>')
         shapes.append(f'<text x="{_LEFT - 8}" y="{y(tick) + 4:.1f}">{label(tick)}</text>')
-    slot = (_WIDTH - _LEFT) / len(values)
+    slot = (_WIDTH - _LEFT - _RIGHT) / len(values)
     width, numbered = min(slot * 0.82, _WIDEST_BAR), math.ceil(len(values) / 25)
     marks = itertools.chain(marked, itertools.repeat(False))
     for index, (value, name, mark) in enumerate(zip(values, names, marks, strict=False)):

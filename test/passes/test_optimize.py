@@ -162,3 +162,10 @@ def test_a_recurrent_layer_projects_its_input_once(lower):
     assert sum(v.inputs[1].shape[3] == 24 for v in found(graph, ops.CONV2D)) == 3
     tables = {v.table.tobytes() for v in found(graph, ops.TABLE)}
     assert len(tables) == 4  # one for each gate, and one that subtracts from the zero state
+
+
+@pytest.mark.parametrize("mask", [torch.ones(8, 8, dtype=torch.bool), torch.zeros(8, 8)])
+def test_a_mask_that_hides_nothing_costs_nothing(lower, mask):
+    x = torch.randn(1, 2, 8, 16)
+    masked = lower(Fn(lambda m, x: F.scaled_dot_product_attention(x, x, x, m.mask), mask=mask), x)
+    assert count(masked) == count(lower(Fn(lambda x: F.scaled_dot_product_attention(x, x, x)), x))

@@ -170,3 +170,9 @@ def test_batch_norm_is_not_folded_into_a_convolution_with_another_reader():
     norm.running_mean, norm.running_var = torch.randn(4), torch.rand(4) + 0.1
     model = Fn(lambda m, x: m.norm(y := m.conv(x)) + y, conv=nn.Conv2d(3, 4, 3), norm=norm)
     testing.check(model, [torch.randn(1, 3, 6, 6)], min_sqnr=30)
+
+
+def test_scores_far_from_zero_get_16_bits():
+    """In 8 bits, their step would move each probability by a fifth."""
+    x = torch.randn(32, 16) + torch.linspace(-90, 90, 32)[:, None]
+    testing.check(Fn(lambda x: x.softmax(-1)), [x], min_sqnr=35)

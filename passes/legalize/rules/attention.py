@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.passes.legalize.nodes import aten
-from torch_ethosu.passes.legalize.registry import expands, holds
+from torch_ethosu.passes.legalize.registry import expands, holds, is_constant
 
 
 @expands(aten.scaled_dot_product_attention)
@@ -35,6 +35,12 @@ def attention(
     if is_causal:
         mask = torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril()
     attends = None
+    if (
+        mask is not None
+        and is_constant(mask)
+        and holds(mask if mask.dtype == torch.bool else mask == 0)
+    ):
+        mask = None  # Hugging Face's encoders pass one that hides nothing
     if mask is not None and mask.dtype == torch.bool:
         # PyTorch gives zeros for a row that may attend to nothing.
         attends = mask.any(-1, keepdim=True)
