@@ -8,14 +8,13 @@ does keep the Python source of every graph that it has compiled, so the old wiri
 from __future__ import annotations
 
 import ast
-import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, graph_module, map_arg
 
 from torch_ethosu.passes.legalize.nodes import aten
@@ -23,7 +22,7 @@ from torch_ethosu.quantizer.editor import Editor
 
 #: For each form, where its arguments have epsilon.
 _NORMS = {"batch_norm": 7, "_native_batch_norm_legit_no_training": 6}
-_VERSIONS = 3  # before the folding, after that of convolutions, and after that of linear layers
+
 _MOST_CANCELLATION = 1e4  # of a bias, in float32
 _RESULT = "return"
 
@@ -85,7 +84,7 @@ class _Wiring:
     def layer_of(self, name: str) -> str:
         return self.layer_of(self.norms[name].operand) if name in self.norms else name
 
-    def folds_into(self, calls: dict[str, Node], stored: set[str]) -> bool:
+    def folds_into(self, calls: dict[str, Node], buffers: set[str]) -> bool:
         for name, node in calls.items():
             operands: list[Node] = []
             map_arg((node.args, node.kwargs), operands.append)
@@ -93,8 +92,11 @@ class _Wiring:
             before = (self.layer_of(x) for x in self.reads.get(name, ()))
             if name not in self.reads or now != [x for x in before if x in calls]:
                 return False
+            called = _path(getattr(self.values[name], "func", self.values[name]))
+            if isinstance(node.target, OpOverload) and called != f"torch.ops.{node.target}":
+                return False
         return all(
-            self.layer_of(name) in calls and {*norm.attributes} - {None} <= stored
+            self.layer_of(name) in calls and {*norm.attributes[2:]} <= buffers
             for name, norm in self.norms.items()
         )
 
@@ -109,15 +111,24 @@ class _Wiring:
         ]
 
 
-def _earlier_wirings(model: GraphModule, calls: dict[str, Node]) -> Iterator[_Wiring]:
-    stored = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    stored.update(name for name, _ in model.named_parameters(remove_duplicate=False))
-    marks = ["batch_norm", *(f" {name} = " for name in [*calls][-4:-1])]
-    for source in reversed(list(graph_module._loader.eval_cache.values())):
-        if all(mark in source for mark in marks):
+def _wiring_before_folding(model: GraphModule, calls: dict[str, Node]) -> _Wiring | None:
+    """The latest source that folds into this graph, leaving out what the folding itself compiled.
+
+    That is the last one and, if any norm outlasted the convolutions, the one before it.
+    """
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    if not buffers or any(not node.users for node in model.graph.find_nodes(op="get_attr")):
+        return None  # a norm has buffers, and the folding sweeps the graph
+    marks = [f" {name} = " for name in [*calls][-4:-1]]
+    for age, source in enumerate(reversed(list(graph_module._loader.eval_cache.values()))):
+        if age and all(mark in source for mark in marks):
             wiring = _Wiring(source, set(calls))
-            if wiring.folds_into(calls, stored):
-                yield wiring
+            if not wiring.folds_into(calls, buffers):
+                continue
+            layers = {calls[wiring.layer_of(name)].target for name in wiring.norms}
+            if age > 1 or "batch_norm" not in source or layers - {aten.linear.default}:
+                return wiring
+    return None
 
 
 def _tensor(editor: Editor, attribute: str | None, default: float = 0.0) -> Any:
@@ -164,8 +175,7 @@ def restore_batch_norms(editor: Editor) -> None:
     graph = editor.graph
     calls = {node.name: node for node in graph.nodes if node.op == "call_function"}
     calls[_RESULT] = graph.output_node()
-    wirings = itertools.islice(_earlier_wirings(editor.module, calls), _VERSIONS)
-    wiring = max(wirings, key=lambda each: len(each.norms), default=None)
+    wiring = _wiring_before_folding(editor.module, calls)
     if wiring is None or not (names := wiring.misfolded()):
         return
     layers = {name: calls[wiring.layer_of(name)] for name in names}

@@ -80,3 +80,20 @@ def test_what_cannot_be_undone_is_an_error():
     with pytest.raises(ValueError, match=r"batch norm 'a'.*x\.clone\(\)"):
         prepared(torch.export.export(model, (x,)).module())
     torch.testing.assert_close(te.compile(model, x, calibration=x)(x), model(x), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "twin",
+    [
+        lambda m, x: (y := m.layer(x)) * y,
+        lambda m, x: (y := m.a(m.layer(x))) * y,
+        lambda m, x: m.layer(x) * m.b(x),
+    ],
+    ids=["no-norm", "sound", "unfolded"],
+)
+@pytest.mark.parametrize("kind", ["conv", "linear"])
+def test_an_earlier_model_that_folds_into_the_same_graph_is_not_taken_for_it(twin, kind):
+    for forward in (FORWARDS["two-norms"], lambda m, x: (y := m.layer(x)) * m.a(y), twin):
+        model, x = network(forward, kind)
+        got = prepared(torch.export.export(model, (x,)).module())(x)
+        torch.testing.assert_close(got, model(x), atol=1e-4, rtol=1e-4)
