@@ -72,6 +72,6 @@ def put_outputs_channels_last(program: ExportedProgram, delegated: Collection[No
         maker = node
         while maker not in delegated and nodes.operator_of(maker) is nodes.DEQUANTIZE:
             maker = maker.all_input_nodes[0]
-        shape = getattr(node.meta.get("val"), "shape", ())
+        shape: tuple[int, ...] = getattr(node.meta.get("val"), "shape", ())
         if maker not in delegated and len(shape) == 4 and min(shape[1], shape[2] * shape[3]) > 1:
             output.replace_input_with(node, _copy(node, torch.channels_last, node, output))

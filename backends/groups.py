@@ -210,7 +210,8 @@ def _by_stage(groups: list[Group]) -> list[list[Group]]:
 
     Groups of one stage can be one partition: no path between them leads through the CPU.
     """
-    sources, stage, found = _units(groups), dict[Unit, int](), defaultdict(list)
+    sources, stage = _units(groups), dict[Unit, int]()
+    found = defaultdict[int, list[Group]](list)
     for component in _components(sources):
         accepted = [unit for unit in component if isinstance(unit, Group)]
         earlier = [x for unit in component for x in sources[unit] if x in stage]

@@ -17,6 +17,8 @@ from torch_ethosu.passes.legalize.nodes import Constants, aten
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _OUTSIDE_CORE = (
     aten.erfinv.default,
+    aten.lgamma.default,
+    aten.i0.default,
     aten.bitwise_left_shift.Tensor,
     aten.bitwise_left_shift.Tensor_Scalar,
     aten.bitwise_right_shift.Tensor,

@@ -208,7 +208,8 @@ class _Importer:
         rule = rule_for(call.op)
         moves = rule and rule.role_of(call.node) is Role.MOVE
         if moves and isinstance(first, Const) and first.step is not None:
-            steps = run(lambda x: x.step.contiguous() if x is first else x.tensor)
+            step = first.step.contiguous()
+            steps = run(lambda x: step if x is first else x.tensor)
             return tree_map(Const, result, steps)
         return tree_map_only(torch.Tensor, Const, result)
 

@@ -85,6 +85,12 @@ ROWS = {
         each(torch.sin, torch.cos, torch.sinc, torch.deg2rad, torch.rad2deg), between(-4, 4, 3, 17)
     ),
     "sin_of_many_turns": Row(each(torch.sin, torch.cos), between(-100, 100, 200), db=(38, 50)),
+    "special": Row(each(torch.lgamma, torch.i0), POSITIVE),
+    "xlogy": Row(torch.xlogy, (3, 17), POSITIVE),
+    "fake_quantize": Row(
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.5, 2, -4, 7),
+        lambda: off_the_steps() + 0.25,
+    ),
     "rotary_angles": Row(
         lambda n: [f(torch.cat([n * wave(8).abs()] * 2, -1)) * 0.5 for f in (torch.sin, torch.cos)],
         ints(0, 200, 6, 1),

@@ -23,6 +23,16 @@ def one_peak(*shape):
 
 
 ROWS = {
+    "ignoring_nan": Row(
+        lambda x: (x.nansum(1), x.nanmean(0, keepdim=True), x.nansum()), between(0, 1, 4, 9)
+    ),
+    "cdist": Row(lambda x, y: (torch.cdist(x, y), torch.cdist(x, y, p=1)), (2, 5, 8), (2, 6, 8)),
+    "bucketize": Row(
+        lambda x: [
+            torch.bucketize(x, torch.tensor([-1, 0.5, 2]), right=right) for right in (False, True)
+        ],
+        wholes(-5, 5, 3, 9),
+    ),
     "sum": Row(
         lambda x: (x.sum(0), x.sum(-1, keepdim=True), x.sum((0, 2)), x.sum()), between(-1, 2, *X)
     ),

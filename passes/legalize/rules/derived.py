@@ -124,3 +124,27 @@ def batch_norm_of_the_batch(
 limits("bags of one length, with no padding index", aten.embedding_bag.padding_idx)
 limits("the number of classes must be given", aten.one_hot)
 limits("sums of up to 32768 products of two run-time tensors", aten.mm.default, aten.bmm.default)
+
+
+# A quantized tensor holds no NaN, so these need none of their decompositions' tests for it.
+expands(aten.xlogy.Tensor)(lambda x, y: x * y.clamp_min(torch.finfo(y.dtype).tiny).log())
+expands(aten.nansum)(lambda x, dim, keepdim, dtype=None: x.sum(dim, keepdim, dtype=dtype))
+expands(aten.nanmean)(lambda x, dim, keepdim, dtype=None: x.mean(dim, keepdim, dtype=dtype))
+
+
+@expands(aten.cdist)
+def distances(x: Tensor, y: Tensor, p: float, _: int | None) -> Tensor:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
+@expands(aten.bucketize.Tensor)
+def bucketize(
+    x: Tensor, boundaries: Tensor, out_int32: bool = False, right: bool = False
+) -> Tensor:
+    beyond = x[..., None] >= boundaries if right else x[..., None] > boundaries
+    return beyond.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+
+
+@expands(aten.fake_quantize_per_tensor_affine.default)
+def fake_quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int) -> Tensor:
+    return (x / scale).round().clamp(low - zero_point, high - zero_point) * scale

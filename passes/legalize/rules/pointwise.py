@@ -35,7 +35,7 @@ _TABLES = """
     acos acosh asin asinh atan atanh cosh sinh sinc tan tanh deg2rad rad2deg
     exp expm1 log log10 log1p log2 logit sqrt rsqrt reciprocal square erf erfinv
     sigmoid log_sigmoid gelu silu mish softplus elu selu celu leaky_relu hardsigmoid
-    hardswish hardshrink softshrink threshold atan2 isnan isinf nan_to_num frac
+    hardswish hardshrink softshrink threshold atan2 isnan isinf nan_to_num frac lgamma i0
 """
 pointwise(*(getattr(aten, name) for name in _TABLES.split()))
 
