@@ -14,7 +14,7 @@ Build = Callable[[Sequence[tuple[Graph, VelaConfig]]], list[Compiled]]
 
 _SIZE = {"optimise": "Size"}
 _ATTEMPTS = (1.0, 0.9, 0.75)  # of the limit: Vela takes it as a target, and may overshoot
-_FREE = 1.0075  # so few more cycles are within the error of the estimate
+_FREE = 1.01  # so few more cycles are within the error of the estimate
 _WORTH_SHRINKING, _SLOW_TO_COMPILE = 48 << 10, 5 << 20  # bytes of SRAM, and of flash
 _LEANER, _ONCE_MORE = (0.4, 0.65), 0.88
 _STRIPED = ("Conv2D", "Pool", "Add")

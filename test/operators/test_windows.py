@@ -21,6 +21,19 @@ def to(*size, **options):
 
 
 ROWS = {
+    "tiles": Row(
+        Each(
+            *(
+                pool(size)
+                for pool in (nn.MaxPool2d, nn.AvgPool2d)
+                for size in (4, (1, 6), (5, 4), 10)
+            ),
+            nn.AvgPool2d((3, 4), (2, 4), (1, 0), count_include_pad=False),
+            nn.AvgPool2d(4, divisor_override=5),
+            nn.MaxPool2d((3, 8), (1, 8), (1, 0)),
+        ),
+        (2, 3, 21, 25),
+    ),
     "max_pool1d": Row(
         Each(nn.MaxPool1d(2), nn.MaxPool1d(5, 4, 2, ceil_mode=True), nn.MaxPool1d(3, 1, 1, 3)),
         (2, 3, 23),

@@ -169,3 +169,9 @@ def test_a_mask_that_hides_nothing_costs_nothing(lower, mask):
     x = torch.randn(1, 2, 8, 16)
     masked = lower(Fn(lambda m, x: F.scaled_dot_product_attention(x, x, x, m.mask), mask=mask), x)
     assert count(masked) == count(lower(Fn(lambda x: F.scaled_dot_product_attention(x, x, x)), x))
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(4), nn.AvgPool2d((1, 6)), nn.MaxPool2d(5)], ids=str)
+def test_pools_with_long_strides_need_no_transpose(lower, pool):
+    graph = lower(nn.Sequential(conv(8, 16), pool, conv(16, 8)), channels_last(1, 8, 20, 24))
+    assert not count(graph)[ops.TRANSPOSE]

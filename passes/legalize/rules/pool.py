@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,23 @@ class _Window:
     def is_whole_axis(self) -> bool:
         return self.count == 1 and self.gap == 1 and self.after >= 0
 
+    @property
+    def is_native(self) -> bool:
+        return self.gap == 1 and self.stride <= _LONGEST_STRIDE and self.kernel <= _TALLEST_KERNEL
+
+    def in_two_steps(self) -> tuple[_Window, _Window] | None:
+        """Native windows, and windows over their results. Tiles of four are pairs of pairs."""
+        if self.is_native:
+            return self, _Window(self.count, self.count, 1, 1, 0)
+        tiles = (self.kernel, self.before, self.gap) == (self.stride, 0, 1) and self.after <= 0
+        if not tiles or not (first := next((n for n in (3, 2) if self.kernel % n == 0), None)):
+            return None
+        rest = self.kernel // first
+        between = self.count * rest
+        return _Window(self.size, between, first, first, 0), _Window(
+            between, self.count, rest, rest, 0
+        )
+
     def members(self, padding: int = 0) -> np.ndarray:
         """How many elements each window has, counting so much padding on each side."""
         starts = np.arange(self.count) * self.stride - self.before
@@ -65,6 +82,13 @@ def _windows(
     rank = 3 if "3d" in b.op._opname else 2
     options = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, gap))
     return [_Window(*each) for each in zip(x.shape[-rank:], b.shape[-rank:], *options, strict=True)]
+
+
+def _stages(windows: Sequence[_Window]) -> list[tuple[_Window, ...]]:
+    """Two cheaper pools in place of one whose stride the NPU lacks, if there are any."""
+    steps = [pair for w in windows if (pair := w.in_two_steps())]
+    needed = any(w.stride > _LONGEST_STRIDE and w.count > 1 for w in windows)
+    return list(zip(*steps, strict=True)) if needed and len(steps) == len(windows) else []
 
 
 def _as_images(x: Real, windows: Sequence[_Window]) -> tuple[Real, dict[str, Any]]:
@@ -94,24 +118,30 @@ def _max_along(b: Context, x: Value, axis: int, w: _Window) -> Value:
     return build.take(x, axis, np.arange(w.count) * w.stride)
 
 
+def _max_of_images(b: Context, x: Real, windows: Sequence[_Window]) -> Real:
+    if stages := _stages(windows):
+        return _max_of_images(b, _max_of_images(b, x, stages[0]), stages[1])
+    image, attributes = _as_images(x, windows)
+
+    def pooled(codes: Value) -> Value:
+        if all(w.is_native for w in windows):
+            return ops.MAX_POOL2D(codes, kernel=tuple(w.kernel for w in windows), **attributes)
+        for axis, w in enumerate(windows, 1):
+            codes = _max_along(b, codes, axis, replace(w, size=codes.shape[axis]))
+        return codes
+
+    result = image.moved(pooled).permute((0, 3, 1, 2))
+    return result.reshape((*x.shape[:-2], *result.shape[2:]))
+
+
 @lowers(aten.max_pool2d, aten.max_pool3d, role=Role.MOVE)
 def max_pool(
     b: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, gap: Ints, _: bool
 ) -> Real:
     windows = _windows(b, x, kernel, stride, padding, gap)
-    plain = [
-        w.gap == 1 and w.stride <= _LONGEST_STRIDE and w.kernel <= _TALLEST_KERNEL for w in windows
-    ]
-    for axis, w in enumerate(windows, x.rank - len(windows)):
-        if axis < x.rank - 2 or not all(plain[-2:]):
-            x = x.moved(lambda codes, axis=axis, w=w: _max_along(b, codes, axis, w))  # type: ignore[misc]
-    if not all(plain[-2:]):
-        return x
-    image, attributes = _as_images(x, windows[-2:])
-    sizes = tuple(w.kernel for w in windows[-2:])
-    return image.moved(lambda codes: ops.MAX_POOL2D(codes, kernel=sizes, **attributes)).permute(
-        (0, 3, 1, 2)
-    )
+    if len(windows) == 3:
+        x = x.moved(lambda codes: _max_along(b, codes, codes.rank - 3, windows[0]))
+    return _max_of_images(b, x, windows[-2:])
 
 
 lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, role=Role.MOVE)(
@@ -131,6 +161,12 @@ def _mean_along(
 
 def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.ndarray]) -> Real:
     mean: Real
+    if len(windows) == 2 and (stages := _stages(windows)):
+        first, second = stages
+        pairs = zip(divisors, first, second, strict=True)
+        inner = [d if rest.kernel == 1 else w.members() for d, w, rest in pairs]
+        mean = _mean_of_windows(x, first, inner).settled()
+        return _mean_of_windows(mean, second, [w.members() for w in second])
     if all(w.is_whole_axis for w in windows):
         mean = summed(x, range(x.rank - len(windows), x.rank), mean=True)
         return affine(
