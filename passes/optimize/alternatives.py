@@ -28,7 +28,7 @@ from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
 
 Readers = Mapping[Value, Sequence[Value | None]]
 Proposal = tuple[Value, list[Value]] | None
-_LONGEST_PIECE = 96
+_LONGEST_PIECE, _FEW_SLICES = 96, 4
 _MOST_SCALES = 512  # each channel of a convolution takes ten bytes of flash
 _LANES, _FEW_PLANES, _SHALLOW, _MOST_HEADS = 16, 8, 32, 16
 
@@ -131,13 +131,27 @@ def _by_rotations(x: Value, shuffle: Shuffle) -> Value:
     return x
 
 
+def _by_slices(x: Value, shuffle: Shuffle) -> list[Value]:
+    """[outer, a, b, inner] to [outer, b, a, inner] where a or b is short, as in a pixel shuffle."""
+    factors = list(shuffle.factors)
+    outer = factors.pop(0)[0] if math.prod(factors[0]) == x.size else 1
+    inner = factors.pop()[0] if factors[-1][1] == 1 else 1
+    if len(factors) != 2 or min(size for size, _ in factors) > _FEW_SLICES:
+        return []
+    (b, _), (a, _) = factors
+    shape, cut, join = ((1, outer, a, -1), 3, 2) if b < a else ((1, outer, -1, inner), 2, 3)
+    x, count = build.reshape(x, shape), min(a, b)
+    width = x.shape[cut] // count
+    return [build.concat([build.narrow(x, cut, i * width, width) for i in range(count)], join)]
+
+
 def other_transposes(v: Value, readers: Readers) -> Proposal:
     if v.op is not ops.TRANSPOSE or v.pinned:
         return None
     x, shuffle, chain = shuffle_of(v)
     if any(len(readers[move]) > 1 for move in chain[:-1]) or shuffle.is_reshape:
         return None
-    options = [_by_rotations(x, shuffle)]
+    options = [_by_rotations(x, shuffle), *_by_slices(x, shuffle)]
     if len(shuffle.factors) == 2 and v.dtype in NARROW:
         (columns, _), (rows, _) = shuffle.factors
         if rows <= _FEW_PLANES and (lanes := largest_divisor(columns, _LANES)) >= _LANES // 2:

@@ -175,3 +175,11 @@ def test_a_mask_that_hides_nothing_costs_nothing(lower, mask):
 def test_pools_with_long_strides_need_no_transpose(lower, pool):
     graph = lower(nn.Sequential(conv(8, 16), pool, conv(16, 8)), channels_last(1, 8, 20, 24))
     assert not count(graph)[ops.TRANSPOSE]
+
+
+def test_no_accumulator_is_stored_for_two_rescales(lower):
+    graph = lower(
+        nn.Sequential(conv(8, 16), nn.PReLU(16), conv(16, 8)), channels_last(1, 8, 16, 16), U85
+    )
+    readers = graph.readers()
+    assert all(len(readers[v]) == 1 for v in found(graph, ops.DEPTHWISE_CONV2D))

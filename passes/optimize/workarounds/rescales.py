@@ -80,9 +80,10 @@ def shared_widening(old: Value, new: Value, scene: Scene) -> Value | None:
 
 @cures(BOTH, ops.RESCALE)
 def shared_accumulator(old: Value, new: Value, scene: Scene) -> Value | None:
-    """Two RESCALEs of one 48-bit accumulator fuse with neither, and no tensor can hold it."""
+    """Two RESCALEs of one accumulator fuse with neither. No tensor can hold 48 bits, and to store
+    32 costs more than a second depthwise convolution."""
     x = old.inputs[0]
-    if x.dtype is DType.INT48 and len(scene.uses(x)) > 1:
+    if (x.dtype is DType.INT48 or x.op is ops.DEPTHWISE_CONV2D) and len(scene.uses(x)) > 1:
         return new.rebuilt(new.inputs[0].rebuilt())
     return None
 
