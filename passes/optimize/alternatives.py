@@ -136,7 +136,7 @@ def _by_slices(x: Value, shuffle: Shuffle) -> list[Value]:
     factors = list(shuffle.factors)
     outer = factors.pop(0)[0] if math.prod(factors[0]) == x.size else 1
     inner = factors.pop()[0] if factors[-1][1] == 1 else 1
-    if len(factors) != 2 or min(size for size, _ in factors) > _FEW_SLICES:
+    if inner == 1 or len(factors) != 2 or min(size for size, _ in factors) > _FEW_SLICES:
         return []
     (b, _), (a, _) = factors
     shape, cut, join = ((1, outer, a, -1), 3, 2) if b < a else ((1, outer, -1, inner), 2, 3)
@@ -154,7 +154,7 @@ def other_transposes(v: Value, readers: Readers) -> Proposal:
     options = [_by_rotations(x, shuffle), *_by_slices(x, shuffle)]
     if len(shuffle.factors) == 2 and v.dtype in NARROW:
         (columns, _), (rows, _) = shuffle.factors
-        if rows <= _FEW_PLANES and (lanes := largest_divisor(columns, _LANES)) >= _LANES // 2:
+        if rows <= _FEW_PLANES and (lanes := largest_divisor(columns, _LANES)) >= _LANES // 4:
             options.append(_interleaving(x, rows, lanes))
         if columns <= _FEW_PLANES and (lanes := largest_divisor(rows, _LANES)) >= _LANES // 2:
             options.append(_separating(x, columns, lanes))

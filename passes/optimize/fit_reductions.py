@@ -186,6 +186,11 @@ def maximum_by_pooling(v: Value, site: Site) -> Value | None:
     before, length, after = build.around(x.shape, v.axis)
     if x.dtype not in NARROW or max(before, after) > MAX_AXIS:
         return None
+    image = x.inputs[0] if x.op is ops.RESHAPE else x
+    is_image = image.rank == 4 and (image.shape[0], image.shape[3]) == (before, after)
+    if is_image and before == 1 and after > 1 and image.shape[1] <= _TALLEST_KERNEL:
+        # In its own shape, or Vela would copy it for its other readers.
+        return build.reshape(ops.MAX_POOL2D(image, kernel=image.shape[1:3]), v.shape)
     if after == 1 and x.size >= _WORTH_FOLDING:
         lanes = _LANES // 2 if u55 else _LANES
         halving = not u55 or x.dtype is DType.INT16  # then elementwise is the quicker of the two

@@ -92,6 +92,8 @@ class _Region:
                 shuffle = self._leaving(value, chain, perm)
                 prices[shuffle and shuffle.factors] = _price(shuffle, value, reader)
             total += sum(prices.values())
+            if value.op is ops.SLICE and any(prices.values()):
+                total += value.nbytes  # Vela folds a slice into any reader but a transpose
             depth = value.shape[perm[-1]]
             total += 0.1 * value.size * max(_CHANNELS_AT_ONCE / depth - 1, 0)
         return total

@@ -183,3 +183,8 @@ def test_no_accumulator_is_stored_for_two_rescales(lower):
     )
     readers = graph.readers()
     assert all(len(readers[v]) == 1 for v in found(graph, ops.DEPTHWISE_CONV2D))
+
+
+def test_the_row_that_a_stem_never_reads_is_cropped_after_the_transpose(lower):
+    graph = lower(nn.Conv2d(3, 16, 3, 2), torch.randn(1, 3, 32, 32))
+    assert not [v for v in found(graph, ops.SLICE) if v.inputs[0].op is ops.INPUT]
