@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from torch_ethosu.passes.ir.graph import DType, Op, Value
 PLAIN_TOSA = "TOSA-1.0+INT"
 MAX_RANK = 6
 MAX_AXIS = 65_536
+_LONGEST_FLIP = 1024
 _SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _NARROW = (DType.INT8, DType.INT16)
 
@@ -47,8 +49,15 @@ def _is_unusual_argmax(v: Value) -> bool:
     )
 
 
+def _is_long_32_bit_flip(v: Value) -> bool:
+    """It would take one copy for each element."""
+    long = v.dtype is DType.INT32 and len(v.indices) > _LONGEST_FLIP
+    return long and all(a - b == 1 for a, b in itertools.pairwise(v.indices))
+
+
 _U55_LACKS: dict[Op, tuple[str, Callable[[Value], object]]] = {
     ops.RESIZE: ("other than nearest, by 2, 4 or 8", _is_unusual_resize),
+    ops.TAKE: (f"that reverses more than {_LONGEST_FLIP} 32-bit integers", _is_long_32_bit_flip),
     ops.ARGMAX: ("other than over at most 127 channels of one image", _is_unusual_argmax),
 }
 

@@ -26,6 +26,8 @@ from torch_ethosu.scripts.benchmark.models import Workload, load, tiny
 
 Record = dict[str, Any]
 ROUTES = ("ours", "one-call", "incumbent", "tflite")
+#: What no delegate can absorb: conversions, int64 casts, and the copy of new state into a buffer.
+_BORDER_WORK = ("quantize", "_to_dim_order", "aten::copy_")
 _FIRST_COMMAND = 8  # words of a COP1 header
 _WORK = {0x02, 0x03, 0x05, 0x06, 0x07, 0x10}  # kernels, and DMA
 
@@ -152,7 +154,7 @@ def measure(model: str, target: str, route: str) -> Record:
         pte = edge.to_executorch().buffer
     method = read_pte(pte).method()
     record["cpu_operators"] = sum(
-        "quantize" not in op and "_to_dim_order" not in op for op in method.cpu_operators
+        not any(word in op for word in _BORDER_WORK) for op in method.cpu_operators
     )
     try:
         program = runtime.load(pte)

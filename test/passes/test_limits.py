@@ -197,6 +197,7 @@ def test_what_the_limits_allow_compiles_and_is_right(sweep, target):
     ("result", "reason"),
     [
         (ops.GREATER(new(I32, 4), new(I32, 4)), "has no GREATER operation"),
+        (build.take(new(I32, 2000), 0, np.arange(2000)[::-1]), "reverses more than 1024"),
         (ops.BITWISE_AND(new(I8, 4), new(I8, 4)), "has no BITWISE_AND operation"),
         (ops.INTDIV(new(I32, 4), new(I32, 4)), "has no INTDIV operation"),
         (ops.GATHER(new(I8, 1, 4, 4), new(I32, 1, 2)), "has no GATHER operation"),
