@@ -15,6 +15,9 @@ PLAIN_TOSA = "TOSA-1.0+INT"
 MAX_RANK = 6
 MAX_AXIS = 65_536
 _LONGEST_FLIP = 1024
+# The U55 copies 32-bit data as twice as many 16-bit numbers, and Vela does not split those.
+_COPIES = (ops.SLICE, ops.PAD, ops.CONCAT, ops.TILE, ops.TRANSPOSE, ops.TAKE)
+_LONGEST_32_BIT_COPY = MAX_AXIS // 2
 _SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _NARROW = (DType.INT8, DType.INT16)
 
@@ -139,6 +142,12 @@ class Target:
         kind, matches = _MISCOMPILED.get(value.op, ("", None))
         if self.is_npu and matches and matches(value):
             raise Unsupported(f"it needs a {value.op} {kind}, which Vela may miscompile")
+        moves_words = self.is_u55 and value.op in _COPIES and value.dtype is DType.INT32
+        if moves_words and max(*value.shape, *value.inputs[0].shape) > _LONGEST_32_BIT_COPY:
+            raise Unsupported(
+                f"it moves 32-bit data with an axis above {_LONGEST_32_BIT_COPY}, which Vela may "
+                "miscompile"
+            )
 
     def _longest_unsplit_axis(self, v: Value) -> int:
         """Vela or the optimizer splits every other long axis."""

@@ -147,7 +147,7 @@ SWEEPS = {
     ),
     "resizes": resizes(),
     "long axes": on_shapes((LONG,), (LONG_PRIME, 2), (2, LONG_PRIME), (1, LONG, 1, 2)),
-    "long products": products((1, LONG, 2, 2), (1, 1, LONG, 2)),
+    "long products": products((1, LONG, 2, 2), (1, 1, LONG, 2), (1, 65_536, 2, 2)),
 }
 
 
@@ -197,7 +197,6 @@ def test_what_the_limits_allow_compiles_and_is_right(sweep, target):
     ("result", "reason"),
     [
         (ops.GREATER(new(I32, 4), new(I32, 4)), "has no GREATER operation"),
-        (build.take(new(I32, 2000), 0, np.arange(2000)[::-1]), "reverses more than 1024"),
         (ops.BITWISE_AND(new(I8, 4), new(I8, 4)), "has no BITWISE_AND operation"),
         (ops.INTDIV(new(I32, 4), new(I32, 4)), "has no INTDIV operation"),
         (ops.GATHER(new(I8, 1, 4, 4), new(I32, 1, 2)), "has no GATHER operation"),
@@ -217,3 +216,9 @@ def test_what_the_u55_is_denied_vela_refuses_too(result, reason):
         QUICK[0].check(graph.values())
     (problem,) = problems([(graph, VelaConfig.load(QUICK[0]), inputs, [])])
     assert problem.startswith("Vela refused")
+
+
+def test_long_32_bit_moves_are_left_to_the_cpu_on_the_u55_only():
+    flipped = build.take(new(I32, 2000), 0, np.arange(2000)[::-1])
+    for result in (flipped, build.pad_axis(new(I32, 2, 40_000), 0, 1, 1)):
+        assert [is_allowed(case(result)[0], target) for target in QUICK] == [False, True]

@@ -127,6 +127,7 @@ EXAMPLES = {
     ],
     "transpose_of_a_long_axis": [
         (U55, transpose(new(I8, 2, 65_537), (1, 0))),
+        (U55, transpose(new(I8, 1, 60_000, 1, 2), (3, 2, 1, 0))),
         (U55, ops.REDUCE_SUM(widen(new(I8, 2, 65_537)), axis=0)),
     ],
     "padding_beyond_the_register": [

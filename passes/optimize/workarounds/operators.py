@@ -100,6 +100,13 @@ def transpose_of_a_long_axis(old: Value, new: Value, _: Scene) -> Value | None:
     """Vela refuses it, and a sum across rows starts with a transpose."""
     (x,) = new.inputs
     if old.op is ops.TRANSPOSE:
+        if x.size > MAX_AXIS and old.perm[0] and 1 in x.shape and not old.pinned:
+            # Without its unit axes, Vela has no batch to merge with a long axis.
+            kept = [axis for axis in range(x.rank) if x.shape[axis] > 1]
+            lead = x.rank - len(kept)
+            perm = [*range(lead), *(lead + kept.index(a) for a in old.perm if a in kept)]
+            dense = build.reshape(x, (*[1] * lead, *(x.shape[axis] for axis in kept)))
+            return build.reshape(build.transpose(dense, perm), old.shape)
         if max(x.shape) <= MAX_AXIS:
             return None
         axis = x.shape.index(max(x.shape))
