@@ -194,7 +194,7 @@ CASES = {
 SETTINGS = [(U55, 8), (U85, 16), (U85, 8), (U55, 16)]
 EVERY = [
     pytest.param(
-        name, *setting, marks=() if (row - column) % len(SETTINGS) == 0 else pytest.mark.slow
+        name, *setting, marks=() if (row - column) % (2 * len(SETTINGS)) == 0 else pytest.mark.slow
     )
     for row, name in enumerate(CASES)
     for column, setting in enumerate(SETTINGS)
