@@ -242,6 +242,11 @@ ROWS = {
         INT,
         ints(0, 12, 16),
     ),
+    "shifts_out_of_range": Row(
+        lambda x, n: (x << n, x >> n, x << 32, x >> 40, x << 31),
+        ints(-99, 99, 64),
+        ints(-8, 40, 64),
+    ),
     "shifts_of_narrow_ints": Row(
         lambda a, b, n: (a >> 1, a << n, b << 3, b >> n, b.bitwise_right_shift(2), b & 90, ~b),
         typed(torch.uint8),

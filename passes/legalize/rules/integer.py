@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -119,22 +120,29 @@ def bitwise_not(_: Context, x: Real) -> Real:
     return arithmetic.integer(ops.SUB, Const(-1.0), x)
 
 
-def _limited(count: Real, dtype: torch.dtype) -> Real:
-    """TOSA leaves a shift above 31 undefined, and one by the type's width has moved every bit."""
-    most = min(8 * dtype.itemsize, 31)
+def _limited(count: Real, most: int) -> Real:
+    """To PyTorch a negative count is too large, and TOSA leaves one above 31 undefined."""
     if isinstance(count, Const):
-        return Const(count.data.clip(0, most))
-    return Quantized(build.clamp(count.to(INT32), 0, most), INT32)
+        return Const(np.where(count.data < 0, most, count.data.clip(max=most)).astype(np.int32))
+    codes = count.to(INT32)
+    if_negative = build.binary(ops.MUL, build.clamp(codes, -1, 0), -most)
+    return Quantized(ops.ADD(build.clamp(codes, 0, most), if_negative), INT32)
 
 
 @lowers(aten.bitwise_left_shift.Tensor, **_STEPS)
 def shift_left(b: Context, x: Real, count: Real) -> Real:
-    return arithmetic.integer(ops.LOGICAL_LEFT_SHIFT, x, _limited(count, b.dtype))
+    bits = 8 * b.dtype.itemsize
+    first = _limited(count, min(bits, 31))
+    shifted = arithmetic.integer(ops.LOGICAL_LEFT_SHIFT, x, first)
+    if bits < 32 or (isinstance(first, Const) and first.data.max() < 31):
+        return shifted
+    last_bit = arithmetic.integer(ops.SUB, _limited(count, 32), first)
+    return arithmetic.integer(ops.LOGICAL_LEFT_SHIFT, shifted, last_bit)
 
 
 @lowers(aten.bitwise_right_shift.Tensor, **_STEPS)
-def shift_right(b: Context, x: Real, count: Real) -> Real:
-    return arithmetic.integer(ops.ARITHMETIC_RIGHT_SHIFT, x, _limited(count, b.dtype), round=False)
+def shift_right(_: Context, x: Real, count: Real) -> Real:
+    return arithmetic.integer(ops.ARITHMETIC_RIGHT_SHIFT, x, _limited(count, 31), round=False)
 
 
 for _python, _named in {
