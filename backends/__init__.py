@@ -1,1 +1,4 @@
-"""The compile spec, the partitioner, and the road from IR to a command stream."""
+"""The compile spec and the TOSA serializer. Subfolders take a partition to its payload.
+
+May import: _support, passes.ir, backends.vela.
+"""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from torch_ethosu.backends.settings import DUMP_KEY, SETTINGS_KEY, Settings
-from torch_ethosu.backends.vela_config import BUNDLED_INI, VelaConfig
+from torch_ethosu.backends.vela.config import BUNDLED_INI, VelaConfig
 from torch_ethosu.passes.ir.target import Target
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir.target import Target
 
 #: The key of the compile spec that holds our settings, as JSON, and the version of that JSON.

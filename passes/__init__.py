@@ -1,1 +1,4 @@
-"""The IR, the rules that legalize PyTorch to it, and the passes that optimize it."""
+"""The compiler proper, from an FX graph to IR that is ready for Vela. Each stage is a subfolder.
+
+May import: nothing.
+"""

@@ -10,21 +10,21 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantizer import (
     QuantizationAnnotation,
     QuantizationSpec,
     SharedQuantizationSpec,
 )
 
-from torch_ethosu.passes.legalize import nodes
+from torch_ethosu._support.compat import tree_leaves
+from torch_ethosu.passes.canonicalize.editor import CONFIG, REGION, SPECULATIVE, Editor
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.nodes import arguments, aten, dtype_of, example, is_float
 from torch_ethosu.passes.legalize.calls import TENSOR_FORMS
-from torch_ethosu.passes.legalize.nodes import arguments, aten, dtype_of, example, is_float
-from torch_ethosu.passes.legalize.registry import HINT, Hint, Role
+from torch_ethosu.passes.legalize.registry import HINT, Hint, Role, rule_of
 from torch_ethosu.passes.legalize.rules.compare import COMPARISONS
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.config import QuantizationConfig
-from torch_ethosu.quantizer.editor import CONFIG, REGION, SPECULATIVE, Editor, rule_of
 from torch_ethosu.quantizer.observers import Int32Guard, Watch
 from torch_ethosu.quantizer.precision import SOFTMAX, Precision, role_of
 
@@ -140,7 +140,7 @@ class _Annotator:
 
     def _weighs_values(self, node: Node) -> bool:
         """A softmax on its way into attention's second product, which divides by the sum itself."""
-        while (reader := self._only_reader(node)) and self.roles[reader] is Role.MOVE:
+        while (reader := self._only_reader(node)) and self.roles[reader] is Role.DATA_MOVEMENT:
             if reader.target not in (aten.reshape.default, aten.expand.default, aten.clone.default):
                 return False
             node = reader
@@ -151,7 +151,7 @@ class _Annotator:
         reader = self._only_reader(node)
         if reader is None or not is_float(node) or self.precision.looks_up(node):
             return False
-        if self.roles[node] is Role.MOVE:
+        if self.roles[node] is Role.DATA_MOVEMENT:
             return True
         if node.target is aten._softmax.default:
             return self._weighs_values(node)
@@ -204,12 +204,12 @@ class _Annotator:
                 each.note(logits=True)
         if not is_float(node):
             return
-        if role is Role.MOVE and seen:
+        if role is Role.DATA_MOVEMENT and seen:
             if seen[0] is not None:
                 self.results[node] = seen[0]
         elif node not in self.unobserved:
             self.results[node] = result = self._new_range(node, config.output_activation, True)
-            if role is Role.MOVE:
+            if role is Role.DATA_MOVEMENT:
                 result.holding(self.editor.value(node.all_input_nodes[0]))
             if (key := node.meta.get(HINT, Hint()).shared) is not None:
                 result.share_with(self.shared.setdefault(key, result))
@@ -255,7 +255,9 @@ class _Annotator:
             self.results[before] = self._new_range(before, configs.sixteen_bits(False), False)
             while after in self.roles and after not in self.precision.wide:
                 self.precision.wide.add(after)
-                after = after.all_input_nodes[0] if self.roles[after] is Role.MOVE else after
+                after = (
+                    after.all_input_nodes[0] if self.roles[after] is Role.DATA_MOVEMENT else after
+                )
         for node, role in self.roles.items():
             self._plan(node, role)
         for before, after in carried:

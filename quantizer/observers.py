@@ -108,9 +108,9 @@ class _Range(observer.MinMaxObserver):
         whole = self.whole and all(
             float(end).is_integer() for end in (low, high, *self.watch.includes)
         )
-        if whole and (grid := self._whole_number_grid(low, high)):
-            return self.min_val.new_tensor([grid[0]]), self.min_val.new_tensor(
-                [grid[1]], dtype=torch.int32
+        if whole and (qparams := self._whole_number_grid(low, high)):
+            return self.min_val.new_tensor([qparams[0]]), self.min_val.new_tensor(
+                [qparams[1]], dtype=torch.int32
             )
         return self._calculate_qparams(self.min_val.new_tensor(low), self.min_val.new_tensor(high))
 

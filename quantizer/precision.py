@@ -7,9 +7,9 @@ from typing import Literal
 
 from torch.fx import Node
 
-from torch_ethosu.passes.legalize.nodes import aten, is_float
-from torch_ethosu.passes.legalize.registry import HINT, Hint, Role
-from torch_ethosu.quantizer.editor import Editor, is_selected, rule_of
+from torch_ethosu.passes.canonicalize.editor import Editor, is_selected
+from torch_ethosu.passes.fx.nodes import aten, is_float
+from torch_ethosu.passes.legalize.registry import HINT, Hint, Role, rule_of
 
 Masking = Literal["scores", "mask"]
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
@@ -17,7 +17,7 @@ _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 SOFTMAX = (aten._softmax.default, aten._log_softmax.default)
 _MAXIMA = (aten.amax.default, aten.argmax.default, aten.max_pool2d.default)
 _PERIODIC = (aten.sin.default, aten.cos.default)
-_ELEMENTWISE = (Role.MOVE, Role.POINTWISE, Role.CLAMP)
+_ELEMENTWISE = (Role.DATA_MOVEMENT, Role.POINTWISE, Role.CLAMP)
 _MASKS_FROM = -30.0
 
 
@@ -50,7 +50,7 @@ class Precision:
 
     def looks_up(self, node: Node) -> bool:
         """It picks from a constant table, which 16 bits would double in size."""
-        return role_of(node) is Role.MOVE and node.args[0] in self.editor.constants
+        return role_of(node) is Role.DATA_MOVEMENT and node.args[0] in self.editor.constants
 
     def _angles(self, nodes: list[Node]) -> list[Node]:
         """Those of a position embedding, which span many turns and serve nothing else."""
@@ -73,7 +73,7 @@ class Precision:
         return found
 
     def _moves(self, node: Node) -> bool:
-        return role_of(node) is Role.MOVE
+        return role_of(node) is Role.DATA_MOVEMENT
 
     def _scales(self, node: Node) -> bool:
         return self._moves(node) or (node.target in _SCALINGS and len(self.operands(node)) == 1)

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from torch_ethosu.passes.legalize import nodes
+from torch_ethosu.passes.canonicalize import pipeline
+from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP, REGION, SPECULATIVE, Editor
+from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
-from torch_ethosu.quantizer import canonical
 from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
+from torch_ethosu.quantizer.batch_norm_repair import restore_batch_norms
 from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
-from torch_ethosu.quantizer.editor import CONFIG, LOOP, REGION, SPECULATIVE, Editor
-from torch_ethosu.quantizer.unfolding import restore_batch_norms
 
 _Config = QuantizationConfig | None
 
@@ -143,7 +143,7 @@ class EthosUQuantizer(Quantizer):
             return model
         restore_batch_norms(self._editor(model))
         self._assign_configs(model)
-        canonical.canonicalize(self._editor(model))
+        pipeline.canonicalize(self._editor(model))
         model.recompile()
         return model
 
@@ -153,7 +153,7 @@ class EthosUQuantizer(Quantizer):
         if not any(CONFIG in node.meta for node in model.graph.nodes):
             self._assign_configs(model)
         editor = self._editor(model)
-        canonical.find_constants(editor)
+        pipeline.find_constants(editor)
         annotate(editor, None if REGION in model.meta else self._io)
         regions = [m for m in model.modules() if isinstance(m, GraphModule) and m is not model]
         finished = [model, *(m for m in regions if m.meta.setdefault(REGION, None) != LOOP)]

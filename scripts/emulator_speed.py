@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from torch_ethosu.backends import payload, tosa, vela
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.stream import payload
+from torch_ethosu.backends.vela import run as vela
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, Graph, Value, build, ops
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.runtime import library, run_payload

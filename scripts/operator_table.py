@@ -10,8 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from torch_ethosu.backends.files import write_atomically
-from torch_ethosu.passes.legalize.registry import expansions, limits_of, rules
+from torch_ethosu._support.files import write_atomically
+from torch_ethosu.passes.legalize.registry import decompositions, limits_of, rules
 
 MARKER = "<!-- The rest of this page is written by scripts/operator_table.py. -->"
 
@@ -19,7 +19,7 @@ MARKER = "<!-- The rest of this page is written by scripts/operator_table.py. --
 def operators() -> dict[str, list[Any]]:
     """The overloads under each name. A user's own operators are left out."""
     found = defaultdict(list)
-    for op in rules() | expansions():
+    for op in rules() | decompositions():
         if op.namespace in ("aten", "higher_order"):
             found[op.name().removeprefix("aten::").partition(".")[0]].append(op)
     return found

@@ -5,8 +5,8 @@ from executorch.exir import to_edge_transform_and_lower
 from helpers import U55
 
 import torch_ethosu
-from torch_ethosu import _flow
-from torch_ethosu.passes.legalize import nodes
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.quantizer import calibrate
 
 INT8 = torch_ethosu.get_symmetric_quantization_config()
 INT16 = torch_ethosu.get_symmetric_a16w8_quantization_config()
@@ -23,7 +23,7 @@ def partitioner(target=U55, **options):
 def quantized(model, inputs, using=None, calibration=None):
     """The exported program of the converted model."""
     module = torch.export.export(model, tuple(inputs)).module()
-    converted = _flow.quantize(module, using or quantizer(), calibration or [inputs])
+    converted = calibrate.quantize(module, using or quantizer(), calibration or [inputs])
     return torch.export.export(converted, tuple(inputs))
 
 

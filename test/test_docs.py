@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_ethosu
-from torch_ethosu.scripts.arguments import parse
+from torch_ethosu.scripts.cli.arguments import parse
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

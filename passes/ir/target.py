@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from torch_ethosu.passes.ir import ops
 from torch_ethosu.passes.ir.graph import DType, Op, Value
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 
 PLAIN_TOSA = "TOSA-1.0+INT"
 MAX_RANK = 6
@@ -95,10 +96,6 @@ _MISCOMPILED: dict[Op, tuple[str, Callable[[Value], object]]] = {
 }
 
 
-class Unsupported(Exception):
-    """The NPU cannot run this. The message is the reason that the user is given."""
-
-
 @dataclass(frozen=True)
 class Target:
     """An NPU, or plain TOSA, which is lowered for as the U85 is."""
@@ -135,18 +132,23 @@ class Target:
         """Raise ``Unsupported`` unless this target runs each of the values."""
         for value in values:
             if reason := self._why_not(value):
-                raise Unsupported(reason)
+                raise Unsupported(
+                    Reason.NEEDS_U85 if " has no " in reason else Reason.SIZE_LIMIT, reason
+                )  # TEMPORARY
 
     def check_trusted(self, value: Value) -> None:
         """Raise ``Unsupported`` if Vela takes the value, but cannot be trusted with it."""
         kind, matches = _MISCOMPILED.get(value.op, ("", None))
         if self.is_npu and matches and matches(value):
-            raise Unsupported(f"it needs a {value.op} {kind}, which Vela may miscompile")
+            raise Unsupported(
+                Reason.VELA_DEFECT, f"it needs a {value.op} {kind}, which Vela may miscompile"
+            )
         moves_words = self.is_u55 and value.op in _COPIES and value.dtype is DType.INT32
         if moves_words and max(*value.shape, *value.inputs[0].shape) > _LONGEST_32_BIT_COPY:
             raise Unsupported(
+                Reason.VELA_DEFECT,
                 f"it moves 32-bit data with an axis above {_LONGEST_32_BIT_COPY}, which Vela may "
-                "miscompile"
+                "miscompile",
             )
 
     def _longest_unsplit_axis(self, v: Value) -> int:

@@ -1,1 +1,4 @@
-"""Turns PyTorch operators into the IR, by one rule for each."""
+"""Lowers quantized PyTorch operators to the IR, by one rule for each.
+
+May import: _support, passes.ir, passes.fx.
+"""

@@ -6,8 +6,8 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Op, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, accumulated, hull
+from torch_ethosu.passes.legalize.qparams import INT32, MASK, QParams
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, accumulated, hull
 
 # The U55 fuses an ADD only if the larger of its two input multipliers is exactly this.
 _ADD_MULTIPLIER = {DType.INT8: 2.0**19, DType.INT16: 2.0**14}
@@ -25,29 +25,29 @@ def _aligned(*tensors: Real) -> list[Real]:
     return [x.reshape((1,) * (len(shape) - x.rank) + x.shape) for x in operands]
 
 
-def _settled_pair(a: Real, b: Real) -> tuple[Quantized, Quantized]:
+def _materialized_pair(a: Real, b: Real) -> tuple[Quantized, Quantized]:
     """In one type, without which Vela does not fuse the rescales."""
     narrow = all(x.dtype is DType.INT8 for x in (a, b) if not isinstance(x, Const))
-    first, second = (x.settled(DType.INT8 if narrow else DType.INT16) for x in _aligned(a, b))
+    first, second = (x.materialized(DType.INT8 if narrow else DType.INT16) for x in _aligned(a, b))
     return first, second
 
 
 def add(a: Real, b: Real, subtract: bool = False) -> Real:
-    x, y = _settled_pair(a, b)
-    unit = max(x.grid.scale, y.grid.scale)
-    if x.grid.scale != y.grid.scale:
+    x, y = _materialized_pair(a, b)
+    unit = max(x.qparams.scale, y.qparams.scale)
+    if x.qparams.scale != y.qparams.scale:
         unit /= _ADD_MULTIPLIER[x.dtype]
-    operands = (each.centred(each.grid.scale / unit) for each in (x, y))
+    operands = (each.centred(each.qparams.scale / unit) for each in (x, y))
     low, high = (-b.bounds[1], -b.bounds[0]) if subtract else b.bounds
     total = (ops.SUB if subtract else ops.ADD)(*operands)
     return accumulated(total, unit, (a.bounds[0] + low, a.bounds[1] + high))
 
 
 def multiply(a: Real, b: Real) -> Real:
-    x, y = _settled_pair(a, b)
+    x, y = _materialized_pair(a, b)
     corners = np.outer(a.bounds, b.bounds)
     product = ops.MUL(x.centred(), y.centred())
-    return accumulated(product, x.grid.scale * y.grid.scale, (corners.min(), corners.max()))
+    return accumulated(product, x.qparams.scale * y.qparams.scale, (corners.min(), corners.max()))
 
 
 def extreme_codes(op: Op, a: Value, b: Value) -> Value:
@@ -57,8 +57,10 @@ def extreme_codes(op: Op, a: Value, b: Value) -> Value:
 def extremum(op: Op, a: Real, b: Real) -> Real:
     """MAXIMUM or MINIMUM. Rounding and saturating first changes neither."""
     x, y = _aligned(a, b)
-    return Pending(
-        common_shape(a, b), hull(a, b), lambda grid: extreme_codes(op, x.to(grid), y.to(grid))
+    return Deferred(
+        common_shape(a, b),
+        hull(a, b),
+        lambda qparams: extreme_codes(op, x.to(qparams), y.to(qparams)),
     )
 
 
@@ -86,9 +88,9 @@ def select(mask: Real, a: Real, b: Real, target: Target) -> Real:
     shape = common_shape(mask, a, b)
     mask, a, b = _aligned(mask, a, b)
 
-    def finish(grid: Grid) -> Value:
-        x, y = a.to(grid), b.to(grid)
-        if grid.dtype is DType.INT32:
+    def finish(qparams: QParams) -> Value:
+        x, y = a.to(qparams), b.to(qparams)
+        if qparams.dtype is DType.INT32:
             keep = mask.to(INT32)
             drop = ops.SUB(build.scalar(1, keep), keep)
             return ops.ADD(ops.MUL(keep, x), ops.MUL(drop, y))
@@ -96,29 +98,30 @@ def select(mask: Real, a: Real, b: Real, target: Target) -> Real:
             # The U55 cannot broadcast both operands of one operation, so each involves the whole.
             whole, small, when = (y, x, True) if y.shape == shape else (x, y, False)
             if np.broadcast_shapes(small.shape, mask.shape) not in (small.shape, mask.shape):
-                opened = extreme_codes(ops.MAXIMUM, whole, _ceiling(mask, grid.dtype, when))
-                others = extreme_codes(ops.MINIMUM, whole, _ceiling(mask, grid.dtype, not when))
+                opened = extreme_codes(ops.MAXIMUM, whole, _ceiling(mask, qparams.dtype, when))
+                others = extreme_codes(ops.MINIMUM, whole, _ceiling(mask, qparams.dtype, not when))
                 return extreme_codes(ops.MAXIMUM, extreme_codes(ops.MINIMUM, opened, small), others)
         kept = [
-            extreme_codes(ops.MINIMUM, side, _ceiling(mask, grid.dtype, when))
+            extreme_codes(ops.MINIMUM, side, _ceiling(mask, qparams.dtype, when))
             for side, when in ((x, True), (y, False))
-            if side.op is not ops.CONST or (side.data > grid.dtype.min).any()
+            if side.op is not ops.CONST or (side.data > qparams.dtype.min).any()
         ] or [x]
         either = kept[0] if len(kept) == 1 else extreme_codes(ops.MAXIMUM, *kept)
         return build.broadcast_to(either, shape)
 
-    return Pending(shape, hull(a, b), finish)
+    return Deferred(shape, hull(a, b), finish)
 
 
 def sign_of_difference(a: Real, b: Real) -> Value:
     """int8 that is negative, zero or positive as ``a - b`` is."""
     if DType.INT32 not in (a.dtype, b.dtype):
-        homes = [x.home for x in (a, b) if x.home]
+        calibrated = [x.calibrated_qparams for x in (a, b) if x.calibrated_qparams]
         step = min(
-            (home.scale for home in homes), default=min(x.settled().grid.scale for x in (a, b))
+            (calibrated_qparams.scale for calibrated_qparams in calibrated),
+            default=min(x.materialized().qparams.scale for x in (a, b)),
         )
         # Codes on two grids never quite meet: within half a step of the finer one is equal.
-        return add(a, b, subtract=True).to(Grid(DType.INT8, step))
+        return add(a, b, subtract=True).to(QParams(DType.INT8, step))
     x, y = (each.to(INT32) for each in _aligned(a, b))
     # Clamping x to y +- 1 first keeps the difference from overflowing.
     below = build.binary(ops.SUB, build.clamp(y, DType.INT32.min + 1, DType.INT32.max), 1)
@@ -126,9 +129,9 @@ def sign_of_difference(a: Real, b: Real) -> Value:
     return build.rescale(ops.SUB(ops.MINIMUM(ops.MAXIMUM(x, below), above), y), DType.INT8)
 
 
-def wrapped(x: Value, grid: Grid) -> Value:
+def wrapped(x: Value, qparams: QParams) -> Value:
     """int32 to a narrower integer type, wrapping as PyTorch's integers do."""
-    spare = 32 - grid.dtype.bits
-    shifted = build.binary(ops.ADD, x, grid.zero_point) if grid.zero_point else x
+    spare = 32 - qparams.dtype.bits
+    shifted = build.binary(ops.ADD, x, qparams.zero_point) if qparams.zero_point else x
     high = build.binary(ops.LOGICAL_LEFT_SHIFT, shifted, spare)
-    return build.rescale(build.binary(ops.ARITHMETIC_RIGHT_SHIFT, high, spare), grid.dtype)
+    return build.rescale(build.binary(ops.ARITHMETIC_RIGHT_SHIFT, high, spare), qparams.dtype)

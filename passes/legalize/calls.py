@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
-from torch_ethosu.passes.legalize.nodes import Constants, aten, bind, operator_of
+from torch_ethosu._support.compat import OpOverload, tree_leaves
+from torch_ethosu.passes.fx.nodes import Constants, aten, bind, operator_of
 from torch_ethosu.passes.legalize.patterns import match_normalisation
 from torch_ethosu.passes.legalize.tensors import Const
 

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from torch_ethosu._support.compat import tree_leaves, tree_map, tree_map_only
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, Constants
 from torch_ethosu.passes.ir import (
     DType,
     Graph,
@@ -24,15 +26,15 @@ from torch_ethosu.passes.ir import (
     coming_from,
     ops,
 )
-from torch_ethosu.passes.ir.target import Target, Unsupported
-from torch_ethosu.passes.legalize import arithmetic, calls, nodes
+from torch_ethosu.passes.ir.refusal import Reason, Refusal, Unsupported
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.legalize import arithmetic, calls
 from torch_ethosu.passes.legalize.calls import Call
-from torch_ethosu.passes.legalize.functions import Mapped, as_function, clamped
-from torch_ethosu.passes.legalize.grid import INTEGER_GRIDS, Grid
-from torch_ethosu.passes.legalize.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, Constants
-from torch_ethosu.passes.legalize.registry import Context, Region, Role, Rule, rules
+from torch_ethosu.passes.legalize.qparams import INTEGER_QPARAMS, QParams
+from torch_ethosu.passes.legalize.registry import Context, Role, Rule, Subgraph, rule_of, rules
 from torch_ethosu.passes.legalize.rules.norm import normalise
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, calibrated
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, calibrated
+from torch_ethosu.passes.legalize.unary import Mapped, as_function, clamped
 
 _UNARY = (Role.POINTWISE, Role.CLAMP)
 _TABLES_WITH_TESTS = [
@@ -44,9 +46,12 @@ _FLIP_SIGN_BIT = np.arange(256).astype(np.int8)  # between uint8 and int8 with z
 class Refused(Unsupported):
     """``Unsupported``, with the node to blame."""
 
-    def __init__(self, origin: Origin, reason: str) -> None:
-        super().__init__(f"{origin}: {reason}")
-        self.origin, self.reason = origin, reason
+    def __init__(self, origin: Origin, refusal: Refusal) -> None:
+        super().__init__(*refusal)
+        self.origin = origin
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.refusal}"
 
 
 @dataclass(frozen=True)
@@ -56,17 +61,17 @@ class Imported:
     notes: list[tuple[Origin, str]]
 
 
-def rule_for(op: Any) -> Rule | None:
-    return Rule(normalise, Role.NORM) if op is calls.NORMALISE else rules().get(op)
+def _rule_of(op: Any) -> Rule | None:
+    return Rule(normalise, Role.NORM) if op is calls.NORMALISE else rule_of(op)
 
 
-def _grid(scale: float, zero_point: int, dtype: torch.dtype) -> Grid:
+def _qparams(scale: float, zero_point: int, dtype: torch.dtype) -> QParams:
     if dtype not in (torch.int8, torch.uint8, torch.int16):
-        raise Unsupported(f"the NPU has no activations quantized to {dtype}")
+        raise Unsupported(Reason.ARGUMENTS, f"the NPU has no activations quantized to {dtype}")
     if dtype is torch.int16 and zero_point:
-        raise Unsupported("16-bit activations must be quantized symmetrically")
-    storage = INTEGER_GRIDS[dtype]
-    return Grid(storage.dtype, float(scale), int(zero_point) + storage.zero_point)
+        raise Unsupported(Reason.ARGUMENTS, "16-bit activations must be quantized symmetrically")
+    storage = INTEGER_QPARAMS[dtype]
+    return QParams(storage.dtype, float(scale), int(zero_point) + storage.zero_point)
 
 
 def _memory_order(node: Node) -> tuple[int, ...]:
@@ -77,31 +82,34 @@ def _memory_order(node: Node) -> tuple[int, ...]:
 
 def _enter(node: Node) -> tuple[Value, Real]:
     value, order = node.meta["val"], _memory_order(node)
-    grid = INTEGER_GRIDS[value.dtype]
-    port = ops.INPUT(shape=tuple(value.shape[axis] for axis in order) or (1,), dtype=grid.dtype)
+    qparams = INTEGER_QPARAMS[value.dtype]
+    port = ops.INPUT(shape=tuple(value.shape[axis] for axis in order) or (1,), dtype=qparams.dtype)
     codes = port
     if value.dtype is torch.uint8:
         codes = arithmetic.lookup(port, _FLIP_SIGN_BIT)
     codes = build.transpose(codes, build.inverse(order)) if order else build.reshape(codes, ())
-    return port, Quantized(codes, grid)
+    return port, Quantized(codes, qparams)
 
 
 def _leave(node: Node, result: Real) -> Value:
     dtype = node.meta["val"].dtype
-    codes = result.to(INTEGER_GRIDS[dtype])
+    codes = result.to(INTEGER_QPARAMS[dtype])
     if dtype is torch.uint8:
         codes = arithmetic.lookup(codes, _FLIP_SIGN_BIT)
     return build.transpose(codes, _memory_order(node)) if codes.rank else build.reshape(codes, (1,))
 
 
-class _Codes(Pending):
+class _Codes(Deferred):
     """The integers that a quantize node gives, which remember the real tensor behind them."""
 
-    def __init__(self, real: Real, grid: Grid, storage: Grid) -> None:
+    def __init__(self, real: Real, qparams: QParams, storage: QParams) -> None:
         super().__init__(
-            real.shape, storage.bounds, lambda to: Quantized(real.to(grid), storage).to(to), storage
+            real.shape,
+            storage.bounds,
+            lambda to: Quantized(real.to(qparams), storage).to(to),
+            storage,
         )
-        self.real, self.grid = real, grid
+        self.real, self.qparams = real, qparams
 
 
 class _Importer:
@@ -126,11 +134,13 @@ class _Importer:
             if isinstance(tensor, GraphModule):
                 return self.region(tensor.graph)
             if tensor is None:
-                raise Unsupported(f"its operand {node.name} is neither quantized nor constant")
+                raise Unsupported(
+                    Reason.ARGUMENTS, f"its operand {node.name} is neither quantized nor constant"
+                )
             self.env[node] = Const(tensor.detach().cpu())  # the one place where devices end
         return self.env[node]
 
-    def region(self, graph: torch.fx.Graph) -> Region:
+    def region(self, graph: torch.fx.Graph) -> Subgraph:
         inputs, outputs = graph.find_nodes(op="placeholder"), tree_leaves(graph.output_node().args)
 
         def lower(operands: list[Real]) -> list[Real]:
@@ -141,7 +151,7 @@ class _Importer:
             inner.run_all()
             return [inner.read(node) for node in outputs]
 
-        return Region([node.meta["val"].dtype for node in inputs], lower)
+        return Subgraph([node.meta["val"].dtype for node in inputs], lower)
 
     def consumers(self, node: Node) -> Iterator[Call | None]:
         """Its readers, looking through dequantize nodes."""
@@ -163,7 +173,7 @@ class _Importer:
             if call and call.op is QUANTIZE:
                 ends.add(call.node)
             elif (
-                not call or not (rule := rule_for(call.op)) or rule.role_of(call.node) not in _UNARY
+                not call or not (rule := _rule_of(call.op)) or rule.role_of(call.node) not in _UNARY
             ):
                 return False
             elif call.node not in seen:
@@ -173,24 +183,28 @@ class _Importer:
 
     def quantize(self, call: Call, x: Real) -> Real:
         _, scale, zero_point, low, high, dtype = call.args
-        grid, limits = _grid(scale, zero_point, dtype), torch.iinfo(dtype)
+        qparams, limits = _qparams(scale, zero_point, dtype), torch.iinfo(dtype)
         if low > limits.min + (dtype is torch.int16) or high < limits.max:
             x = clamped(x, (low - zero_point) * scale, (high - zero_point) * scale)
         # A table of constants stays in the type that was chosen for it, or it could double in size.
-        rule = rule_for(nodes.operator_of(producer := call.args[0]))
+        rule = _rule_of(nodes.operator_of(producer := call.args[0]))
         looked_up = (
-            rule and rule.role is Role.MOVE and isinstance(self.env.get(producer.args[0]), Const)
+            rule
+            and rule.role is Role.DATA_MOVEMENT
+            and isinstance(self.env.get(producer.args[0]), Const)
         )
         fresh = not isinstance(x, Quantized) and not looked_up and self.has_one_use(call.node)
-        return _Codes(calibrated(x, grid) if fresh else x.on(grid), grid, INTEGER_GRIDS[dtype])
+        return _Codes(
+            calibrated(x, qparams) if fresh else x.on(qparams), qparams, INTEGER_QPARAMS[dtype]
+        )
 
     def dequantize(self, call: Call, x: Real) -> Real:
-        grid = _grid(call.args[1], call.args[2], call.args[5])
-        if isinstance(x, _Codes) and x.grid == grid:
+        qparams = _qparams(call.args[1], call.args[2], call.args[5])
+        if isinstance(x, _Codes) and x.qparams == qparams:
             return x.real
         # One tensor for all who dequantize it alike, so that functions of it can compose.
-        codes = Quantized(x.to(INTEGER_GRIDS[call.args[5]]), grid)
-        self.env[call.args[0]] = _Codes(codes, grid, INTEGER_GRIDS[call.args[5]])
+        codes = Quantized(x.to(INTEGER_QPARAMS[call.args[5]]), qparams)
+        self.env[call.args[0]] = _Codes(codes, qparams, INTEGER_QPARAMS[call.args[5]])
         return codes
 
     def fold(self, call: Call, args: Any, kwargs: Any) -> Any:
@@ -205,8 +219,8 @@ class _Importer:
             step = torch.as_tensor(args[1] if call.op is DEQUANTIZE else args[1].tensor).float()
             shape = [-1 if step.dim() and axis == args[3] else 1 for axis in range(result.dim())]
             return Const(result, step.reshape(shape).expand(result.shape))
-        rule = rule_for(call.op)
-        moves = rule and rule.role_of(call.node) is Role.MOVE
+        rule = _rule_of(call.op)
+        moves = rule and rule.role_of(call.node) is Role.DATA_MOVEMENT
         if moves and isinstance(first, Const) and first.step is not None:
             step = first.step.contiguous()
             steps = run(lambda x: step if x is first else x.tensor)
@@ -240,15 +254,15 @@ class _Importer:
                 return call.op(*positional, **keywords).to(call.node.meta["val"].dtype)
             except RuntimeError as error:  # an integer division by zero, for one
                 raise Unsupported(
-                    f"it cannot be evaluated over its input's range: {error}"
+                    Reason.ARGUMENTS, f"it cannot be evaluated over its input's range: {error}"
                 ) from None
 
         return Mapped(source, function, tuple(call.node.meta["val"].shape))
 
     def apply(self, call: Call, args: Any, kwargs: Any) -> Any:
-        rule, example = rule_for(call.op), nodes.example(call.node)
+        rule, example = _rule_of(call.op), nodes.example(call.node)
         if rule is None:
-            raise Unsupported("there is no rule for this operator")
+            raise Unsupported(Reason.ARGUMENTS, "there is no rule for this operator")
         context = Context(
             self.target, call.op, tuple(example.shape), example.dtype, _is_result(call.node)
         )
@@ -261,7 +275,10 @@ class _Importer:
             result = self.tabulate(call, rule, args, kwargs)
         if result is None:
             if rule.lower is None:
-                raise Unsupported("it runs only as a table: a function of one 8- or 16-bit tensor")
+                raise Unsupported(
+                    Reason.ARGUMENTS,
+                    "it runs only as a table: a function of one 8- or 16-bit tensor",
+                )
             result = rule.lower(context, *args, **kwargs)
         self.notes += [(nodes.origin_of(call.node), note) for note in context.notes]
         return result
@@ -270,23 +287,29 @@ class _Importer:
         """Rounds an integer result at once, and a real one with several readers and a home."""
         value = node.meta["val"]
         if result is None:
-            raise Unsupported("only its first result can be computed on the NPU")
+            raise Unsupported(Reason.ARGUMENTS, "only its first result can be computed on the NPU")
         if not isinstance(value, torch.Tensor) or isinstance(result, Const):
             return result
         result = result.reshape(tuple(value.shape))
         if value.dtype.is_floating_point:
-            return result.settled() if result.home and not self.has_one_use(node) else result
-        if value.dtype not in INTEGER_GRIDS:
-            raise Unsupported(f"the NPU has no {value.dtype}")
-        grid = INTEGER_GRIDS[value.dtype]
+            return (
+                result.materialized()
+                if result.calibrated_qparams and not self.has_one_use(node)
+                else result
+            )
+        if value.dtype not in INTEGER_QPARAMS:
+            raise Unsupported(Reason.ARGUMENTS, f"the NPU has no {value.dtype}")
+        qparams = INTEGER_QPARAMS[value.dtype]
         if isinstance(result, Mapped) and all(
             r and nodes.is_float(r.node) for r in self.readers[node]
         ):
-            result.home = grid  # still part of a chain, as in where(x > 0, x, x / 10)
+            result.calibrated_qparams = (
+                qparams  # still part of a chain, as in where(x > 0, x, x / 10)
+            )
             return result
-        if isinstance(result, Quantized) and result.dtype.bits > grid.dtype.bits:
-            return Quantized(arithmetic.wrapped(result.centred(), grid), grid)
-        return result.on(grid)
+        if isinstance(result, Quantized) and result.dtype.bits > qparams.dtype.bits:
+            return Quantized(arithmetic.wrapped(result.centred(), qparams), qparams)
+        return result.on(qparams)
 
     def run(self, call: Call) -> Any:
         args, kwargs = tree_map_only(Node, self.read, (call.args, call.kwargs))
@@ -301,7 +324,7 @@ class _Importer:
         if call.op is DEQUANTIZE:
             return self.dequantize(call, args[0])
         if 0 in nodes.example(call.node).shape:
-            raise Unsupported("its result is empty")
+            raise Unsupported(Reason.ARGUMENTS, "its result is empty")
         return self.conform(call.node, self.apply(call, args, kwargs))
 
     def run_all(self) -> None:
@@ -320,8 +343,10 @@ def _blaming(origin: Origin) -> Iterator[None]:
     try:
         with coming_from(origin):
             yield
-    except (Unsupported, InvalidGraph) as error:
-        raise Refused(origin, str(error)) from None
+    except Unsupported as error:
+        raise Refused(origin, error.refusal) from None
+    except InvalidGraph as error:
+        raise Refused(origin, Refusal(Reason.ARGUMENTS, str(error))) from None
 
 
 def _attribute(node: Node) -> Any:
@@ -331,7 +356,7 @@ def _attribute(node: Node) -> Any:
 def _is_result(node: Node) -> bool:
     def passes_on(user: Node) -> bool:
         rule = rules().get(nodes.operator_of(user))
-        return nodes.is_conversion(user) or (rule is not None and rule.role is Role.MOVE)
+        return nodes.is_conversion(user) or (rule is not None and rule.role is Role.DATA_MOVEMENT)
 
     return any(user.op == "output" or (passes_on(user) and _is_result(user)) for user in node.users)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from torch_ethosu.passes.legalize.nodes import Constants, arguments, aten, example, operator_of
+from torch_ethosu.passes.fx.nodes import Constants, arguments, aten, example, operator_of
 
 _MUL, _DIV = (aten.mul.Tensor, aten.mul.Scalar), (aten.div.Tensor, aten.div.Scalar)
 _POWERS = {aten.rsqrt.default: -0.5, aten.sqrt.default: 0.5, aten.reciprocal.default: -1.0}

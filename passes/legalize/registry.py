@@ -11,13 +11,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_ethosu._support.compat import (
+    FakeTensor,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    without_dispatch_modes,
+)
+from torch_ethosu.passes.fx.nodes import operator_of
 from torch_ethosu.passes.ir import Shape
 from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.legalize.calls import TENSOR_FORMS
 from torch_ethosu.passes.legalize.tensors import Real
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,7 +35,7 @@ class Role(enum.Enum):
     COMPUTE = enum.auto()  # its result gets a range of its own
     POINTWISE = enum.auto()  # the same, but a chain of functions of one tensor is observed once
     CLAMP = enum.auto()  # pointwise, and fused into the operator before it
-    MOVE = enum.auto()  # its result keeps the grid of its first operand
+    DATA_MOVEMENT = enum.auto()  # its result keeps the grid of its first operand
     NORM = enum.auto()  # it wants a 16-bit input
 
 
@@ -50,7 +56,7 @@ class Context:
         return not self.dtype.is_floating_point
 
 
-class Region(NamedTuple):
+class Subgraph(NamedTuple):
     """A subgraph, as an argument of a rule: the types of its inputs, and its results for them."""
 
     types: list[torch.dtype]
@@ -88,7 +94,7 @@ class Hint(NamedTuple):
 # What the quantizer's tracer keeps on the tensors that it hands to an expansion.
 HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
 _RULES: dict[OpOverload, Rule] = {}
-_EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {}
+_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 _LIMITS: dict[OpOverload, list[tuple[str, bool]]] = {}
 
@@ -122,9 +128,9 @@ def expands(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
     ``NotImplemented`` to leave a call as it is.
     """
 
-    def register(expansion: F) -> F:
-        _EXPANSIONS.update(dict.fromkeys(_overloads(operators), expansion))
-        return expansion
+    def register(decomposition: F) -> F:
+        _DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), decomposition))
+        return decomposition
 
     return register
 
@@ -152,7 +158,7 @@ def is_constant(x: object) -> bool:
 
 def table_like(x: Tensor, numbers: Any) -> Tensor:
     """In an expansion: a constant array, on the device of ``x``."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return torch.as_tensor(numbers, device=x.device)
 
 
@@ -172,6 +178,17 @@ def rules() -> dict[OpOverload, Rule]:
     return _RULES
 
 
-def expansions() -> dict[OpOverload, Callable[..., Any]]:
+def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     _load()
-    return _EXPANSIONS
+    return _DECOMPOSITIONS
+
+
+def rule_of(op: Any) -> Rule | None:
+    """Returns an operator's rule. ``add.Scalar`` and its like have that of their tensor form."""
+    return rules().get(TENSOR_FORMS.get(op, op))
+
+
+def role_of(node: Node) -> Role | None:
+    """Returns the role of the operator that a node calls, or None if it calls none with a rule."""
+    rule = rule_of(operator_of(node))
+    return rule.role_of(node) if rule else None

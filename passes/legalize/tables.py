@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize.arithmetic import add, lookup
-from torch_ethosu.passes.legalize.grid import Grid
+from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import Quantized
 
 _SEGMENT = 128  # codes between two knots of an int16 table
@@ -16,7 +16,7 @@ _MOST_WINDOWS = 6
 _TOLERANCE = 2.0**-9  # of the function's span
 
 
-def all_codes(dtype: DType) -> np.ndarray:
+def all_values(dtype: DType) -> np.ndarray:
     return np.arange(dtype.min, dtype.max + 1)
 
 
@@ -37,12 +37,12 @@ def zoom(x: Value, centre: int, dtype: DType, factor: int = 1) -> Value:
 
 
 def _sum(parts: list[Value], factor: int) -> Value:
-    grid = Grid(DType.INT16)
-    total = Quantized(parts[0], grid)
+    qparams = QParams(DType.INT16)
+    total = Quantized(parts[0], qparams)
     for part in parts[1:-1]:
-        total = add(total, Quantized(part, grid)).on(grid)
-    last = add(total, Quantized(parts[-1], grid)) if len(parts) > 1 else total
-    return last.to(grid.scaled(1 / factor))
+        total = add(total, Quantized(part, qparams)).on(qparams)
+    last = add(total, Quantized(parts[-1], qparams)) if len(parts) > 1 else total
+    return last.to(qparams.scaled(1 / factor))
 
 
 def from_int16(x: Value, wanted: np.ndarray) -> Value:
@@ -54,7 +54,9 @@ def from_int16(x: Value, wanted: np.ndarray) -> Value:
     patches: list[tuple[int, np.ndarray]] = []
     while (misses := np.flatnonzero(np.abs(error) > tolerance)).size:
         if len(patches) == _MOST_WINDOWS:
-            raise Unsupported("the function has too many steps or poles for 16-bit tables")
+            raise Unsupported(
+                Reason.ARGUMENTS, "the function has too many steps or poles for 16-bit tables"
+            )
         start = min(int(misses[0]) // _SEGMENT * _SEGMENT, wanted.size - 1 - _WINDOW)
         window = error[start : start + _WINDOW + 1]
         patches.append((start - 32768 + _WINDOW // 2, window.copy()))

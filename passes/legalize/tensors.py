@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from torch_ethosu.passes.ir import DType, Shape, Value, build, coming_from, current_origin, ops
-from torch_ethosu.passes.ir.target import Unsupported
-from torch_ethosu.passes.legalize.grid import Bounds, Grid
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.legalize.qparams import Bounds, QParams
 
 Move = Callable[[Value], Value]
 
@@ -23,10 +23,10 @@ Move = Callable[[Value], Value]
 class Real(ABC):
     shape: Shape
     #: The grid that it is on, or that calibration chose for it.
-    home: Grid | None = None
+    calibrated_qparams: QParams | None = None
 
     @abstractmethod
-    def to(self, grid: Grid) -> Value:
+    def to(self, qparams: QParams) -> Value:
         """The codes of this tensor on a grid, saturated."""
 
     @property
@@ -41,23 +41,35 @@ class Real(ABC):
     @property
     def dtype(self) -> DType:
         """The type that it takes unless it is asked for another."""
-        return self.home.dtype if self.home else DType.INT16
+        return self.calibrated_qparams.dtype if self.calibrated_qparams else DType.INT16
 
-    def on(self, grid: Grid) -> Quantized:
-        return Quantized(self.to(grid), grid)
+    def on(self, qparams: QParams) -> Quantized:
+        return Quantized(self.to(qparams), qparams)
 
-    def settled(self, dtype: DType | None = None) -> Quantized:
+    def materialized(self, dtype: DType | None = None) -> Quantized:
         """Rounded to its home grid, or without one to a grid that covers its bounds."""
         dtype = dtype or self.dtype
-        if self.home and self.home.dtype is DType.INT32 and dtype is not DType.INT32:
-            raise Unsupported("this operation takes 8- or 16-bit data, not 32-bit integers")
-        return self.on(self.home.as_type(dtype) if self.home else Grid.covering(self.bounds, dtype))
+        if (
+            self.calibrated_qparams
+            and self.calibrated_qparams.dtype is DType.INT32
+            and dtype is not DType.INT32
+        ):
+            raise Unsupported(
+                Reason.ARGUMENTS, "this operation takes 8- or 16-bit data, not 32-bit integers"
+            )
+        return self.on(
+            self.calibrated_qparams.as_type(dtype)
+            if self.calibrated_qparams
+            else QParams.covering(self.bounds, dtype)
+        )
 
     def moved(self, move: Move) -> Real:
         """After an operation that only picks and places elements."""
         with coming_from(None):
             shape = move(ops.INPUT(shape=self.shape, dtype=self.dtype)).shape
-        return Pending(shape, self.bounds, lambda grid: move(self.to(grid)), self.home)
+        return Deferred(
+            shape, self.bounds, lambda qparams: move(self.to(qparams)), self.calibrated_qparams
+        )
 
     def reshape(self, shape: Sequence[int]) -> Real:
         return self if tuple(shape) == self.shape else self.moved(lambda x: build.reshape(x, shape))
@@ -80,63 +92,72 @@ class Real(ABC):
 class Quantized(Real):
     """Codes on a grid."""
 
-    def __init__(self, value: Value, grid: Grid) -> None:
-        self.value, self.grid = value, grid
-        self.shape, self.home = value.shape, grid
+    def __init__(self, value: Value, qparams: QParams) -> None:
+        self.value, self.qparams = value, qparams
+        self.shape, self.calibrated_qparams = value.shape, qparams
 
     @property
     def bounds(self) -> Bounds:
-        return self.grid.bounds
+        return self.qparams.bounds
 
-    def to(self, grid: Grid) -> Value:
-        factor = self.grid.scale / grid.scale
-        return build.rescale(self.value, grid.dtype, factor, self.grid.zero_point, grid.zero_point)
+    def to(self, qparams: QParams) -> Value:
+        factor = self.qparams.scale / qparams.scale
+        return build.rescale(
+            self.value, qparams.dtype, factor, self.qparams.zero_point, qparams.zero_point
+        )
 
     def moved(self, move: Move) -> Quantized:
-        return Quantized(move(self.value), self.grid)
+        return Quantized(move(self.value), self.qparams)
 
     def centred(self, factor: float = 1.0) -> Value:
         """As int32, less the zero point."""
-        return build.widen(self.value, self.grid.zero_point, factor)
+        return build.widen(self.value, self.qparams.zero_point, factor)
 
 
-class Pending(Real):
+class Deferred(Real):
     """A result whose last step depends on the grid that is asked for."""
 
     def __init__(
         self,
         shape: Shape,
         bounds: Bounds,
-        finish: Callable[[Grid], Value],
-        home: Grid | None = None,
+        finish: Callable[[QParams], Value],
+        calibrated_qparams: QParams | None = None,
     ) -> None:
-        self.shape, self._bounds, self._finish, self.home = tuple(shape), bounds, finish, home
+        self.shape, self._bounds, self._finish, self.calibrated_qparams = (
+            tuple(shape),
+            bounds,
+            finish,
+            calibrated_qparams,
+        )
         self._origin = current_origin()
-        self._finished: dict[Grid, Value] = {}
+        self._finished: dict[QParams, Value] = {}
 
     @property
     def bounds(self) -> Bounds:
         return self._bounds
 
-    def to(self, grid: Grid) -> Value:
-        if grid not in self._finished:
+    def to(self, qparams: QParams) -> Value:
+        if qparams not in self._finished:
             with coming_from(self._origin):
-                self._finished[grid] = self._finish(grid)
-        return self._finished[grid]
+                self._finished[qparams] = self._finish(qparams)
+        return self._finished[qparams]
 
 
-def accumulated(total: Value, scale: float | np.ndarray, bounds: Bounds) -> Pending:
+def accumulated(total: Value, scale: float | np.ndarray, bounds: Bounds) -> Deferred:
     """An accumulator, with one scale or one for each channel of its last axis."""
-    return Pending(
+    return Deferred(
         total.shape,
         bounds,
-        lambda grid: build.rescale(total, grid.dtype, scale / grid.scale, 0, grid.zero_point),
+        lambda qparams: build.rescale(
+            total, qparams.dtype, scale / qparams.scale, 0, qparams.zero_point
+        ),
     )
 
 
-def calibrated(x: Real, grid: Grid) -> Pending:
+def calibrated(x: Real, qparams: QParams) -> Deferred:
     """``x`` with a home. Its one reader may still ask for another grid, and save a rounding."""
-    return Pending(x.shape, grid.bounds, x.to, grid)
+    return Deferred(x.shape, qparams.bounds, x.to, qparams)
 
 
 class Const(Real):
@@ -152,7 +173,7 @@ class Const(Real):
     def data(self) -> np.ndarray:
         data = self.tensor.double().numpy()
         if np.isnan(data).any():
-            raise Unsupported("one of its constants holds NaN")
+            raise Unsupported(Reason.ARGUMENTS, "one of its constants holds NaN")
         return data
 
     @property
@@ -164,8 +185,8 @@ class Const(Real):
         finite = self.data[np.isfinite(self.data)]
         return float(finite.min(initial=0)), float(finite.max(initial=0))
 
-    def to(self, grid: Grid) -> Value:
-        return build.const(grid.codes(self.data), grid.dtype)
+    def to(self, qparams: QParams) -> Value:
+        return build.const(qparams.quantize(self.data), qparams.dtype)
 
     def through(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Const:
         return Const(function(self.tensor), None if self.step is None else function(self.step))
@@ -193,7 +214,7 @@ class Const(Real):
 
 def constant(x: Real, what: str) -> Const:
     if not isinstance(x, Const):
-        raise Unsupported(f"its {what} must be constant")
+        raise Unsupported(Reason.ARGUMENTS, f"its {what} must be constant")
     return x
 
 
@@ -209,6 +230,6 @@ def reach(x: Real) -> float:
 def side_by_side(parts: Sequence[Real], axis: int) -> Real:
     """Each part goes straight onto the result's grid, so Vela lets its producer write in place."""
     shape = build.replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    return Pending(
-        shape, hull(*parts), lambda grid: build.concat([p.to(grid) for p in parts], axis)
+    return Deferred(
+        shape, hull(*parts), lambda qparams: build.concat([p.to(qparams) for p in parts], axis)
     )

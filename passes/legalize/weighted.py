@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.ir.target import MAX_AXIS, Unsupported
-from torch_ethosu.passes.legalize.grid import Grid
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.target import MAX_AXIS
+from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import (
     Const,
-    Pending,
+    Deferred,
     Quantized,
     Real,
     reach,
@@ -44,17 +45,17 @@ def _steps(weights: Const, rows: np.ndarray) -> np.ndarray:
 
 def convolve(
     x: Real, weights: Const, bias: Any = 0.0, depthwise: bool = False, **window: Sequence[int]
-) -> Pending:
+) -> Deferred:
     """NHWC input. Weights are [out, height, width, in], where ``in`` is 1 for a depthwise one."""
-    source = x.settled(DType.INT8 if x.dtype is DType.INT8 else DType.INT16)
+    source = x.materialized(DType.INT8 if x.dtype is DType.INT8 else DType.INT16)
     channels = weights.shape[0]
     rows = weights.data.reshape(channels, -1)
     offsets = np.broadcast_to(np.asarray(bias, np.float64).ravel(), channels)
     if not (np.isfinite(rows).all() and np.isfinite(offsets).all()):
-        raise Unsupported("its weights hold an infinity")
+        raise Unsupported(Reason.ARGUMENTS, "its weights hold an infinity")
     if max(channels, x.shape[-1]) > MAX_AXIS:
-        raise Unsupported(f"it has more than {MAX_AXIS} channels")
-    scale, step = source.grid.scale, _steps(weights, rows)
+        raise Unsupported(Reason.ARGUMENTS, f"it has more than {MAX_AXIS} channels")
+    scale, step = source.qparams.scale, _steps(weights, rows)
     # A channel whose weights are nearly zero gets a coarser step, so that its bias still fits.
     step = np.maximum(step, np.abs(offsets) / scale / 2 ** _BIAS_BITS[source.dtype])
     extent = float((np.abs(rows).sum(1) * reach(source) + np.abs(offsets)).max())
@@ -62,7 +63,7 @@ def convolve(
     def accumulate(steps: np.ndarray) -> Value:
         codes = np.rint(rows / steps[:, None]).astype(np.int8)
         if np.abs(codes).sum(1, dtype=np.int64).max() > _MOST_WEIGHT_SUM:
-            raise Unsupported("its sums could overflow the NPU's accumulator")
+            raise Unsupported(Reason.ARGUMENTS, "its sums could overflow the NPU's accumulator")
         kernel = codes.reshape(weights.shape)
         if depthwise:
             kernel = np.moveaxis(kernel, 0, -1).reshape(*weights.shape[1:3], x.shape[-1], -1)
@@ -71,16 +72,16 @@ def convolve(
             source.value,
             build.const(kernel, DType.INT8),
             build.const(np.rint(offsets / steps / scale), wide),
-            input_zp=source.grid.zero_point,
+            input_zp=source.qparams.zero_point,
             **{key: tuple(numbers) for key, numbers in window.items()},
         )
 
-    def finish(grid: Grid) -> Value:
-        floor = _NEGLIGIBLE * grid.scale / (reach(source) * math.sqrt(rows.shape[1]))
+    def finish(qparams: QParams) -> Value:
+        floor = _NEGLIGIBLE * qparams.scale / (reach(source) * math.sqrt(rows.shape[1]))
         # Requantizing adds a second rounding, so it is for channels far below the floor alone.
         steps = np.where(step < floor / 8, floor, step)
-        factors = steps * scale / grid.scale
-        return build.rescale(accumulate(steps), grid.dtype, factors, 0, grid.zero_point)
+        factors = steps * scale / qparams.scale
+        return build.rescale(accumulate(steps), qparams.dtype, factors, 0, qparams.zero_point)
 
     pad, stride = window.get("pad", (0,) * 4), window.get("stride", (1, 1))
     spans = zip(weights.shape[1:3], window.get("dilation", (1, 1)), strict=True)
@@ -88,7 +89,7 @@ def convolve(
         (x.shape[1 + i] + pad[2 * i] + pad[2 * i + 1] - (taps - 1) * gap - 1) // stride[i] + 1
         for i, (taps, gap) in enumerate(spans)
     ]
-    return Pending((x.shape[0], *sizes, channels), (-extent, extent), finish)
+    return Deferred((x.shape[0], *sizes, channels), (-extent, extent), finish)
 
 
 def _as_image(shape: Sequence[int]) -> tuple[int, ...]:
@@ -99,7 +100,7 @@ def _as_image(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _project_in_parts(x: Real, weights: Const, bias: Any) -> Real:
     """With more channels than one operation can have, as a large vocabulary does."""
-    axis, source = int(weights.shape[1] > MAX_AXIS), x.settled()
+    axis, source = int(weights.shape[1] > MAX_AXIS), x.materialized()
     offsets, size = np.broadcast_to(np.ravel(bias), weights.shape[0]), weights.shape[axis]
     cuts = [(at, min(_PART, size - at)) for at in range(0, size, _PART)]
     if not axis:
@@ -112,13 +113,13 @@ def _project_in_parts(x: Real, weights: Const, bias: Any) -> Real:
     ]
     extent = sum(map(reach, parts))
 
-    def finish(grid: Grid) -> Value:
-        fine = Grid(DType.INT32, max(grid.scale / 64, extent / 2**30))
+    def finish(qparams: QParams) -> Value:
+        fine = QParams(DType.INT32, max(qparams.scale / 64, extent / 2**30))
         return Quantized(functools.reduce(ops.ADD, (part.to(fine) for part in parts)), fine).to(
-            grid
+            qparams
         )
 
-    return Pending(parts[0].shape, (-extent, extent), finish)
+    return Deferred(parts[0].shape, (-extent, extent), finish)
 
 
 def project(x: Real, weights: Const, bias: Any = 0.0) -> Real:

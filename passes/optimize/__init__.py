@@ -1,1 +1,4 @@
-"""Passes over the IR. Each keeps the values that a graph computes."""
+"""Passes that make the IR faster or smaller, and fit it to the NPU's limits.
+
+May import: passes.ir.
+"""

@@ -15,7 +15,7 @@ from torch_ethosu.passes.ir.target import MAX_AXIS
 from torch_ethosu.passes.optimize.channels import of_channels
 from torch_ethosu.passes.optimize.fit_reductions import has_short_scale, largest_divisor
 from torch_ethosu.passes.optimize.fit_windows import stride_into_channels, with_weights
-from torch_ethosu.passes.optimize.kinds import (
+from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
     NARROW,
     convolution_of,

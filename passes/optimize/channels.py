@@ -10,7 +10,7 @@ import numpy as np
 from torch_ethosu.passes.ir import Value, build, ops
 from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.optimize.fit_windows import with_weights
-from torch_ethosu.passes.optimize.kinds import (
+from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
     NARROW,
     convolution_of,

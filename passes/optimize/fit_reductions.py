@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS
-from torch_ethosu.passes.optimize.kinds import NARROW, is_widening, viewed
+from torch_ethosu.passes.optimize.predicates import NARROW, is_widening, viewed
 from torch_ethosu.passes.optimize.rewrite import Rules, Site
 
 merge_reductions, fit_reductions = Rules(), Rules()

@@ -8,8 +8,8 @@ import math
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS, Target
 from torch_ethosu.passes.optimize.fit_reductions import largest_divisor
-from torch_ethosu.passes.optimize.kinds import is_widening, viewed
 from torch_ethosu.passes.optimize.layout import free_values
+from torch_ethosu.passes.optimize.predicates import is_widening, viewed
 from torch_ethosu.passes.optimize.rewrite import connected, substitute
 
 _LANES = 16

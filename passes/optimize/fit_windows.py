@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.optimize.kinds import WINDOWS, convolution_of, kernel_of
+from torch_ethosu.passes.optimize.predicates import WINDOWS, convolution_of, kernel_of
 from torch_ethosu.passes.optimize.rewrite import Rules, Site
 
 fit_windows = Rules()

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.optimize.kinds import (
+from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
     MOVES,
     is_per_channel,

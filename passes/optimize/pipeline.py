@@ -7,20 +7,20 @@ from collections.abc import Callable
 from torch_ethosu.passes.ir import Graph, Value
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.channels import find_channel_shuffles, fold_channels
-from torch_ethosu.passes.optimize.demand import compute_only_what_is_read
 from torch_ethosu.passes.optimize.fit_reductions import fit_reductions, merge_reductions
 from torch_ethosu.passes.optimize.fit_shapes import fit_shapes
 from torch_ethosu.passes.optimize.fit_windows import fit_windows
-from torch_ethosu.passes.optimize.forks import (
+from torch_ethosu.passes.optimize.layout import assign_layouts
+from torch_ethosu.passes.optimize.lower_take import lower_takes
+from torch_ethosu.passes.optimize.merge_convs import merge_siblings, split_convolutions
+from torch_ethosu.passes.optimize.rewrite import Rules, substitute
+from torch_ethosu.passes.optimize.simplify import simplify
+from torch_ethosu.passes.optimize.slice_propagation import compute_only_what_is_read
+from torch_ethosu.passes.optimize.unify_shapes import (
     expose_transposed_operands,
     give_rank_4,
     one_shape_for_all_readers,
 )
-from torch_ethosu.passes.optimize.layout import assign_layouts
-from torch_ethosu.passes.optimize.rewrite import Rules, substitute
-from torch_ethosu.passes.optimize.siblings import merge_siblings, split_convolutions
-from torch_ethosu.passes.optimize.simplify import simplify
-from torch_ethosu.passes.optimize.take import lower_takes
 
 Pass = Callable[[Graph, Target], Graph]
 

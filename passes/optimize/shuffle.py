@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch_ethosu.passes.ir import Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_RANK
-from torch_ethosu.passes.optimize.kinds import MOVES
+from torch_ethosu.passes.optimize.predicates import MOVES
 
 _LONGEST_CHAIN = 12
 Factor = tuple[int, int]  # a count, and the stride of that count in the source

@@ -6,7 +6,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Layout, Op, Value, build, ops
 from torch_ethosu.passes.ir.evaluate import compute
-from torch_ethosu.passes.optimize.kinds import (
+from torch_ethosu.passes.optimize.predicates import (
     CONVOLUTIONS,
     MOVES,
     NARROW,

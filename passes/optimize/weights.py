@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from torch_ethosu.passes.ir import Graph, Value, build, ops
-from torch_ethosu.passes.optimize.kinds import convolution_of
+from torch_ethosu.passes.optimize.predicates import convolution_of
 from torch_ethosu.passes.optimize.rewrite import substitute
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ethosu.backends.files import write_atomically
+from torch_ethosu._support.files import write_atomically
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.scripts.benchmark import measure, present
 from torch_ethosu.scripts.benchmark.models import REGISTRY, tiny

@@ -20,7 +20,8 @@ from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torch_ethosu
-from torch_ethosu import _flow, runtime
+from torch_ethosu import runtime
+from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.runtime.pte import read_pte
 from torch_ethosu.scripts.benchmark.models import Workload, load, tiny
 
@@ -127,7 +128,7 @@ def measure(model: str, target: str, route: str) -> Record:
         return _tflite(model, target)
     work, delegates = load(model), list[Record]()
     reference = copy.deepcopy(work.module)
-    want = [_flow.tensors_in(reference(*call)) for call in work.evaluation]
+    want = [tensors_in(reference(*call)) for call in work.evaluation]
     if route == "incumbent":
         _listen_to_vela(delegates)
     start = _cpu_seconds()
@@ -162,6 +163,4 @@ def measure(model: str, target: str, route: str) -> Record:
     except (RuntimeError, ValueError) as error:
         return record | {"error": f"it does not run: {error}"}
     pairs = zip(zip(*want, strict=True), zip(*got, strict=True), strict=True)
-    return record | {
-        "sqnr_db": min(_flow.sqnr_db(torch.stack(a), torch.stack(b)) for a, b in pairs)
-    }
+    return record | {"sqnr_db": min(sqnr_db(torch.stack(a), torch.stack(b)) for a, b in pairs)}

@@ -9,20 +9,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch_ethosu._compile import compile
-    from torch_ethosu._model import CompiledModel
-    from torch_ethosu._widening import AccuracyError
-    from torch_ethosu.backends.borders import IOQuantization, TensorQuantization, quantize_io
+    from torch_ethosu._api.compile import compile
+    from torch_ethosu._api.model import CompiledModel
+    from torch_ethosu._report.data import Report
     from torch_ethosu.backends.compile_spec import EthosUCompileSpec
-    from torch_ethosu.backends.memory import SramLimitError
-    from torch_ethosu.backends.partitioner import (
+    from torch_ethosu.backends.compiler.self_check import SelfCheckError
+    from torch_ethosu.backends.compiler.sram_search import SramLimitError
+    from torch_ethosu.backends.delegate.partitioner import (
         AccuracyWarning,
         EthosUPartitioner,
         FallbackWarning,
     )
-    from torch_ethosu.backends.report.data import Report
-    from torch_ethosu.backends.self_check import SelfCheckError
-    from torch_ethosu.backends.vela import VelaError
+    from torch_ethosu.backends.delegate.quantize_io import (
+        IOQuantization,
+        TensorQuantization,
+        quantize_io,
+    )
+    from torch_ethosu.backends.vela.run import VelaError
+    from torch_ethosu.quantizer.algorithms.mixed_precision import AccuracyError
     from torch_ethosu.quantizer.config import (
         QuantizationConfig,
         get_symmetric_a8w4_quantization_config,
@@ -33,16 +37,16 @@ if TYPE_CHECKING:
     from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
 _MODULES = {
-    "_compile": "compile",
-    "_model": "CompiledModel",
-    "_widening": "AccuracyError",
-    "backends.report.data": "Report",
-    "backends.borders": "IOQuantization TensorQuantization quantize_io",
+    "_api.compile": "compile",
+    "_api.model": "CompiledModel",
+    "quantizer.algorithms.mixed_precision": "AccuracyError",
+    "_report.data": "Report",
+    "backends.delegate.quantize_io": "IOQuantization TensorQuantization quantize_io",
     "backends.compile_spec": "EthosUCompileSpec",
-    "backends.memory": "SramLimitError",
-    "backends.partitioner": "AccuracyWarning EthosUPartitioner FallbackWarning",
-    "backends.self_check": "SelfCheckError",
-    "backends.vela": "VelaError",
+    "backends.compiler.sram_search": "SramLimitError",
+    "backends.delegate.partitioner": "AccuracyWarning EthosUPartitioner FallbackWarning",
+    "backends.compiler.self_check": "SelfCheckError",
+    "backends.vela.run": "VelaError",
     "quantizer.config": "QuantizationConfig get_symmetric_a8w4_quantization_config "
     "get_symmetric_a16w8_quantization_config get_symmetric_quantization_config "
     "get_uint8_io_quantization_config",

@@ -12,14 +12,17 @@ import numpy as np
 import torch
 from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
-from torch.utils._pytree import tree_leaves
 
-from torch_ethosu import _flow, runtime
-from torch_ethosu.backends import self_check, tosa
+from torch_ethosu import runtime
+from torch_ethosu._support.compat import tree_leaves
+from torch_ethosu._support.sqnr import sqnr_db, tensors_in
+from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
-from torch_ethosu.backends.compiler import Compiled
-from torch_ethosu.backends.partitioner import EthosUPartitioner, FallbackWarning
-from torch_ethosu.passes.legalize import nodes
+from torch_ethosu.backends.compiler import self_check
+from torch_ethosu.backends.compiler.pipeline import Compiled
+from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, FallbackWarning
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.quantizer import calibrate
 from torch_ethosu.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
@@ -66,7 +69,7 @@ def _sqnr_of_each(want: list[list[torch.Tensor]], got: list[list[torch.Tensor]])
         a, b = map(torch.stack, calls)
         alike = (a.shape, a.dtype) == (b.shape, b.dtype)
         _assert(alike, f"output {index} is {b.dtype} {b.shape[1:]}, not {a.dtype} {a.shape[1:]}")
-        figures.append(_flow.sqnr_db(a, b))
+        figures.append(sqnr_db(a, b))
     return figures
 
 
@@ -106,9 +109,9 @@ def check(
     evaluation, model = evaluation or calibration, copy.deepcopy(module)
     with torch.no_grad():
         written = [copy.deepcopy(call) for call in evaluation]
-        want = [_flow.tensors_in(model(*call)) for call in written]
+        want = [tensors_in(model(*call)) for call in written]
         exported = torch.export.export(module, example)
-        converted = _flow.quantize(exported.module(), quantizer, calibration, fold_quantize)
+        converted = calibrate.quantize(exported.module(), quantizer, calibration, fold_quantize)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FallbackWarning)
             edge = to_edge_transform_and_lower(
@@ -136,7 +139,7 @@ def check(
 
     pte = edge.to_executorch().buffer
     loaded = runtime.load(pte, on=on)
-    got = [_flow.tensors_in(loaded(*tree_leaves(copy.deepcopy(call)))) for call in evaluation]
+    got = [tensors_in(loaded(*tree_leaves(copy.deepcopy(call)))) for call in evaluation]
     # ExecuTorch returns the inputs that a model writes to, in front of its outputs.
     signature = program.graph_signature
     places = list(map(signature.user_inputs.index, signature.user_inputs_to_mutate.values()))

@@ -9,8 +9,9 @@ from helpers import U55, U85, Fn
 from torch import nn
 
 import torch_ethosu
-from torch_ethosu import _flow, runtime, testing
-from torch_ethosu._flow import sqnr_db
+from torch_ethosu import runtime, testing
+from torch_ethosu._support.sqnr import sqnr_db
+from torch_ethosu.quantizer import calibrate
 from torch_ethosu.runtime.pte import read_pte
 from torch_ethosu.runtime.summary import summarize
 
@@ -172,7 +173,7 @@ def test_exported_programs_are_taken_in_float_or_quantized_and_not_edited():
 
     quantizer = torch_ethosu.EthosUQuantizer(torch_ethosu.EthosUCompileSpec(U55))
     quantizer.set_global(torch_ethosu.get_symmetric_quantization_config())
-    converted = _flow.quantize(exported.module(), quantizer, [(x,)])
+    converted = calibrate.quantize(exported.module(), quantizer, [(x,)])
     assert payloads(torch_ethosu.compile(converted, x).pte) == payloads(want)
     with pytest.raises(ValueError, match="quantized already"):
         torch_ethosu.compile(converted, x, min_sqnr=30)

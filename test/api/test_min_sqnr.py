@@ -9,8 +9,8 @@ from helpers import Fn
 from torch import nn
 
 import torch_ethosu
-from torch_ethosu._compile import _holding_out
-from torch_ethosu._widening import _cheapest
+from torch_ethosu._api.compile import _holding_out
+from torch_ethosu.quantizer.algorithms.mixed_precision import _cheapest
 
 
 def with_an_outlier():

@@ -13,7 +13,7 @@ from torch import nn
 
 import torch_ethosu
 from torch_ethosu import Report
-from torch_ethosu._flow import sqnr_db
+from torch_ethosu._support.sqnr import sqnr_db
 
 STORED = Path(__file__).with_name("report_v1.json")
 HOSTILE = "</td><script>alert(1)</script>\x1b[2J"

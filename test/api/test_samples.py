@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from torch_ethosu._samples import Input, Signature, rows_in
+from torch_ethosu._api.samples import Input, Signature, rows_in
 
 X, Y = torch.arange(30.0).reshape(5, 2, 3), torch.arange(5)
 ONE = Signature([Input("x", (1, 2, 3), torch.float32)])

@@ -8,7 +8,8 @@ from steps import INT16, cpu_operators, lowered, quantized, quantizer
 from torch import nn
 
 import torch_ethosu
-from torch_ethosu import _flow, quantize_io, runtime, testing
+from torch_ethosu import quantize_io, runtime, testing
+from torch_ethosu._support.sqnr import sqnr_db
 
 
 def forked():
@@ -36,7 +37,7 @@ def test_no_operator_is_left_on_the_cpu(dtype, target):
     assert cpu_operators(pte) == []
     assert dtype is None or {each.dtype for each in io.inputs + io.outputs} == {dtype}
     for want, got in zip(model(*inputs), run_on_codes(pte, io, inputs), strict=True):
-        assert _flow.sqnr_db(want.detach(), got) > 30
+        assert sqnr_db(want.detach(), got) > 30
 
 
 def test_a_16_bit_model_with_8_bit_borders():
@@ -44,7 +45,7 @@ def test_a_16_bit_model_with_8_bit_borders():
     program, io = quantize_io(quantized(model, inputs, quantizer(INT16)), torch.uint8, torch.int8)
     pte = lowered(program)
     assert cpu_operators(pte) == []
-    assert _flow.sqnr_db(model(*inputs).detach(), *run_on_codes(pte, io, inputs)) > 33
+    assert sqnr_db(model(*inputs).detach(), *run_on_codes(pte, io, inputs)) > 33
 
 
 def test_integers_unused_inputs_and_repeated_outputs():
@@ -55,7 +56,7 @@ def test_integers_unused_inputs_and_repeated_outputs():
     pte = lowered(program)
     assert cpu_operators(pte) == []
     for want, got in zip(model(*inputs), run_on_codes(pte, io, inputs), strict=True):
-        assert _flow.sqnr_db(want, got) > 30
+        assert sqnr_db(want, got) > 30
 
 
 def test_the_scales_can_be_read_from_the_pte():

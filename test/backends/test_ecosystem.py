@@ -16,9 +16,11 @@ from steps import calls, lowered, partitioner, quantized, quantizer
 from torch import nn
 
 import torch_ethosu
-from torch_ethosu import _flow, rules, runtime, testing
+from torch_ethosu import rules, runtime, testing
+from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.backends import tosa
-from torch_ethosu.passes.legalize import nodes
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.quantizer import calibrate
 from torch_ethosu.runtime.pte import read_pte
 
 aten = torch.ops.aten
@@ -46,7 +48,7 @@ def backends_in(pte, method="forward"):
 
 
 def sqnr(model, pte, x, **options):
-    return _flow.sqnr_db(_flow.tensors_in(model(x))[0], runtime.run(pte, [x], **options)[0])
+    return sqnr_db(tensors_in(model(x))[0], runtime.run(pte, [x], **options)[0])
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -107,7 +109,7 @@ def test_plain_tosa_is_written_for_other_tools(tmp_path):
     (file,) = tmp_path.glob("*.tosa")
     (codes,) = tosa.run_reference(file.read_bytes(), [io.inputs[0].quantize(x).numpy()])
     got = io.outputs[0].dequantize(torch.from_numpy(np.array(codes))).reshape(5, 6)
-    assert _flow.sqnr_db(model(x).detach(), got) > 35
+    assert sqnr_db(model(x).detach(), got) > 35
 
 
 @pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
@@ -181,7 +183,7 @@ def test_the_callers_model_and_program_are_never_edited():
     x, weights = torch.randn(2, 8), copy.deepcopy(model.state_dict())
     exported = torch.export.export(model, (x,))
     before = snapshot(exported)
-    program = torch.export.export(_flow.quantize(exported.module(), quantizer(), [[x]]), (x,))
+    program = torch.export.export(calibrate.quantize(exported.module(), quantizer(), [[x]]), (x,))
     assert snapshot(exported) == before
     assert all(torch.equal(tensor, weights[name]) for name, tensor in model.state_dict().items())
 

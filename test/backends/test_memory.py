@@ -4,7 +4,7 @@ from helpers import TARGETS, U55, Fn
 from torch import nn
 
 import torch_ethosu
-from torch_ethosu import _flow
+from torch_ethosu._support.sqnr import sqnr_db
 from torch_ethosu.runtime.pte import read_pte
 
 
@@ -60,7 +60,7 @@ def test_fewer_weight_bits_trade_accuracy_for_flash():
     net, x = nn.Linear(256, 128).eval(), torch.randn(4, 256)
     programs = [lowered(net, x, weight_bits=bits)[0] for bits in (8, 6, 4)]
     sizes = [len(program.pte) for program in programs]
-    figures = [_flow.sqnr_db(net(x).detach(), program(x)) for program in programs]
+    figures = [sqnr_db(net(x).detach(), program(x)) for program in programs]
     assert sizes[1] < 0.85 * sizes[0] and sizes[2] < 0.62 * sizes[0]
     assert figures[0] > figures[1] > 31 > figures[2] > 20
 

@@ -16,10 +16,10 @@ from helpers import U55, Fn
 from torch import nn
 
 import torch_ethosu as te
-from torch_ethosu import _flow
-from torch_ethosu.backends import groups
-from torch_ethosu.backends.programs import constants_of
+from torch_ethosu.backends.delegate import plan as planning
+from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import ops, target
+from torch_ethosu.quantizer import calibrate
 from torch_ethosu.testing import check
 
 aten = torch.ops.aten
@@ -29,7 +29,9 @@ X = torch.linspace(-2, 2, 32).reshape(4, 8)
 
 def quantized(module, *inputs):
     quantizer = te.EthosUQuantizer(SPEC).set_global(te.get_symmetric_quantization_config())
-    converted = _flow.quantize(torch.export.export(module, inputs).module(), quantizer, [inputs])
+    converted = calibrate.quantize(
+        torch.export.export(module, inputs).module(), quantizer, [inputs]
+    )
     return torch.export.export(converted, inputs)
 
 
@@ -240,7 +242,7 @@ def plan_of(graph):
     def veto(node):
         return "kept" if node.target is aten.neg.default else None
 
-    return groups.plan(graph, lambda _: None, SPEC._settings.target, veto)
+    return planning.plan(graph, lambda _: None, SPEC._settings.target, veto)
 
 
 def test_partitions_never_form_a_cycle():
@@ -268,7 +270,7 @@ def test_the_work_grows_linearly_with_the_graph():
         graph, counter = tangle(1, size), itertools.count()
 
         def trace(frame, event, _):
-            if frame.f_code.co_filename == groups.__file__:
+            if frame.f_code.co_filename == planning.__file__:
                 next(counter)
                 return trace
 

@@ -12,12 +12,13 @@ from torch import nn
 
 import torch_ethosu as te
 from torch_ethosu import runtime
-from torch_ethosu.backends import compiler, self_check, vela
+from torch_ethosu.backends.compiler import pipeline, self_check
 from torch_ethosu.backends.settings import Settings
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends.vela import run as vela
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import Graph, Origin, build, coming_from, ops
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.optimize.workarounds import avoid_defects
+from torch_ethosu.passes.vela_workarounds import apply_workarounds
 from torch_ethosu.testing import check
 
 WIDE = te.get_symmetric_a16w8_quantization_config()
@@ -42,7 +43,7 @@ def test_what_vela_miscompiles_for_others_is_right_at_16_bits(function, target):
 
 def without(monkeypatch, workaround):
     monkeypatch.setattr(
-        compiler, "avoid_defects", functools.partial(avoid_defects, skip=[workaround])
+        pipeline, "apply_workarounds", functools.partial(apply_workarounds, skip=[workaround])
     )
 
 
@@ -89,7 +90,7 @@ def test_the_option_turns_it_off(monkeypatch):
 
 def compiled(graph, target=U55):
     npu = Target.named(target)
-    return compiler.compile_graph(graph, Settings(npu, VelaConfig.load(npu)))
+    return pipeline.compile_graph(graph, Settings(npu, VelaConfig.load(npu)))
 
 
 def layer(name, make, *operands):
@@ -126,7 +127,7 @@ def test_a_refusal_names_the_operator_and_the_way_out():
 
 def test_a_crash_names_the_operator_and_spares_the_interpreter(monkeypatch):
     without(monkeypatch, "unit_rescale_where_types_are_not_checked")
-    monkeypatch.setattr(compiler, "optimize", lambda graph, *_: graph)
+    monkeypatch.setattr(pipeline, "optimize", lambda graph, *_: graph)
     x = layer("first", build.rescale, new(I8, 1, 2, 4, 9), build.DType.INT16)
     graph, _ = case(layer("last", table, layer("middle", convolve, x, 6)))
     with pytest.raises(vela.VelaError, match=r"(?s)Vela crashed with SIGSEGV.*block\.middle"):
@@ -135,7 +136,7 @@ def test_a_crash_names_the_operator_and_spares_the_interpreter(monkeypatch):
 
 def test_a_lost_output_is_an_error(monkeypatch):
     without(monkeypatch, "output_beside_merged_transposes")
-    monkeypatch.setattr(compiler, "optimize", lambda graph, *_: graph)
+    monkeypatch.setattr(pipeline, "optimize", lambda graph, *_: graph)
     turned = layer("first", build.transpose, new(I8, 2, 3, 4), (0, 2, 1))
     graph, _ = case(turned, layer("last", build.transpose, turned, (1, 0, 2)))
     with pytest.raises(te.VelaError, match=r"(?s)stream has the outputs.*block\.last"):

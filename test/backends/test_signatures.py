@@ -8,7 +8,8 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torch_ethosu
-from torch_ethosu import _flow, runtime, testing
+from torch_ethosu import runtime, testing
+from torch_ethosu._support.sqnr import sqnr_db
 
 
 def noise(count):
@@ -76,7 +77,7 @@ def test_keyword_inputs():
         partitioner=[torch_ethosu.EthosUPartitioner(spec)],
     )
     (got,) = runtime.run(edge.to_executorch().buffer, [x, gain, bias])
-    assert _flow.sqnr_db(x * gain - bias, got) > 28
+    assert sqnr_db(x * gain - bias, got) > 28
 
 
 def test_an_input_that_the_model_writes_to():

@@ -7,8 +7,10 @@ import pytest
 from ethosu.vela import vela as vela_command
 
 from torch_ethosu import runtime
-from torch_ethosu.backends import compiled, payload, tosa, vela
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.stream import compiled, payload
+from torch_ethosu.backends.vela import run as vela
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, Graph, build, evaluate, ops
 from torch_ethosu.passes.ir.target import NPUS, Target
 

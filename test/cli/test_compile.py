@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from torch_ethosu import Report
-from torch_ethosu.backends.files import write_together
+from torch_ethosu._support.files import write_together
 from torch_ethosu.runtime.summary import summarize
-from torch_ethosu.scripts.arguments import byte_count
+from torch_ethosu.scripts.cli.arguments import byte_count
 
 
 class MakesAFolder:

@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from torch_ethosu._samples import Input, Signature
-from torch_ethosu.scripts.arguments import parse
-from torch_ethosu.scripts.data_files import DataFiles
+from torch_ethosu._api.samples import Input, Signature
+from torch_ethosu.scripts.cli.arguments import parse
+from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
 
 WANT = torch.tensor([[0.5, -1.25, 3], [1250.5, 0, -2e-3]])
 PLAIN = "0.5,-1.25,3\n1250.5,0,-2e-3\n"

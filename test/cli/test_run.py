@@ -10,7 +10,7 @@ from helpers import Fn
 
 import torch_ethosu
 from torch_ethosu import runtime
-from torch_ethosu._flow import sqnr_db
+from torch_ethosu._support.sqnr import sqnr_db
 from torch_ethosu.runtime.summary import summarize
 
 

@@ -18,11 +18,12 @@ from property.patterns import (
 )
 from property.streams import problems
 
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, InvalidGraph, build, evaluate, ops
-from torch_ethosu.passes.ir.target import NPUS, Target, Unsupported
+from torch_ethosu.passes.ir.refusal import Unsupported
+from torch_ethosu.passes.ir.target import NPUS, Target
 from torch_ethosu.passes.optimize.pipeline import optimize
-from torch_ethosu.passes.optimize.workarounds import avoid_defects
+from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
 LONG, LONG_PRIME = 66_000, 65_537
 QUICK = [Target.named("u55-128"), Target.named("u85-256")]
@@ -184,7 +185,7 @@ def sweeps():
 def test_what_the_limits_allow_compiles_and_is_right(sweep, target):
     config = VelaConfig.load(target)
     trials = {
-        name: (avoid_defects(optimize(graph, target), target), config, x, evaluate(graph, x))
+        name: (apply_workarounds(optimize(graph, target), target), config, x, evaluate(graph, x))
         for name, graph, x in graphs(sweep)
         if is_allowed(graph, target)
     }

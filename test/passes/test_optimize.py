@@ -9,22 +9,22 @@ from helpers import TARGETS, U55, U85, Fn
 from torch import nn
 
 import torch_ethosu
-from torch_ethosu import _flow
-from torch_ethosu.backends import compiler
+from torch_ethosu._support.sqnr import sqnr_db, tensors_in
+from torch_ethosu.backends.compiler import pipeline
 from torch_ethosu.passes.ir import ops
 
 
 @pytest.fixture
 def lower(monkeypatch):
     """Gives the graph that Vela got, once the program has been shown to be right."""
-    graphs, verify = [], compiler._verify
-    monkeypatch.setattr(compiler, "_verify", lambda c: graphs.append(c.graph) or verify(c))
+    graphs, verify = [], pipeline._verify
+    monkeypatch.setattr(pipeline, "_verify", lambda c: graphs.append(c.graph) or verify(c))
 
     def run(module, x, target=U55, min_sqnr=28):
         program = torch_ethosu.compile(module.eval(), (x,), target, calibration=[(x,)])
         with torch.no_grad():
-            for want, got in zip(*(_flow.tensors_in(f(x)) for f in (module, program)), strict=True):
-                assert _flow.sqnr_db(want, got) >= min_sqnr
+            for want, got in zip(*(tensors_in(f(x)) for f in (module, program)), strict=True):
+                assert sqnr_db(want, got) >= min_sqnr
         (graph,) = graphs
         graphs.clear()
         return graph

@@ -11,7 +11,7 @@ from torch_ethosu.passes.ir import DType, Graph, InvalidGraph, evaluate, ops, to
 from torch_ethosu.passes.ir.target import NPUS
 from torch_ethosu.passes.optimize.alternatives import ROUNDS
 from torch_ethosu.passes.optimize.pipeline import PASSES, optimize
-from torch_ethosu.passes.optimize.workarounds import avoid_defects
+from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
 QUICK, SLOW = range(250), range(250, 4000)
 SEEDS = [pytest.param(QUICK, id="quick"), pytest.param(SLOW, id="slow", marks=pytest.mark.slow)]
@@ -77,7 +77,7 @@ def test_the_emulator_gives_what_the_unoptimized_graph_does(seeds):
     trials = []
     for seed in seeds:
         target, graph, inputs, want = sample(seed)
-        ready = avoid_defects(optimize(graph, target), target)
+        ready = apply_workarounds(optimize(graph, target), target)
         trials.append((ready, random_config(seed, target), inputs, want))
     found = zip(seeds, problems(trials), strict=True)
     assert not "\n".join(f"seed {seed}: {problem}" for seed, problem in found if problem)

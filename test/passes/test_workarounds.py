@@ -22,7 +22,7 @@ from property.patterns import (
 )
 from property.streams import mismatch, problems
 
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import Graph, build, evaluate, ops, to_text
 from torch_ethosu.passes.ir.build import (
     concat,
@@ -33,9 +33,10 @@ from torch_ethosu.passes.ir.build import (
     transpose,
     widen,
 )
-from torch_ethosu.passes.ir.target import Target, Unsupported
+from torch_ethosu.passes.ir.refusal import Unsupported
+from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.pipeline import optimize
-from torch_ethosu.passes.optimize.workarounds import WORKAROUNDS, avoid_defects
+from torch_ethosu.passes.vela_workarounds import WORKAROUNDS, apply_workarounds
 
 ROOT = Path(__file__).parents[2]
 U55, U85 = "u55-128", "u85-256"
@@ -297,11 +298,11 @@ def as_case(outputs):
 @pytest.mark.parametrize(("name", "npu", "outputs"), list(examples()))
 def test_wrong_without_the_workaround_and_right_with_it(name, npu, outputs):
     (graph, inputs), config = as_case(outputs), config_for(npu)
-    cured, exposed = (avoid_defects(graph, config.target, skip) for skip in ((), [name]))
+    cured, exposed = (apply_workarounds(graph, config.target, skip) for skip in ((), [name]))
     want = evaluate(graph, inputs)
     cured.verify()
     assert mismatch(evaluate(cured, inputs), want) is None
-    assert len(avoid_defects(cured, config.target).values()) <= len(cured.values())
+    assert len(apply_workarounds(cured, config.target).values()) <= len(cured.values())
     with_it, without_it = problems([(each, config, inputs, want) for each in (cured, exposed)])
     assert with_it is None
     assert without_it is not None
@@ -310,7 +311,7 @@ def test_wrong_without_the_workaround_and_right_with_it(name, npu, outputs):
 def test_a_shared_widening_is_fused_into_each_reader():
     wide = widen(new(I8, 1, 16, 16, 16))
     graph, _ = case(rescale(ops.MUL(wide, wide), I8, 0.01))
-    (product,) = avoid_defects(graph, Target.named(U55)).outputs[0].inputs
+    (product,) = apply_workarounds(graph, Target.named(U55)).outputs[0].inputs
     assert product.inputs[0] is not product.inputs[1]
 
 
@@ -318,7 +319,7 @@ def test_an_unrounded_shift_is_exact_at_the_ends_of_its_range():
     graph, _ = case(ops.ARITHMETIC_RIGHT_SHIFT(new(I32, 6, 1), new(I32, 1, 32), round=False))
     inputs = [np.int32([[-(2**31), -(2**31) + 1, -1, 0, 1, 2**31 - 1]]).T, np.int32([range(32)])]
     trial = (
-        avoid_defects(graph, Target.named(U55)),
+        apply_workarounds(graph, Target.named(U55)),
         config_for(U55),
         inputs,
         evaluate(graph, inputs),
@@ -339,7 +340,7 @@ def test_an_unrounded_shift_is_exact_at_the_ends_of_its_range():
 )
 def test_any_value_can_be_an_output(npu, outputs):
     (graph, inputs), config = case(*outputs), config_for(npu)
-    trial = avoid_defects(graph, config.target), config, inputs, evaluate(graph, inputs)
+    trial = apply_workarounds(graph, config.target), config, inputs, evaluate(graph, inputs)
     assert problems([trial]) == [None]
 
 
@@ -360,7 +361,7 @@ def common_blocks():
 @pytest.mark.parametrize("result", list(common_blocks()))
 def test_common_blocks_pay_nothing(npu, result):
     graph, _ = case(result)
-    assert to_text(avoid_defects(graph, Target.named(npu))) == to_text(graph)
+    assert to_text(apply_workarounds(graph, Target.named(npu))) == to_text(graph)
 
 
 def known_defects():
@@ -395,7 +396,7 @@ def test_every_known_defect_is_refused_or_compiled_right(name):
             for value in graph.values():
                 config.target.check_trusted(value)
     else:
-        ready = avoid_defects(optimize(graph, config.target), config.target)
+        ready = apply_workarounds(optimize(graph, config.target), config.target)
         assert problems([(ready, config, inputs, evaluate(graph, inputs))]) == [None]
 
 

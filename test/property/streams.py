@@ -8,8 +8,10 @@ import random
 import numpy as np
 
 from property.systems import MEMORIES
-from torch_ethosu.backends import payload, tosa, vela
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.stream import payload
+from torch_ethosu.backends.vela import run as vela
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir.graph import ancestors
 from torch_ethosu.runtime import ExecutionError, run_payload
 

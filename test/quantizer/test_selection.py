@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantize
 
 import torch_ethosu
 from torch_ethosu import testing
-from torch_ethosu.passes.legalize import nodes
+from torch_ethosu.passes.fx import nodes
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 

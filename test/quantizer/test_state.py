@@ -7,7 +7,8 @@ from steps import INT8, INT16, cpu_operators, lowered, quantized, quantizer
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from torch_ethosu import _flow, quantize_io, runtime, testing
+from torch_ethosu import quantize_io, runtime, testing
+from torch_ethosu._support.sqnr import sqnr_db
 
 
 def by_index_copy(m, x, at):
@@ -110,7 +111,7 @@ def test_calibrating_by_hand_without_no_grad():
     program = runtime.load(lowered(torch.export.export(convert_pt2e(prepared), calls[0])))
     model.cache.copy_(initial)
     with torch.no_grad():
-        assert all(_flow.sqnr_db(model(*call), program(*call)[0]) > 30 for call in calls)
+        assert all(sqnr_db(model(*call), program(*call)[0]) > 30 for call in calls)
 
 
 @pytest.mark.parametrize("target", [pytest.param(U55, marks=pytest.mark.slow), U85])

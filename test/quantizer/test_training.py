@@ -10,7 +10,8 @@ from torchao.quantization.pt2e import disable_observer, move_exported_model_to_e
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
 import torch_ethosu
-from torch_ethosu import _flow, runtime
+from torch_ethosu import runtime
+from torch_ethosu._support.sqnr import sqnr_db
 
 QAT = torch_ethosu.get_symmetric_quantization_config(is_qat=True)
 
@@ -57,7 +58,7 @@ def test_every_parameter_is_trained_and_the_npu_runs_what_was_trained():
         optimizer.step()
     assert not [n for n, p in trained.named_parameters() if p.grad is None or not p.grad.any()]
     move_exported_model_to_eval(trained.apply(disable_observer))
-    assert _flow.sqnr_db(trained(x).detach(), on_the_npu(trained, x, U85)) > 25
+    assert sqnr_db(trained(x).detach(), on_the_npu(trained, x, U85)) > 25
 
 
 @pytest.mark.slow
@@ -81,7 +82,7 @@ def test_batch_norm_is_trained_and_then_folded(config):
     assert "batch_norm" not in str(program.graph)
     pte = lowered(program)
     assert all("quantize_per_tensor" in name for name in cpu_operators(pte))
-    assert _flow.sqnr_db(want, runtime.run(pte, [x])[0]) > 28
+    assert sqnr_db(want, runtime.run(pte, [x])[0]) > 28
 
 
 def test_a_short_run_recovers_what_2_bit_weights_lose():

@@ -11,7 +11,8 @@ import numpy as np
 from torch_ethosu.passes.ir import DType, Graph, InvalidGraph, Shape, Value, build, ops
 from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.ir.graph import ancestors, require
-from torch_ethosu.passes.ir.target import Target, Unsupported
+from torch_ethosu.passes.ir.refusal import Unsupported
+from torch_ethosu.passes.ir.target import Target
 
 NARROW = (DType.INT8, DType.INT16)
 INTEGERS = (*NARROW, DType.INT32)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from random_ir import Case
 
-from torch_ethosu.backends import payload, tosa
-from torch_ethosu.backends.vela import Stream
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.stream import payload
+from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.backends.vela.run import Stream
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.runtime import ExecutionError, run_payload
 

@@ -11,8 +11,9 @@ from differential import difference, random_config
 from random_ir import Case, random_case
 from vela_defects import defects_in
 
-from torch_ethosu.backends import tosa, vela
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.vela import run as vela
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import Op, ops, to_text
 from torch_ethosu.passes.ir.target import NPUS
 

@@ -14,8 +14,9 @@ from differential import difference
 from random_ir import Case
 from vela_defects import DEFECTS, defects_in
 
-from torch_ethosu.backends import tosa, vela
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.vela import run as vela
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, Graph, Value, ops
 from torch_ethosu.passes.ir.build import (
     binary,

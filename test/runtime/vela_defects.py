@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torch_ethosu.backends.vela_config import VelaConfig
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, Graph, Layout, Op, Value, build, ops
 
 _JOINS = (ops.CONCAT, ops.PAD, ops.TILE)

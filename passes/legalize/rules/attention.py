@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.legalize.registry import expands, holds, is_constant
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, ops
 from torch_ethosu.passes.legalize import arithmetic, tables
-from torch_ethosu.passes.legalize.functions import Mapped, as_function
-from torch_ethosu.passes.legalize.grid import MASK, Grid
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.qparams import MASK, QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real
+from torch_ethosu.passes.legalize.unary import Mapped, as_function
 
 COMPARISONS = {
     aten.eq.Tensor: np.equal,
@@ -25,7 +25,7 @@ COMPARISONS = {
     aten.gt.Tensor: np.greater,
     aten.ge.Tensor: np.greater_equal,
 }
-_CODES = tables.all_codes(DType.INT8)
+_CODES = tables.all_values(DType.INT8)
 
 
 def _against_constant(x: Quantized, other: Const, relation: Any) -> Real:
@@ -37,14 +37,14 @@ def _against_constant(x: Quantized, other: Const, relation: Any) -> Real:
         below = np.floor(other.data).clip(DType.INT32.min, DType.INT32.max)
         beyond = np.sign(other.data - below)
     else:
-        codes = tables.all_codes(x.dtype) - x.grid.zero_point
-        reals, wanted = codes.astype("f4") * np.float32(x.grid.scale), other.data.astype("f4")
+        codes = tables.all_values(x.dtype) - x.qparams.zero_point
+        reals, wanted = codes.astype("f4") * np.float32(x.qparams.scale), other.data.astype("f4")
         at = np.maximum(np.searchsorted(reals, wanted, "right") - 1, 0)
         below, beyond = codes[at], np.sign(wanted - reals[at])
     # Against the nearest code below the constant, and where they tie, what lies beyond it decides.
-    whole = Quantized(x.value, Grid(x.dtype, 1.0, x.grid.zero_point))
-    nearest = Const(np.asarray(below, np.float64)).compact().on(whole.grid)
-    signs = Quantized(arithmetic.sign_of_difference(whole, nearest), Grid(DType.INT8, 2.0))
+    whole = Quantized(x.value, QParams(x.dtype, 1.0, x.qparams.zero_point))
+    nearest = Const(np.asarray(below, np.float64)).compact().on(whole.qparams)
+    signs = Quantized(arithmetic.sign_of_difference(whole, nearest), QParams(DType.INT8, 2.0))
     if not beyond.any():
         return Quantized(arithmetic.lookup(signs.value, relation(_CODES, 0)), MASK)
     return _by_sign(signs, Const(np.asarray(beyond, np.float64)).compact().on(MASK), relation)
@@ -58,8 +58,10 @@ def _by_sign(x: Real, other: Real, relation: Any) -> Real:
 
 def _keeps_whole_numbers(x: Real) -> bool:
     """The quantizer gives a tensor of whole numbers a power of two as its scale."""
-    home = x.home or as_function(x)[0].home
-    if isinstance(x, Const) or (home and math.frexp(home.scale)[0] == 0.5):
+    calibrated_qparams = x.calibrated_qparams or as_function(x)[0].calibrated_qparams
+    if isinstance(x, Const) or (
+        calibrated_qparams and math.frexp(calibrated_qparams.scale)[0] == 0.5
+    ):
         return True
     return isinstance(x, Mapped) and bool((x.samples == np.rint(x.samples)).all())
 
@@ -77,9 +79,11 @@ def _caution(b: Context, x: Real, other: Real) -> str | None:
 def compare(b: Context, x: Real, other: Real) -> Real:
     relation = COMPARISONS[b.op]
     if isinstance(other, Const):
-        return _against_constant(x.settled(), other, relation).expand(b.shape)
+        return _against_constant(x.materialized(), other, relation).expand(b.shape)
     if isinstance(x, Const):
-        return _against_constant(other.settled(), x, lambda p, q: relation(q, p)).expand(b.shape)
+        return _against_constant(other.materialized(), x, lambda p, q: relation(q, p)).expand(
+            b.shape
+        )
     return _by_sign(x, other, relation)
 
 
@@ -88,13 +92,13 @@ def truth(x: Real) -> Real:
     if isinstance(x, Const):
         return Const(x.tensor != 0)
     if x.dtype is DType.INT32:
-        return _against_constant(x.settled(), Const(0.0), np.not_equal)
+        return _against_constant(x.materialized(), Const(0.0), np.not_equal)
     return Mapped(x, lambda values: values != 0, x.shape).on(MASK)
 
 
 @lowers(aten.logical_not, role=Role.POINTWISE)
 def logical_not(_: Context, x: Real) -> Real:
-    return _against_constant(x.settled(), Const(0.0), np.equal)
+    return _against_constant(x.materialized(), Const(0.0), np.equal)
 
 
 @lowers(aten.logical_and, aten.logical_or, aten.logical_xor, role=Role.POINTWISE)

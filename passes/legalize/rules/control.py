@@ -7,37 +7,45 @@ from collections.abc import Sequence
 import torch
 
 from torch_ethosu.passes.ir import DType, Graph, Value, build, ops
-from torch_ethosu.passes.ir.target import Unsupported
-from torch_ethosu.passes.legalize.grid import INTEGER_GRIDS, Grid
-from torch_ethosu.passes.legalize.registry import Context, Region, limits, lowers
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.legalize.qparams import INTEGER_QPARAMS, QParams
+from torch_ethosu.passes.legalize.registry import Context, Subgraph, limits, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, hull
 
 
-def _codes(x: Real, grid: Grid) -> Value:
-    return build.reshape(x.to(grid), x.shape or (1,))
+def _codes(x: Real, qparams: QParams) -> Value:
+    return build.reshape(x.to(qparams), x.shape or (1,))
 
 
-def _port(x: Real, grid: Grid) -> tuple[Value, Real]:
-    port = ops.INPUT(shape=x.shape or (1,), dtype=grid.dtype)
-    return port, Quantized(build.reshape(port, x.shape), grid)
+def _port(x: Real, qparams: QParams) -> tuple[Value, Real]:
+    port = ops.INPUT(shape=x.shape or (1,), dtype=qparams.dtype)
+    return port, Quantized(build.reshape(port, x.shape), qparams)
 
 
-def _holding(first: Real, later: Real) -> Grid:
+def _holding(first: Real, later: Real) -> QParams:
     """The body's own grid, if the first value fits it: any other costs a rounding each time."""
-    home, (low, high) = later.home, first.bounds
-    if home and home.bounds[0] <= low and high <= home.bounds[1]:
-        return home
-    return Grid.covering(hull(first, later), DType.INT16)
+    calibrated_qparams, (low, high) = later.calibrated_qparams, first.bounds
+    if (
+        calibrated_qparams
+        and calibrated_qparams.bounds[0] <= low
+        and high <= calibrated_qparams.bounds[1]
+    ):
+        return calibrated_qparams
+    return QParams.covering(hull(first, later), DType.INT16)
 
 
 @lowers(torch.ops.higher_order.while_loop)
 def while_loop(
-    b: Context, test: Region, body: Region, carried: Sequence[Real], others: Sequence[Real]
+    b: Context, test: Subgraph, body: Subgraph, carried: Sequence[Real], others: Sequence[Real]
 ) -> list[Real]:
     if b.target.is_u55:
-        raise Unsupported("only the Ethos-U85 runs a loop whose length depends on the data")
+        raise Unsupported(
+            Reason.ARGUMENTS, "only the Ethos-U85 runs a loop whose length depends on the data"
+        )
     grids = [
-        INTEGER_GRIDS.get(dtype) or x.home or Grid.covering(x.bounds, DType.INT16)
+        INTEGER_QPARAMS.get(dtype)
+        or x.calibrated_qparams
+        or QParams.covering(x.bounds, DType.INT16)
         for x, dtype in zip([*carried, *others], body.types, strict=True)
     ]
     varying = [
@@ -46,7 +54,7 @@ def while_loop(
         if at < len(carried) or not isinstance(x, Const)
     ]
 
-    def lowered(region: Region) -> tuple[tuple[Value, ...], list[Real]]:
+    def lowered(region: Subgraph) -> tuple[tuple[Value, ...], list[Real]]:
         operands, ports = [*carried, *others], []
         for at in varying:
             port, operands[at] = _port(operands[at], grids[at])
@@ -60,7 +68,7 @@ def while_loop(
     ports, results = lowered(body)
     step = Graph(ports, (*map(_codes, results, grids), *ports[len(results) :]))
     ports, (flag,) = lowered(test)
-    again = build.binary(ops.GREATER, _codes(flag, INTEGER_GRIDS[torch.int32]), 0)
+    again = build.binary(ops.GREATER, _codes(flag, INTEGER_QPARAMS[torch.int32]), 0)
     b.target.check(step.values())
     first = [_codes([*carried, *others][at], grids[at]) for at in varying]
     loop = ops.WHILE_LOOP(*first, test=Graph(ports, (again,)), body=step)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from torch_ethosu.passes.fx.nodes import arguments, aten
 from torch_ethosu.passes.ir import Value, build
-from torch_ethosu.passes.legalize.nodes import arguments, aten
 from torch_ethosu.passes.legalize.registry import Context, expands, is_constant, limits, lowers
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, constant, side_by_side
 from torch_ethosu.passes.legalize.weighted import convolve
@@ -48,9 +48,9 @@ def _grouped(x: Real, weights: Const, bias: np.ndarray, groups: int, **window: A
     if groups == 1 or inputs == outputs == 1:
         return convolve(x, weights, bias, depthwise=groups > 1, **window)
     if inputs == 1 and groups > _CHANNELS_AT_ONCE:  # a depth multiplier
-        repeated = x.settled().take(3, np.repeat(np.arange(groups), outputs))
+        repeated = x.materialized().take(3, np.repeat(np.arange(groups), outputs))
         return convolve(repeated, weights, bias, depthwise=True, **window)
-    source, together, parts = x.settled(), max(1, _CHANNELS_AT_ONCE // inputs), []
+    source, together, parts = x.materialized(), max(1, _CHANNELS_AT_ONCE // inputs), []
     for first in range(0, groups, together):
         count = min(together, groups - first)
         kernel = weights.narrow(0, first * outputs, count * outputs)
@@ -68,7 +68,7 @@ def _stack_depth(
     """[N, D, H, W, C] to [N * D', H, W, C * taps], each group's taps next to each other."""
 
     def move(codes: Value) -> Value:
-        codes = build.pad_axis(codes, 1, *pad, x.grid.zero_point)
+        codes = build.pad_axis(codes, 1, *pad, x.qparams.zero_point)
         starts = np.arange(0, codes.shape[1] - (taps - 1) * gap, stride)
         stacked = build.concat([build.take(codes, 1, starts + tap * gap) for tap in range(taps)], 4)
         order = np.arange(stacked.shape[4]).reshape(taps, groups, -1).transpose(1, 0, 2)
@@ -90,7 +90,9 @@ def _channels_last(
         )
         return result.reshape((batch, *result.shape[2:]))
     if x.rank == 5:
-        image = _stack_depth(x.settled(), weights.shape[1], pads[0], stride[0], dilation[0], groups)
+        image = _stack_depth(
+            x.materialized(), weights.shape[1], pads[0], stride[0], dilation[0], groups
+        )
         kernel = weights.permute((0, 2, 3, 1, 4)).reshape((outputs, *weights.shape[2:4], -1))
         result = _channels_last(image, kernel, bias, groups, pads[1:], stride[1:], dilation[1:])
         return result.reshape((batch, result.shape[0] // batch, *result.shape[1:]))
@@ -197,7 +199,7 @@ def conv_transpose(
         (0, 2, *range(3, rank + 3), 1)
     )
     kernel = kernel.reshape((-1, *kernel.shape[2:]))
-    source, sizes = _to_channels_last(x, weights).settled(), b.shape[-rank:]
+    source, sizes = _to_channels_last(x, weights).materialized(), b.shape[-rank:]
     counts = [math.ceil(size / step) for size, step in zip(sizes, stride, strict=True)]
 
     def phases(kernel: Const, pads: Pads) -> Real:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.legalize.registry import expands, hint, holds, is_constant, limits
 from torch_ethosu.passes.legalize.rules.reduce import axes_of
 

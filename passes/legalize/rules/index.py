@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Shape, Value, build, ops
-from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import arithmetic, tables
-from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.qparams import INT32, MASK, QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, limits, lowers
 from torch_ethosu.passes.legalize.rules.movement import overwritten
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, hull
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, hull
 
 U55_TABLE_ROWS = 1024
 U55_COMPARED_ELEMENTS = 1 << 18
@@ -41,7 +41,7 @@ def _one_hot(positions: Value, size: int) -> Value:
     column = build.rescale(build.reshape(positions, (*positions.shape, 1)), DType.INT16)
     places = build.with_rank(build.const(np.arange(size), DType.INT16), column.rank)
     distance = build.rescale(ops.SUB(build.widen(column), build.widen(places)), DType.INT8)
-    return arithmetic.lookup(distance, tables.all_codes(DType.INT8) == 0)
+    return arithmetic.lookup(distance, tables.all_values(DType.INT8) == 0)
 
 
 def _rows_by_convolution(table: np.ndarray, positions: Value, dtype: DType) -> Value:
@@ -60,22 +60,29 @@ def _gathered(b: Context, x: Real, positions: Value) -> Real:
     (batch, size, width), count = x.shape, positions.shape[1]
     shape = (batch, count, width)
 
-    def finish(grid: Grid) -> Value:
-        rows = x.to(grid)
+    def finish(qparams: QParams) -> Value:
+        rows = x.to(qparams)
         if not b.target.is_u55:
             return ops.GATHER(rows, positions)
         if size > U55_TABLE_ROWS:
-            raise Unsupported(f"the U55 has no gather, and {size} rows exceed {U55_TABLE_ROWS}")
-        if rows.op is ops.CONST and batch == 1 and grid.dtype is not DType.INT32:
-            return build.reshape(_rows_by_convolution(rows.data[0], positions, grid.dtype), shape)
+            raise Unsupported(
+                Reason.ARGUMENTS, f"the U55 has no gather, and {size} rows exceed {U55_TABLE_ROWS}"
+            )
+        if rows.op is ops.CONST and batch == 1 and qparams.dtype is not DType.INT32:
+            return build.reshape(
+                _rows_by_convolution(rows.data[0], positions, qparams.dtype), shape
+            )
         if size * math.prod(shape) > U55_COMPARED_ELEMENTS:
-            raise Unsupported("the U55 has no gather, and this one is too large to do with masks")
+            raise Unsupported(
+                Reason.ARGUMENTS,
+                "the U55 has no gather, and this one is too large to do with masks",
+            )
         hot = Quantized(_one_hot(positions, size), MASK).reshape((batch, count, size, 1))
-        choices = Quantized(rows, grid).reshape((batch, 1, size, width))
-        chosen = arithmetic.select(hot, choices, Const(-math.inf), b.target).to(grid)
+        choices = Quantized(rows, qparams).reshape((batch, 1, size, width))
+        chosen = arithmetic.select(hot, choices, Const(-math.inf), b.target).to(qparams)
         return build.reshape(extreme_along(b, chosen, 2, largest=True), shape)
 
-    return Pending(shape, x.bounds, finish, x.home)
+    return Deferred(shape, x.bounds, finish, x.calibrated_qparams)
 
 
 def _for_each(batch: int, positions: Real) -> Value:
@@ -93,17 +100,17 @@ def _pick(b: Context, x: Real, axis: int, positions: Real) -> Real:
     return _gathered(b, rows, _for_each(rows.shape[0], positions)).reshape(shape)
 
 
-@lowers(aten.index_select.default, role=Role.MOVE)
+@lowers(aten.index_select.default, role=Role.DATA_MOVEMENT)
 def index_select(b: Context, x: Real, dim: int, index: Real) -> Real:
     return _pick(b, x, dim, _positions(index, x.shape[dim], wraps=False))
 
 
-@lowers(aten.embedding, role=Role.MOVE)
+@lowers(aten.embedding, role=Role.DATA_MOVEMENT)
 def embedding(b: Context, table: Real, ids: Real, *_: Any) -> Real:
     return index_select(b, table, 0, ids)
 
 
-@lowers(aten.gather.default, role=Role.MOVE)
+@lowers(aten.gather.default, role=Role.DATA_MOVEMENT)
 def gather(b: Context, x: Real, dim: int, index: Real, **_: Any) -> Real:
     dim %= x.rank
     for axis in set(range(x.rank)) - {dim}:
@@ -135,7 +142,7 @@ def _flattened(
     """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(_is_mask(index) for index in given.values()):
-        raise Unsupported("it indexes with a mask")
+        raise Unsupported(Reason.ARGUMENTS, "it indexes with a mask")
     axes = list(given)
     adjacent = axes == list(range(axes[0], axes[-1] + 1))
     perm = range(x.rank) if adjacent else [*axes, *(a for a in range(x.rank) if a not in given)]
@@ -155,7 +162,7 @@ def _flattened(
     return moved.reshape(shape), first, total, perm, moved.shape
 
 
-@lowers(aten.index.Tensor, role=Role.MOVE)
+@lowers(aten.index.Tensor, role=Role.DATA_MOVEMENT)
 def index(b: Context, x: Real, indices: Sequence[Real | None]) -> Real:
     return _pick(b, *_flattened(x, indices)[:3])
 
@@ -164,19 +171,22 @@ def _scattered(b: Context, x: Real, positions: Real, rows: Real) -> Real:
     """[N, K, C] with the rows [N, W, C] written at W positions."""
     (batch, size, _), count = x.shape, rows.shape[1]
 
-    def finish(grid: Grid) -> Value:
+    def finish(qparams: QParams) -> Value:
         if not b.target.is_u55:
-            return ops.SCATTER(x.to(grid), _for_each(batch, positions), rows.to(grid))
+            return ops.SCATTER(x.to(qparams), _for_each(batch, positions), rows.to(qparams))
         if count > U55_WRITTEN_ROWS or size > DType.INT16.max:
-            raise Unsupported("the U55 has no scatter, and this one is too large to do with masks")
+            raise Unsupported(
+                Reason.ARGUMENTS,
+                "the U55 has no scatter, and this one is too large to do with masks",
+            )
         hot = Quantized(_one_hot(build.reshape(positions.to(INT32), (count,)), size), MASK)
-        result, new = x.on(grid), rows.on(grid)
+        result, new = x.on(qparams), rows.on(qparams)
         for row in range(count):
             here = hot.narrow(0, row, 1).reshape((1, size, 1))
-            result = arithmetic.select(here, new.narrow(1, row, 1), result, b.target).on(grid)
+            result = arithmetic.select(here, new.narrow(1, row, 1), result, b.target).on(qparams)
         return result.value
 
-    return Pending(x.shape, hull(x, rows), finish)
+    return Deferred(x.shape, hull(x, rows), finish)
 
 
 @lowers(aten.index_put.default)
@@ -184,7 +194,9 @@ def index_put(
     b: Context, x: Real, indices: Sequence[Real | None], new: Real, accumulate: bool
 ) -> Real:
     if accumulate:
-        raise Unsupported("it accumulates at more indices than a one-hot product can hold")
+        raise Unsupported(
+            Reason.ARGUMENTS, "it accumulates at more indices than a one-hot product can hold"
+        )
     flat, axis, positions, perm, shape = _flattened(x, indices)
     count = math.prod(positions.shape)
     new = new.expand(build.replaced(flat.shape, axis, *positions.shape))

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import arithmetic
-from torch_ethosu.passes.legalize.functions import Affine, Mapped, affine, as_function
-from torch_ethosu.passes.legalize.grid import INT32, Grid
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.qparams import INT32, QParams
 from torch_ethosu.passes.legalize.registry import (
     Context,
     Role,
@@ -29,6 +28,7 @@ from torch_ethosu.passes.legalize.registry import (
 )
 from torch_ethosu.passes.legalize.rules.compare import combine_masks, truth
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, reach
+from torch_ethosu.passes.legalize.unary import Affine, Mapped, affine, as_function
 
 # A 16-bit table cannot hold many steps, so these compute them.
 _STEPS: dict[str, Any] = {
@@ -41,15 +41,15 @@ def _floor(x: Quantized, gain: float = 1.0, offset: float = 0.0) -> Value:
     """``floor(x * gain + offset)`` as int32."""
     bits = min(20, 28 - math.ceil(math.log2(reach(x) + 2)))
     if bits < 2:
-        raise Unsupported("its result does not fit 32 bits")
-    fixed = x.centred(x.grid.scale * abs(gain) * 2**bits)
+        raise Unsupported(Reason.ARGUMENTS, "its result does not fit 32 bits")
+    fixed = x.centred(x.qparams.scale * abs(gain) * 2**bits)
     start = build.scalar(round((offset - 0.5) * 2**bits), fixed)
     lowered = ops.ADD(start, fixed) if gain > 0 else ops.SUB(start, fixed)
     return build.binary(ops.ARITHMETIC_RIGHT_SHIFT, lowered, bits)
 
 
 def _rounded(x: Real, mode: str) -> Value:
-    source = x.settled()
+    source = x.materialized()
     if source.dtype is DType.INT32:
         return source.value
     if mode == "round":  # ties go to the even neighbour
@@ -63,8 +63,8 @@ def _rounded(x: Real, mode: str) -> Value:
 def _as_real(whole: Value, like: Real) -> Real:
     """In 16 bits if it fits, since only those can go on into real arithmetic."""
     if reach(like) >= DType.INT16.max:
-        return Quantized(whole, INT32).on(Grid.covering(like.bounds, DType.INT16))
-    return Quantized(build.rescale(whole, DType.INT16), Grid(DType.INT16))
+        return Quantized(whole, INT32).on(QParams.covering(like.bounds, DType.INT16))
+    return Quantized(build.rescale(whole, DType.INT16), QParams(DType.INT16))
 
 
 @lowers(aten.floor, aten.ceil, aten.trunc, aten.round.default, **_STEPS)
@@ -81,7 +81,7 @@ def sign(_: Context, x: Real) -> Real:
 def cast(b: Context, x: Real, **_: Any) -> Real:
     if b.dtype is torch.bool:
         return truth(x)
-    is_whole = x.home is not None and x.home.scale == 1
+    is_whole = x.calibrated_qparams is not None and x.calibrated_qparams.scale == 1
     return Quantized(_rounded(x, "trunc"), INT32) if b.is_integer and not is_whole else x
 
 
@@ -175,7 +175,8 @@ def _quotient(b: Context, x: Real, other: Real, mode: str) -> Real:
     if not b.is_integer:
         if not isinstance(other, Const):
             raise Unsupported(
-                "a division by a tensor needs the range of its result, from our quantizer"
+                Reason.ARGUMENTS,
+                "a division by a tensor needs the range of its result, from our quantizer",
             )
         ratio = affine(x, other.tensor.double().reciprocal().numpy())
         return _as_real(_rounded(ratio, mode), ratio)
@@ -193,7 +194,9 @@ def _quotient(b: Context, x: Real, other: Real, mode: str) -> Real:
 @lowers(aten.div.Tensor_mode, **_STEPS)
 def divide_and_round(b: Context, x: Real, other: Real, rounding_mode: str | None = None) -> Real:
     if rounding_mode is None:
-        raise Unsupported("it has no rounding mode, and our quantizer has not rewritten it")
+        raise Unsupported(
+            Reason.ARGUMENTS, "it has no rounding mode, and our quantizer has not rewritten it"
+        )
     return _quotient(b, x, other, rounding_mode)
 
 
@@ -204,7 +207,7 @@ def remainder(b: Context, x: Real, other: Real) -> Real:
         return arithmetic.integer(ops.SUB, x, arithmetic.integer(ops.MUL, quotient, other))
     assert isinstance(other, Const)
     multiple = affine(quotient, other.data).on(
-        Grid.covering((0, reach(x) + reach(other)), DType.INT16)
+        QParams.covering((0, reach(x) + reach(other)), DType.INT16)
     )
     return arithmetic.add(x, multiple, subtract=True)
 

@@ -6,22 +6,23 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.ir.target import Target, Unsupported
-from torch_ethosu.passes.legalize import arithmetic, floating
-from torch_ethosu.passes.legalize.functions import affine
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.legalize import arithmetic, reciprocal
 from torch_ethosu.passes.legalize.registry import Context, expands, is_constant, lowers
 from torch_ethosu.passes.legalize.rules.softmax import Softmax
 from torch_ethosu.passes.legalize.tensors import (
     Const,
-    Pending,
+    Deferred,
     Quantized,
     Real,
     accumulated,
     reach,
     side_by_side,
 )
+from torch_ethosu.passes.legalize.unary import affine
 from torch_ethosu.passes.legalize.weighted import project
 
 _LONGEST_SUM = 32_768  # products of 9-bit numbers that a 32-bit accumulator holds
@@ -39,41 +40,45 @@ def _bytes_of(x: Value) -> tuple[Value, Value]:
 
 def _product(x: Quantized, y: Quantized, target: Target) -> tuple[Value, float]:
     """The accumulator and its scale."""
-    scale, length = x.grid.scale * y.grid.scale, x.shape[2]
+    scale, length = x.qparams.scale * y.qparams.scale, x.shape[2]
     if length > _LONGEST_SUM:
-        raise Unsupported(f"it sums {length} products, and the limit is {_LONGEST_SUM}")
+        raise Unsupported(
+            Reason.ARGUMENTS, f"it sums {length} products, and the limit is {_LONGEST_SUM}"
+        )
     if x.dtype is DType.INT8 or not target.is_u55:
-        return ops.MATMUL(x.value, y.value, a_zp=x.grid.zero_point, b_zp=y.grid.zero_point), scale
+        return ops.MATMUL(
+            x.value, y.value, a_zp=x.qparams.zero_point, b_zp=y.qparams.zero_point
+        ), scale
     # The U55 multiplies only 8-bit matrices. The product of the low bytes is below our rounding.
     (x_high, x_low), (y_high, y_low) = _bytes_of(x.value), _bytes_of(y.value)
     dropped = max(0, length.bit_length() - 8)
     coarse = build.binary(ops.MUL, ops.MATMUL(x_high, y_high), _RADIX, shift=dropped)
     fine = ops.ADD(ops.MATMUL(x_high, y_low), ops.MATMUL(x_low, y_high))
-    return ops.ADD(coarse, floating.shifted_down(fine, dropped)), scale * _RADIX * 2**dropped
+    return ops.ADD(coarse, reciprocal.shifted_down(fine, dropped)), scale * _RADIX * 2**dropped
 
 
 def _weighted_average(b: Context, weights: Softmax, values: Real) -> Real:
     """Attention divides by the row's sum last, so the weights keep their whole range."""
     exp = weights.exponentials(values.dtype)
-    total, scale = _product(exp, values.settled(), b.target)
-    row_sum, one = ops.REDUCE_SUM(exp.centred(), axis=2), round(1 / exp.grid.scale)
+    total, scale = _product(exp, values.materialized(), b.target)
+    row_sum, one = ops.REDUCE_SUM(exp.centred(), axis=2), round(1 / exp.qparams.scale)
     length, extent = exp.shape[2], reach(values)
     if values.dtype is DType.INT8 and length <= _SHORT_ROW:
         sums = accumulated(total, scale, (-extent * length, extent * length))
         mean = arithmetic.multiply(
-            sums, floating.short_reciprocal(row_sum, one, one * length, b.target)
+            sums, reciprocal.short_reciprocal(row_sum, one, one * length, b.target)
         )
-        return Pending(mean.shape, (-extent, extent), mean.to)
+        return Deferred(mean.shape, (-extent, extent), mean.to)
     if total.dtype is DType.INT48:
         dropped = length.bit_length()
-        total, scale = floating.shifted_down(total, dropped), scale * 2**dropped
-    return floating.divided(total, scale * one, row_sum, one, extent, b.target)
+        total, scale = reciprocal.shifted_down(total, dropped), scale * 2**dropped
+    return reciprocal.divided(total, scale * one, row_sum, one, extent, b.target)
 
 
 @lowers(aten.bmm.default, weights=lambda _: {0: 1, 1: 2})
 def bmm(b: Context, x: Real, y: Real) -> Real:
     if b.is_integer:
-        raise Unsupported("it multiplies integer matrices")
+        raise Unsupported(Reason.ARGUMENTS, "it multiplies integer matrices")
     if isinstance(x, Const):
         return bmm(b, y.permute((0, 2, 1)), x.permute((0, 2, 1))).permute((0, 2, 1))
     if isinstance(y, Const):
@@ -83,7 +88,7 @@ def bmm(b: Context, x: Real, y: Real) -> Real:
         if (y.tensor == y.tensor[0]).all():
             return project(x, matrices[0])
         if len(matrices) <= _MOST_CONSTANT_BATCHES:
-            rows = x.settled()
+            rows = x.materialized()
             return side_by_side(
                 [project(rows.narrow(0, i, 1), m) for i, m in enumerate(matrices)], 0
             )
@@ -92,7 +97,9 @@ def bmm(b: Context, x: Real, y: Real) -> Real:
     narrow = all(each.dtype is DType.INT8 for each in (x, y) if not isinstance(each, Const))
     dtype = DType.INT8 if narrow else DType.INT16
     extent = reach(x) * reach(y) * x.shape[2]
-    return accumulated(*_product(x.settled(dtype), y.settled(dtype), b.target), (-extent, extent))
+    return accumulated(
+        *_product(x.materialized(dtype), y.materialized(dtype), b.target), (-extent, extent)
+    )
 
 
 @lowers(aten.mm.default, weights=lambda _: {0: 0, 1: 1})

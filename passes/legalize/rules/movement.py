@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from torch_ethosu.passes.fx.nodes import arguments, aten
 from torch_ethosu.passes.ir import Value, build, ops
-from torch_ethosu.passes.ir.target import Unsupported
-from torch_ethosu.passes.legalize.grid import Grid
-from torch_ethosu.passes.legalize.nodes import arguments, aten
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Real, hull, reach, side_by_side
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Real, hull, reach, side_by_side
 
 _BOTTOMLESS = -1e30  # minus infinity, or the least float
 _RANGE_RATIO_TO_MENTION = 16  # the smaller part then has four bits fewer
@@ -25,28 +25,28 @@ _RANGE_RATIO_TO_MENTION = 16  # the smaller part then has four bits fewer
     *(aten.view.default, aten.reshape, aten._unsafe_view, aten.unsqueeze),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
     *(aten.clone, aten.alias, aten.detach),
-    role=Role.MOVE,
+    role=Role.DATA_MOVEMENT,
 )
 def reshape(b: Context, x: Real, *_: Any, **__: Any) -> Real:
     return x.reshape(b.shape)
 
 
-@lowers(aten.dropout, role=Role.MOVE)
+@lowers(aten.dropout, role=Role.DATA_MOVEMENT)
 def dropout(_: Context, x: Real, p: float, train: bool) -> Real:
     if train and p:
-        raise Unsupported("it is in training mode")
+        raise Unsupported(Reason.ARGUMENTS, "it is in training mode")
     return x
 
 
 expands(aten.dropout)(lambda x, p, train: NotImplemented if train and p else x)
 
 
-@lowers(aten.permute, role=Role.MOVE)
+@lowers(aten.permute, role=Role.DATA_MOVEMENT)
 def permute(_: Context, x: Real, dims: Sequence[int]) -> Real:
     return x.permute(dims)
 
 
-@lowers(aten.expand, role=Role.MOVE)
+@lowers(aten.expand, role=Role.DATA_MOVEMENT)
 def expand(b: Context, x: Real, *_: Any, **__: Any) -> Real:
     return x.expand(b.shape)
 
@@ -56,24 +56,24 @@ def copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
     return new.to(old.dtype).expand(old.shape).clone()
 
 
-@lowers(aten.repeat, role=Role.MOVE)
+@lowers(aten.repeat, role=Role.DATA_MOVEMENT)
 def repeat(_: Context, x: Real, repeats: Sequence[int]) -> Real:
     if max(repeats, default=1) == 1:
         return x
     return x.moved(lambda v: ops.TILE(build.with_rank(v, len(repeats)), multiples=tuple(repeats)))
 
 
-@lowers(aten.slice.Tensor, role=Role.MOVE)
+@lowers(aten.slice.Tensor, role=Role.DATA_MOVEMENT)
 def slice_(_: Context, x: Real, dim: int, start: int | None, end: int | None, step: int) -> Real:
     return x.take(dim, np.arange(x.shape[dim])[start:end:step])
 
 
-@lowers(aten.select.int, role=Role.MOVE)
+@lowers(aten.select.int, role=Role.DATA_MOVEMENT)
 def select(_: Context, x: Real, dim: int, index: int) -> Real:
     return x.narrow(dim, index % x.shape[dim], 1)
 
 
-@lowers(aten.split_with_sizes, role=Role.MOVE)
+@lowers(aten.split_with_sizes, role=Role.DATA_MOVEMENT)
 def split(_: Context, x: Real, sizes: Sequence[int], dim: int) -> list[Real]:
     return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
@@ -86,7 +86,7 @@ def split_into_slices(x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]
 expands(aten.unbind.int)(lambda x, dim: [x.select(dim, index) for index in range(x.shape[dim])])
 
 
-@lowers(aten.flip, role=Role.MOVE)
+@lowers(aten.flip, role=Role.DATA_MOVEMENT)
 def flip(_: Context, x: Real, dims: Sequence[int]) -> Real:
     for dim in dims if x.rank else ():
         x = x.take(dim, np.arange(x.shape[dim])[::-1])
@@ -163,21 +163,25 @@ def _pad_role(node: Node) -> Role:
     """To a maximum, the lowest code is as good as minus infinity."""
     value = arguments(node)[2]
     pooled = all("max_pool" in str(user.target) for user in node.users)
-    return Role.MOVE if not value or (value < _BOTTOMLESS and pooled) else Role.COMPUTE
+    return Role.DATA_MOVEMENT if not value or (value < _BOTTOMLESS and pooled) else Role.COMPUTE
 
 
 @lowers(aten.constant_pad_nd, role=_pad_role)
 def constant_pad(b: Context, x: Real, pad: Sequence[int], value: float) -> Real:
-    def finish(grid: Grid) -> Value:
-        codes = x.to(grid)
+    def finish(qparams: QParams) -> Value:
+        codes = x.to(qparams)
         for index in range(len(pad) // 2):
             before, after = pad[2 * index : 2 * index + 2]
-            codes = build.pad_axis(codes, x.rank - 1 - index, before, after, int(grid.codes(value)))
+            codes = build.pad_axis(
+                codes, x.rank - 1 - index, before, after, int(qparams.quantize(value))
+            )
         return codes
 
     if value < _BOTTOMLESS:
-        return Pending(b.shape, x.bounds, finish, x.home)
-    return Pending(b.shape, hull(x, Const(float(value))), finish, None if value else x.home)
+        return Deferred(b.shape, x.bounds, finish, x.calibrated_qparams)
+    return Deferred(
+        b.shape, hull(x, Const(float(value))), finish, None if value else x.calibrated_qparams
+    )
 
 
 @expands(aten.pad)

@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType
-from torch_ethosu.passes.ir.target import Unsupported
-from torch_ethosu.passes.legalize import arithmetic, floating
-from torch_ethosu.passes.legalize.functions import affine
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.legalize import arithmetic, reciprocal
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, hint, is_constant, lowers
 from torch_ethosu.passes.legalize.rules.reduce import summed
 from torch_ethosu.passes.legalize.tensors import Const, Real, constant
+from torch_ethosu.passes.legalize.unary import affine
 
 
 def normalise(_: Context, x: Real, axes: Sequence[int], eps: float, factor: float = 1.0) -> Real:
-    return affine(floating.over_root_mean_square(x.settled(DType.INT16), axes, eps), factor)
+    return affine(reciprocal.over_root_mean_square(x.materialized(DType.INT16), axes, eps), factor)
 
 
 def _standardised(b: Context, x: Real, axes: Sequence[int], eps: float) -> Real:
-    wide = x.settled(DType.INT16)
-    mean = summed(wide, axes, mean=True).on(wide.grid)
-    centred = arithmetic.add(wide, mean, subtract=True).on(wide.grid.scaled(2))
+    wide = x.materialized(DType.INT16)
+    mean = summed(wide, axes, mean=True).on(wide.qparams)
+    centred = arithmetic.add(wide, mean, subtract=True).on(wide.qparams.scaled(2))
     return normalise(b, centred, axes, eps)
 
 
@@ -121,7 +121,7 @@ def frozen_batch_norm(
 def batch_norm(b: Context, x: Real, *rest: Any) -> Real:
     *tensors, training, _, eps, _ = rest
     if training:
-        raise Unsupported("it is in training mode")
+        raise Unsupported(Reason.ARGUMENTS, "it is in training mode")
     return frozen_batch_norm(b, x, *tensors, eps)[0]
 
 

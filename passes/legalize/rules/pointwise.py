@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, ops
-from torch_ethosu.passes.ir.target import Unsupported
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import arithmetic
-from torch_ethosu.passes.legalize.functions import Mapped, affine, as_function, clamped
-from torch_ethosu.passes.legalize.grid import Grid
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import (
     Context,
     Role,
@@ -28,6 +27,7 @@ from torch_ethosu.passes.legalize.registry import (
     pointwise,
 )
 from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, reach
+from torch_ethosu.passes.legalize.unary import Mapped, affine, as_function, clamped
 
 _MOST_RADIANS = 16.0
 
@@ -47,10 +47,12 @@ def _has_few_turns(x: Real) -> bool:
 @lowers(aten.sin, aten.cos, role=Role.POINTWISE, tabulate=_has_few_turns)
 def periodic(b: Context, x: Real) -> Real:
     """A table has too few knots for many turns, so it gets the angle within one."""
-    angle, turn = x.settled(), Grid(DType.INT16, 2 * math.pi / 2**16)
+    angle, turn = x.materialized(), QParams(DType.INT16, 2 * math.pi / 2**16)
     if reach(angle) / turn.scale >= DType.INT32.max:
-        raise Unsupported("its angle spans more turns than 16 bits can tell apart")
-    phase = arithmetic.wrapped(angle.centred(angle.grid.scale / turn.scale), turn)
+        raise Unsupported(
+            Reason.ARGUMENTS, "its angle spans more turns than 16 bits can tell apart"
+        )
+    phase = arithmetic.wrapped(angle.centred(angle.qparams.scale / turn.scale), turn)
     return Mapped(Quantized(phase, turn), b.op, b.shape)
 
 
@@ -98,7 +100,8 @@ def div(b: Context, x: Real, other: Real) -> Real:
     if isinstance(x, Const) and x.is_scalar:
         return Mapped(other, lambda values: x.data.item() / values, b.shape)
     raise Unsupported(
-        "a division by a tensor needs the range of its reciprocal, from our quantizer"
+        Reason.ARGUMENTS,
+        "a division by a tensor needs the range of its reciprocal, from our quantizer",
     )
 
 
@@ -124,7 +127,8 @@ def power(b: Context, x: Real, exponent: Real) -> Real:
     whole = isinstance(exponent, Const) and exponent.is_scalar and 1 <= exponent.data.item() <= 31
     if not (b.is_integer and isinstance(exponent, Const) and whole):
         raise Unsupported(
-            "it needs a single positive whole exponent, or operands from our quantizer"
+            Reason.ARGUMENTS,
+            "it needs a single positive whole exponent, or operands from our quantizer",
         )
     result = x
     for _ in range(int(exponent.data.item()) - 1):

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import Value, build, ops
 from torch_ethosu.passes.legalize import arithmetic
-from torch_ethosu.passes.legalize.functions import affine
-from torch_ethosu.passes.legalize.nodes import aten
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, limits, lowers, table_like
 from torch_ethosu.passes.legalize.rules.conv import each_axis
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along, summed
 from torch_ethosu.passes.legalize.rules.resize import MOST_MATRIX_ELEMENTS, check_matrix_size
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, hull
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, hull
+from torch_ethosu.passes.legalize.unary import affine
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
 Ints = Sequence[int]
@@ -134,7 +134,7 @@ def _max_of_images(b: Context, x: Real, windows: Sequence[_Window]) -> Real:
     return result.reshape((*x.shape[:-2], *result.shape[2:]))
 
 
-@lowers(aten.max_pool2d, aten.max_pool3d, role=Role.MOVE)
+@lowers(aten.max_pool2d, aten.max_pool3d, role=Role.DATA_MOVEMENT)
 def max_pool(
     b: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, gap: Ints, _: bool
 ) -> Real:
@@ -144,7 +144,7 @@ def max_pool(
     return _max_of_images(b, x, windows[-2:])
 
 
-lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, role=Role.MOVE)(
+lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, role=Role.DATA_MOVEMENT)(
     lambda *args: [max_pool(*args)]
 )
 
@@ -156,7 +156,7 @@ def _mean_along(
     places = np.arange(x.shape[axis])
     matrix = ((starts[:, None] <= places) & (places < ends[:, None])) / divisors[:, None]
     result = resample(x, axis, matrix)
-    return Pending(result.shape, x.bounds, result.to)
+    return Deferred(result.shape, x.bounds, result.to)
 
 
 def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.ndarray]) -> Real:
@@ -165,7 +165,7 @@ def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.
         first, second = stages
         pairs = zip(divisors, first, second, strict=True)
         inner = [d if rest.kernel == 1 else w.members() for d, w, rest in pairs]
-        mean = _mean_of_windows(x, first, inner).settled()
+        mean = _mean_of_windows(x, first, inner).materialized()
         return _mean_of_windows(mean, second, [w.members() for w in second])
     if all(w.is_whole_axis for w in windows):
         mean = summed(x, range(x.rank - len(windows), x.rank), mean=True)
@@ -184,15 +184,15 @@ def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.
     even = not any(np.ptp(d) for d in divisors)
     unpadded = all((d == w.members()).all() for w, d in zip(windows, divisors, strict=True))
     if not even and unpadded and max(kernel) <= 8 and max(attributes["stride"]) <= _LONGEST_STRIDE:
-        source = image.settled()
-        zero_points = dict.fromkeys(("input_zp", "output_zp"), source.grid.zero_point)
+        source = image.materialized()
+        zero_points = dict.fromkeys(("input_zp", "output_zp"), source.qparams.zero_point)
         codes = ops.AVG_POOL2D(source.value, kernel=kernel, **attributes, **zero_points)
-        mean = Quantized(codes, source.grid)
+        mean = Quantized(codes, source.qparams)
     else:
         # A convolution, unlike a pool, rounds straight to the result's own range.
         weights = Const(np.full((image.shape[3], *kernel, 1), 1 / most))
         mean = convolve(image, weights, depthwise=True, **attributes)
-        mean = Pending(mean.shape, hull(x, Const(0.0)), mean.to)
+        mean = Deferred(mean.shape, hull(x, Const(0.0)), mean.to)
         if not even:
             mean = arithmetic.multiply(mean, Const(most / np.outer(*divisors)[:, :, None]))
     return mean.permute((0, 3, 1, 2)).reshape((*x.shape[:-2], *mean.shape[1:3]))

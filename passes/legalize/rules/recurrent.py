@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.legalize.registry import expands, hint
 
 Weights = Sequence[Tensor | None]  # input, hidden, input bias, hidden bias, and LSTM's projection

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.legalize import arithmetic
-from torch_ethosu.passes.legalize.floating import shifted_down, sum_axes
-from torch_ethosu.passes.legalize.grid import INT32, MASK, Grid
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize.qparams import INT32, MASK, QParams
+from torch_ethosu.passes.legalize.reciprocal import shifted_down, sum_axes
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, hint, lowers
 from torch_ethosu.passes.legalize.rules.compare import truth
 from torch_ethosu.passes.legalize.tensors import Quantized, Real, accumulated, reach
@@ -30,12 +30,12 @@ def axes_of(rank: int, dims: Dims) -> list[int]:
 def _summable(x: Quantized, count: int) -> tuple[Value, float]:
     """int32 of which ``count`` can be added without overflow, and its scale."""
     dropped = max(0, count.bit_length() + x.dtype.bits - (31 if x.dtype is DType.INT8 else 32))
-    return shifted_down(x.centred(), dropped), x.grid.scale * 2**dropped
+    return shifted_down(x.centred(), dropped), x.qparams.scale * 2**dropped
 
 
 def summed(x: Real, axes: Sequence[int], mean: bool) -> Real:
     count = math.prod(x.shape[axis] for axis in axes)
-    terms, scale = _summable(x.settled(), count)
+    terms, scale = _summable(x.materialized(), count)
     bounds = x.bounds if mean else (x.bounds[0] * count, x.bounds[1] * count)
     return accumulated(sum_axes(terms, axes), scale / count if mean else scale, bounds)
 
@@ -52,7 +52,7 @@ def total(b: Context, x: Real, dims: Dims = None, *_: Any, **__: Any) -> Real:
 def cumsum(b: Context, x: Real, dim: int, **_: Any) -> Real:
     """Doubling strides: log2(n) exact additions."""
     length = x.shape[dim] if x.rank else 1
-    sums, scale = (x.to(INT32), 1.0) if b.is_integer else _summable(x.settled(), length)
+    sums, scale = (x.to(INT32), 1.0) if b.is_integer else _summable(x.materialized(), length)
     for power in range((length - 1).bit_length()):
         sums = ops.ADD(sums, build.pad_axis(sums, dim % x.rank, 1 << power, -(1 << power)))
     extent = reach(x) * length
@@ -68,7 +68,7 @@ def extreme_along(b: Context, x: Value, axis: int, largest: bool) -> Value:
     return (ops.REDUCE_MAX if largest else ops.REDUCE_MIN)(x, axis=axis) if x.shape[axis] > 1 else x
 
 
-@lowers(aten.amax, aten.amin, role=Role.MOVE)
+@lowers(aten.amax, aten.amin, role=Role.DATA_MOVEMENT)
 def extreme(b: Context, x: Real, dims: Dims = None, *_: Any) -> Real:
     for axis in axes_of(x.rank, dims):
         x = x.moved(lambda v, axis=axis: extreme_along(b, v, axis, b.op is not aten.amin.default))  # type: ignore[misc]
@@ -83,7 +83,7 @@ def any_(b: Context, x: Real, dims: Dims = None, *_: Any) -> Real:
 @lowers(aten.argmax, aten.argmin, role=Role.NORM)
 def arg_extreme(b: Context, x: Real, dim: int | None, *_: Any) -> Real:
     """Of equal codes the first wins, as in PyTorch."""
-    codes = x.settled().value
+    codes = x.materialized().value
     if dim is None or not x.rank:
         codes, dim = build.reshape(codes, (-1,)), 0
     axis, largest = dim % codes.rank, b.op is aten.argmax.default
@@ -97,7 +97,7 @@ def arg_extreme(b: Context, x: Real, dim: int | None, *_: Any) -> Real:
         dtype = DType.INT16
         penalty = build.rescale(ops.SUB(*map(build.widen, pair)), dtype, 2**13)
     else:
-        behind = arithmetic.sign_of_difference(*(Quantized(v, Grid(v.dtype)) for v in pair))
+        behind = arithmetic.sign_of_difference(*(Quantized(v, QParams(v.dtype)) for v in pair))
         dtype = DType.INT16 if length <= DType.INT16.max else DType.INT32
         penalty = build.rescale(build.clamp(behind, -1, 0), dtype, length)
     ramp = np.arange(length)[::-1].reshape(-1, *[1] * (codes.rank - 1 - axis))

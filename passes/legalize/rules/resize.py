@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import InvalidGraph, Value, build, ops
-from torch_ethosu.passes.ir.target import Unsupported
-from torch_ethosu.passes.legalize.grid import Grid
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, limits, lowers
-from torch_ethosu.passes.legalize.tensors import Const, Pending, Quantized, Real, side_by_side
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, side_by_side
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -27,7 +27,9 @@ MOST_MATRIX_ELEMENTS = 1 << 24
 
 def check_matrix_size(count: int, size: int) -> None:
     if count * size > MOST_MATRIX_ELEMENTS:
-        raise Unsupported(f"resampling an axis from {size} to {count} takes too large a matrix")
+        raise Unsupported(
+            Reason.ARGUMENTS, f"resampling an axis from {size} to {count} takes too large a matrix"
+        )
 
 
 def _along(b: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np.ndarray:
@@ -41,7 +43,7 @@ def _along(b: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np
     return b.op(image, size, *flags, scales).reshape(len(probe), -1).double().numpy()
 
 
-@lowers(aten.upsample_nearest2d.vec, role=Role.MOVE)
+@lowers(aten.upsample_nearest2d.vec, role=Role.DATA_MOVEMENT)
 def nearest(b: Context, x: Real, *options: Any) -> Real:
     picks = [_along(b, torch.arange(float(x.shape[2 + a]))[None], a, *options)[0] for a in range(2)]
     factors = [len(p) // size for p, size in zip(picks, x.shape[2:], strict=True)]
@@ -88,16 +90,16 @@ def _native_bilinear(x: Real, matrices: list[np.ndarray], align_corners: bool) -
     except InvalidGraph:
         return None
 
-    def finish(grid: Grid) -> Value:
+    def finish(qparams: QParams) -> Value:
         # Codes in and codes out, so the zero point cancels. The input must not saturate.
-        (low, high), (least, most) = x.bounds, grid.bounds
+        (low, high), (least, most) = x.bounds, qparams.bounds
         fits = max(least - low, high - most) <= _CLIPPED_SHARE * (high - low)
-        source = x.on(grid) if fits and grid.dtype is x.dtype else x.settled()
+        source = x.on(qparams) if fits and qparams.dtype is x.dtype else x.materialized()
         total = ops.RESIZE(source.value, **attributes)
         codes = build.rescale(total, source.dtype, 1 / (scale[0] * scale[2]))
-        return Quantized(codes, source.grid).to(grid)
+        return Quantized(codes, source.qparams).to(qparams)
 
-    return Pending(shape, x.bounds, finish)
+    return Deferred(shape, x.bounds, finish)
 
 
 def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
@@ -115,7 +117,7 @@ def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
         kernels.append(taps)
     if len(kernels[0]) * len(kernels[1]) > _MOST_PHASES:
         return None
-    padded: Real = x.settled()
+    padded: Real = x.materialized()
     for axis in (1, 2):
         padded = padded.take(axis, np.clip(np.arange(-1, x.shape[axis] + 1), 0, x.shape[axis] - 1))
 
@@ -139,7 +141,7 @@ def interpolate(b: Context, x: Real, size: Any, align_corners: bool, scales: Any
     ]
     image, result = x.permute(_TO_NHWC), None
     if b.is_integer:
-        raise Unsupported("it interpolates integers: convert them to float first")
+        raise Unsupported(Reason.ARGUMENTS, "it interpolates integers: convert them to float first")
     if b.op is aten.upsample_bilinear2d.vec:
         native = None if b.target.is_u55 else _native_bilinear(image, matrices, align_corners)
         result = native or _polyphase(image, matrices)

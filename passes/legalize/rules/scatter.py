@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.legalize.registry import expands, limits
 
 # Sums at indices are a product with a one-hot matrix, of at most this many elements.

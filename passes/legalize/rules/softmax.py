@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.legalize import arithmetic, floating, tables
-from torch_ethosu.passes.legalize.grid import Grid
-from torch_ethosu.passes.legalize.nodes import aten
+from torch_ethosu.passes.legalize import arithmetic, reciprocal, tables
+from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import Context, lowers
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along
-from torch_ethosu.passes.legalize.tensors import Pending, Quantized, Real
+from torch_ethosu.passes.legalize.tensors import Deferred, Quantized, Real
 
 # exp(x - max) runs from 0 to 1, over the whole of each type's useful range.
-_EXP_GRIDS = {
-    DType.INT8: Grid(DType.INT8, 1 / 255, -128),
-    DType.INT16: Grid(DType.INT16, 1 / 32767),
+_EXP_QPARAMS = {
+    DType.INT8: QParams(DType.INT8, 1 / 255, -128),
+    DType.INT16: QParams(DType.INT16, 1 / 32767),
 }
 _LONGEST_16_BIT_ROW = 65_536
 
@@ -30,19 +30,19 @@ def _less_row_maximum(b: Context, x: Quantized, axis: int) -> Real:
 
 def _exponentials(differences: Real, step: float, source: DType, dtype: DType) -> Quantized:
     """``step`` is the scores' scale. 8-bit differences land exactly on the table's entries."""
-    result = _EXP_GRIDS[dtype]
+    result = _EXP_QPARAMS[dtype]
     vanishes_at = math.log(2 / result.scale)
     if source is DType.INT16:
         step = min(step * 256, vanishes_at / 255)
-    grid = Grid(dtype, step, 127) if dtype is DType.INT8 else Grid(dtype, step / 128)
-    wanted = result.codes(np.exp(np.minimum(grid.real(tables.all_codes(dtype)), 0)))
-    x = differences.to(grid)
+    qparams = QParams(dtype, step, 127) if dtype is DType.INT8 else QParams(dtype, step / 128)
+    wanted = result.quantize(np.exp(np.minimum(qparams.dequantize(tables.all_values(dtype)), 0)))
+    x = differences.to(qparams)
     if dtype is DType.INT8:
         return Quantized(arithmetic.lookup(x, wanted), result)
     return Quantized(tables.interpolated(x, np.append(wanted[::128], wanted[-1])), result)
 
 
-class Softmax(Pending):
+class Softmax(Deferred):
     """Not yet divided by its sum, which a matrix product after it can do more cheaply."""
 
     def __init__(self, b: Context, scores: Quantized, axis: int, shape: Sequence[int]) -> None:
@@ -52,7 +52,7 @@ class Softmax(Pending):
 
     def exponentials(self, dtype: DType) -> Quantized:
         differences = _less_row_maximum(self.context, self.scores, self.scores_axis)
-        exp = _exponentials(differences, self.scores.grid.scale, self.scores.dtype, dtype)
+        exp = _exponentials(differences, self.scores.qparams.scale, self.scores.dtype, dtype)
         return exp.moved(lambda codes: build.reshape(codes, self.shape))
 
     def reshape(self, shape: Sequence[int]) -> Real:
@@ -64,25 +64,27 @@ class Softmax(Pending):
             return Softmax(self.context, self.scores, self.scores_axis, shape)
         return super().reshape(shape)
 
-    def _probabilities(self, grid: Grid) -> Value:
+    def _probabilities(self, qparams: QParams) -> Value:
         exp, target = self.exponentials(DType.INT16), self.context.target
         total, one = _row_sum(exp, self.axis)
-        if grid.dtype is DType.INT16:
-            return floating.divided(exp.centred(), one / 32767, total, one, 1.0, target).to(grid)
-        inverse = floating.short_reciprocal(total, one, one * exp.shape[self.axis], target)
-        return arithmetic.multiply(exp, inverse).to(grid)
+        if qparams.dtype is DType.INT16:
+            return reciprocal.divided(exp.centred(), one / 32767, total, one, 1.0, target).to(
+                qparams
+            )
+        inverse = reciprocal.short_reciprocal(total, one, one * exp.shape[self.axis], target)
+        return arithmetic.multiply(exp, inverse).to(qparams)
 
 
 def _row_sum(exp: Quantized, axis: int) -> tuple[Value, int]:
     """The sum as int32, and what 1.0 is in it."""
     dropped = (exp.shape[axis] // _LONGEST_16_BIT_ROW).bit_length()
-    return floating.sum_axes(
-        floating.shifted_down(exp.centred(), dropped), [axis]
+    return reciprocal.sum_axes(
+        reciprocal.shifted_down(exp.centred(), dropped), [axis]
     ), 32767 >> dropped
 
 
 def _scores(x: Real) -> Quantized:
-    return x.reshape(x.shape or (1,)).settled()
+    return x.reshape(x.shape or (1,)).materialized()
 
 
 @lowers(aten._softmax)
@@ -97,14 +99,14 @@ def log_softmax(b: Context, x: Real, dim: int, _: bool) -> Real:
     axis = dim % scores.rank
     total, one = _row_sum(Softmax(b, scores, axis, scores.shape).exponentials(DType.INT16), axis)
     # log(total) = log(mantissa) + exponent * log(2), in steps of 2**-11.
-    spare, step = floating.spare_bits(total), 2.0**-11
-    mantissas = np.maximum(tables.all_codes(DType.INT16), 2**14)
+    spare, step = reciprocal.spare_bits(total), 2.0**-11
+    mantissas = np.maximum(tables.all_values(DType.INT16), 2**14)
     fraction = tables.from_int16(
-        floating.mantissa_of(total, spare), np.log(mantissas * 2.0**16 / one) / step
+        reciprocal.mantissa_of(total, spare), np.log(mantissas * 2.0**16 / one) / step
     )
     exponent = build.binary(ops.MUL, spare, round(math.log(2) / step * 256), shift=8)
     log_sum = build.rescale(ops.SUB(build.widen(fraction), exponent), DType.INT16)
 
     low, high = scores.bounds
-    shifted = _less_row_maximum(b, scores, axis).on(Grid.covering((low - high, 0), DType.INT16))
-    return arithmetic.add(shifted, Quantized(log_sum, Grid(DType.INT16, step)), subtract=True)
+    shifted = _less_row_maximum(b, scores, axis).on(QParams.covering((low - high, 0), DType.INT16))
+    return arithmetic.add(shifted, Quantized(log_sum, QParams(DType.INT16, step)), subtract=True)

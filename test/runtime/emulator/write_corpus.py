@@ -19,7 +19,8 @@ from differential import random_config
 from ethosu import mlw_codec
 from random_ir import random_case
 
-from torch_ethosu.backends import tosa, vela
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.vela import run as vela
 from torch_ethosu.passes.ir.target import NPUS
 
 _COP1_HEADER_BYTES = 32

@@ -1,0 +1,111 @@
+"""Compiles TOSA to command streams with Vela, in a child process."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch_ethosu.backends.vela.config import VelaConfig
+
+TIME_LIMIT_SECONDS = 1800
+
+
+class VelaError(RuntimeError):
+    """Vela refused a graph, crashed on it, or made a stream that does not fit it."""
+
+
+class Port(NamedTuple):
+    """Where an input or output lies."""
+
+    shape: tuple[int, ...]
+    element_size: int
+    offset: int
+    region: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.element_size
+
+
+class Layer(NamedTuple):
+    """Vela's estimate for one scheduled operation. One that was fused shows no cycles."""
+
+    tosa_index: int
+    operator: str
+    cycles: int
+    sram: int
+
+
+@dataclass(frozen=True)
+class Stream:
+    commands: bytes
+    weights: bytes
+    scratch: int
+    fast_scratch: int
+    inputs: list[Port]
+    outputs: list[Port]
+    cycles: int
+    operations: int
+    layers: list[Layer]
+
+    @property
+    def flash(self) -> int:
+        return len(self.commands) + len(self.weights)
+
+
+def _stream(answer: dict[str, Any]) -> Stream:
+    rows = {"inputs": Port, "outputs": Port, "layers": Layer}
+    typed: dict[str, Any] = {key: [kind(*row) for row in answer[key]] for key, kind in rows.items()}
+    return Stream(**(answer | typed))
+
+
+def _run_worker(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | VelaError]:
+    """Answers for the first jobs at least: a crash ends the list, with an error for its job."""
+    command = [sys.executable, "-S", os.fspath(Path(__file__).with_name("worker.py"))]
+    request = pickle.dumps([(tosa, *config.core_arguments()) for tosa, config in jobs])
+    try:
+        child = subprocess.run(
+            command + sys.path, input=request, capture_output=True, timeout=TIME_LIMIT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise VelaError(f"Vela did not finish within {TIME_LIMIT_SECONDS} seconds") from None
+    results: list[Stream | VelaError] = []
+    answers = io.BytesIO(child.stdout)
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        for _ in jobs:
+            answer = pickle.load(answers)
+            if isinstance(answer, str):
+                results.append(VelaError(f"Vela refused the graph: {' '.join(answer.split())}"))
+            else:
+                results.append(_stream(answer))
+    if len(results) < len(jobs):
+        status = child.returncode
+        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        results.append(VelaError(": ".join([f"Vela crashed with {how}", *last_words])))
+    return results
+
+
+def compile_each(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | VelaError]:
+    """One result for each (flatbuffer, config). A failure does not affect the other jobs."""
+    results: list[Stream | VelaError] = []
+    while len(results) < len(jobs):
+        results += _run_worker(jobs[len(results) :])
+    return results
+
+
+def compile_tosa(tosa: bytes, config: VelaConfig) -> Stream:
+    (result,) = compile_each([(tosa, config)])
+    if isinstance(result, VelaError):
+        raise result
+    return result

@@ -1,0 +1,83 @@
+"""Reading the constants of an exported program, and copying one before it is edited."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from torch_ethosu._support import compat
+from torch_ethosu._support.compat import FakeTensor, OpOverload
+from torch_ethosu.passes.fx.nodes import Constants, aten
+from torch_ethosu.passes.fx.state import written_buffers
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_OUTSIDE_CORE = (
+    aten.erfinv.default,
+    aten.lgamma.default,
+    aten.i0.default,
+    aten.bitwise_left_shift.Tensor,
+    aten.bitwise_left_shift.Tensor_Scalar,
+    aten.bitwise_right_shift.Tensor,
+    aten.bitwise_right_shift.Tensor_Scalar,
+)
+
+
+def constants_of(program: ExportedProgram) -> Constants:
+    stored, written = {**program.constants, **program.state_dict}, written_buffers(program)
+    real = compat.real_tensors(
+        [tensor for tensor in stored.values() if isinstance(tensor, FakeTensor)]
+    )
+    values = {
+        spec.arg.name: real.get(id(stored[spec.target]), stored[spec.target])
+        for spec in program.graph_signature.input_specs
+        if spec.kind in _STORED and spec.target not in written
+    }
+
+    def constant(node: Node) -> torch.Tensor | None:
+        return (
+            values.get(node.name)
+            if node.op == "placeholder" and node.graph is program.graph
+            else None
+        )
+
+    return constant
+
+
+def operators_outside_core(program: ExportedProgram) -> list[OpOverload]:
+    """Those that have a rule but no decomposition, which ExecuTorch refuses unless it is told."""
+    present = dict.fromkeys(node.target for node in program.graph.nodes)
+    return [op for op in present if op in _OUTSIDE_CORE]
+
+
+def not_to_decompose(
+    program: ExportedProgram,
+) -> tuple[list[OpOverload], Callable[[Node], bool] | None]:
+    """A partitioner's ``ops_to_not_decompose``.
+
+    Only when it is given a filter does ExecuTorch let an operator outside core ATen through, and
+    look for what to decompose in a loop's body. That takes longer, so other programs get none.
+    """
+    operators = operators_outside_core(program)
+    loops = program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop)
+    return operators, (lambda _: True) if operators or loops else None
+
+
+def editable(program: ExportedProgram) -> ExportedProgram:
+    """Its own graph, signature and tables of tensors. The tensors themselves are shared."""
+    module = copy.deepcopy(program.graph_module)
+    for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):
+        new.name = old.name  # copying renames a node that shadows a builtin, such as "input"
+    module.recompile()
+    signature = copy.deepcopy(program.graph_signature)
+    return compat.updated_program(
+        program,
+        module,
+        signature,
+        state_dict=dict(program.state_dict),
+        constants=dict(program.constants),
+    )

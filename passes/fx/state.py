@@ -1,0 +1,67 @@
+"""Recognises state: the buffers and inputs that a model writes in place.
+
+After canonicalization, the only write in a graph is one ``aten.copy_(destination, value)`` for
+each tensor that the model changes. No other module looks for that operator.
+"""
+
+from __future__ import annotations
+
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from torch_ethosu.passes.fx.nodes import aten
+
+WRITE = aten.copy_.default
+
+
+def is_write(node: Node) -> bool:
+    """Returns whether the node copies a value into a tensor."""
+    return node.target is WRITE
+
+
+def writes_to(node: Node, tensor: Node) -> bool:
+    """Returns whether the node is a write, and this tensor is its destination."""
+    return is_write(node) and node.args[0] is tensor
+
+
+def writes(graph: Graph) -> list[Node]:
+    """Returns the graph's writes, in order."""
+    return graph.find_nodes(op="call_function", target=WRITE)
+
+
+def final_writes(graph: Graph) -> list[Node]:
+    """Returns the writes whose result nothing in the graph reads."""
+    return [write for write in writes(graph) if not write.users]
+
+
+def destination_of(write: Node) -> Node:
+    """Returns the tensor that a write changes."""
+    return write.all_input_nodes[0]
+
+
+def value_of(write: Node) -> Node:
+    """Returns the tensor that a write stores."""
+    return write.all_input_nodes[-1]
+
+
+def written_attributes(module: GraphModule) -> set[str]:
+    """Returns the names of the attributes that a module's graph writes."""
+    destinations = map(destination_of, writes(module.graph))
+    return {str(node.target) for node in destinations if node.op == "get_attr"}
+
+
+def written_inputs(module: GraphModule) -> list[int]:
+    """Returns the positions of the inputs that a module's graph writes.
+
+    An ExecuTorch program gives their new values as its first outputs.
+    """
+    written = set(map(destination_of, writes(module.graph)))
+    return [i for i, x in enumerate(module.graph.find_nodes(op="placeholder")) if x in written]
+
+
+def written_buffers(program: ExportedProgram) -> set[str]:
+    """Returns the names of the buffers that a program writes, functionalized or not."""
+    signature = program.graph_signature
+    destinations = map(destination_of, writes(program.graph))
+    in_place = {signature.inputs_to_buffers.get(node.name) for node in destinations}
+    return set(signature.buffers_to_mutate.values()) | {name for name in in_place if name}

@@ -1,0 +1,83 @@
+"""Replaces TAKE, by the cheapest thing that the pattern of its indices allows."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Value, build, ops
+from torch_ethosu.passes.optimize.predicates import NARROW
+from torch_ethosu.passes.optimize.rewrite import Rules, Site
+
+lower_takes = Rules()
+_FEW_COPIES, _MANY_COPIES = 6, 24
+_SHORT_ROW, _LARGEST_MATRIX = 256, 1 << 20
+
+
+def pick_channels(x: Value, indices: np.ndarray) -> Value:
+    """A TAKE along the last axis, as a 1x1 convolution with weights of 0 and 1."""
+    weights = np.zeros((len(indices), 1, 1, x.shape[-1]), np.int8)
+    weights[np.arange(len(indices)), 0, 0, indices] = 1
+    rows = x if x.rank == 4 and x.shape[0] == 1 else build.reshape(x, (1, 1, -1, x.shape[-1]))
+    return build.reshape(build.exact_convolution(rows, weights), (*x.shape[:-1], len(indices)))
+
+
+def _runs(indices: np.ndarray) -> list[np.ndarray]:
+    return np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+
+
+def _by_copies(x: Value, axis: int, runs: list[np.ndarray]) -> Value:
+    return build.concat([build.narrow(x, axis, int(run[0]), len(run)) for run in runs], axis)
+
+
+def _period(indices: np.ndarray) -> tuple[np.ndarray, int] | None:
+    """The shortest group of indices that all the rest repeat, and how far it moves each time."""
+    for length in range(1, len(indices) // 2 + 1):
+        if len(indices) % length == 0:
+            steps = indices[length:] - indices[:-length]
+            if steps[0] > 0 and (steps == steps[0]).all():
+                return indices[:length], int(steps[0])
+    return None
+
+
+def _periodic(x: Value, group: np.ndarray, step: int, count: int) -> Value | None:
+    """[before, length, after] to [before * count, len(group), after]."""
+    first = int(group.min())
+    pieces = np.split(group, np.flatnonzero(np.diff((group - first) // step)) + 1)
+    if len(pieces) > _MANY_COPIES:
+        return None
+    parts = []
+    for piece in pieces:
+        start = min(int(piece.min()), x.shape[1] - count * step)
+        start = start if start >= 0 and piece.max() - start < step else int(piece.min())
+        window = build.pad_axis(x, 1, -start, start + count * step - x.shape[1])
+        parts.append(build.take(build.reshape(window, (-1, step, x.shape[2])), 1, piece - start))
+    return build.concat(parts, 1)
+
+
+@lower_takes.on(ops.TAKE)
+def lower_take(v: Value, site: Site) -> Value:
+    (x,), axis, indices = v.inputs, v.axis, np.array(v.indices)
+    runs, flat = _runs(indices), build.reshape(x, build.around(x.shape, axis))
+    (before, length, after), narrow = flat.shape, x.dtype in NARROW
+    if len(runs) <= (2 if after == 1 and narrow and length <= _SHORT_ROW else _FEW_COPIES):
+        return _by_copies(x, axis, runs)
+    if after == 1 and narrow and max(length, len(indices)) <= _SHORT_ROW:
+        return build.reshape(pick_channels(build.reshape(x, x.shape[: axis + 1]), indices), v.shape)
+    if (np.diff(indices) == -1).all() and (narrow or not site.target.is_u55):
+        part = build.narrow(flat, 1, int(indices[-1]), len(indices))
+        return build.reshape(ops.REVERSE(build.with_rank(part, 4), axis=2), v.shape)
+    if period := _period(indices):
+        group, step = period
+        count = len(indices) // len(group)
+        if (result := _periodic(flat, group, step, count)) is not None:
+            return build.reshape(result, v.shape)
+        if _period(swapped := indices.reshape(count, -1).T.ravel()) and group[1] - group[0] > step:
+            grid = build.reshape(build.take(flat, 1, swapped), (before, len(group), count, after))
+            return build.reshape(build.transpose(grid, (0, 2, 1, 3)), v.shape)
+    if len(runs) > _MANY_COPIES:
+        if narrow and length * len(indices) <= _LARGEST_MATRIX:
+            return build.move_axis(pick_channels(build.move_axis(x, axis, -1), indices), -1, axis)
+        if not site.target.is_u55:
+            places = build.const(np.tile(indices, (before, 1)), DType.INT32)
+            return build.reshape(ops.GATHER(flat, places), v.shape)
+    return _by_copies(x, axis, runs)

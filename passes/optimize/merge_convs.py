@@ -1,0 +1,144 @@
+"""Convolutions whose results are joined or added, and those whose result is cut apart."""
+
+from __future__ import annotations
+
+import itertools
+from fractions import Fraction
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Graph, Value, build, ops
+from torch_ethosu.passes.ir.target import MAX_AXIS, Target
+from torch_ethosu.passes.optimize.channels import of_channels
+from torch_ethosu.passes.optimize.predicates import (
+    ACTIVATIONS,
+    NARROW,
+    convolution_of,
+    is_per_channel,
+    is_widening,
+)
+from torch_ethosu.passes.optimize.rewrite import Rules, Site, substitute
+
+merge_siblings = Rules()
+_LANES = 8
+_UNNOTICED = 0.1  # of an output step, at the far end of an input's range
+
+
+@merge_siblings.on(ops.CONCAT)
+def one_convolution_for_all_parts(v: Value, site: Site) -> Value | None:
+    """As the phases of a transposed convolution are. A join inside a join would be copied."""
+    convs = [conv for x in v.inputs if (conv := convolution_of(x)) and site.only_use(x)]
+    if v.axis != 3 or len(convs) < len(v.inputs):
+        return None
+    kinds = {
+        (c.op, c.inputs[0], c.inputs[1].shape[1:], c.inputs[1].dtype, *c.attrs.values())
+        for c in convs
+    }
+    stages = {
+        tuple(item for key, item in x.attrs.items() if key not in ("multiplier", "shift"))
+        for x in v.inputs
+    }
+    if len(kinds) > 1 or len(stages) > 1 or convs[0].op is not ops.CONV2D:
+        return None
+    constants = (
+        build.const(
+            np.concatenate([conv.inputs[at].data for conv in convs]), convs[0].inputs[at].dtype
+        )
+        for at in (1, 2)
+    )
+    scales = {
+        key: np.concatenate([np.broadcast_to(x.attrs[key], x.shape[3]) for x in v.inputs]).tolist()
+        for key in ("multiplier", "shift")
+    }
+    return v.inputs[0].rebuilt(convs[0].rebuilt(convs[0].inputs[0], *constants), **scales)
+
+
+def _channels(x: Value, picked: np.ndarray) -> Value:
+    if x.op is ops.RESHAPE:
+        return build.reshape(_channels(x.inputs[0], picked), (*x.shape[:-1], len(picked)))
+    if x.op in ACTIVATIONS:
+        return x.rebuilt(_channels(x.inputs[0], picked))
+    return of_channels(x, x.inputs[0], x.inputs[0].inputs[0], picked)
+
+
+def split_convolutions(graph: Graph, _: Target) -> Graph:
+    """Each part of a ``chunk`` then has an output stage of its own, and can be written in place."""
+    readers = graph.readers()
+
+    def is_cut_apart(whole: Value) -> bool:
+        cuts = [
+            r
+            for r in readers[whole]
+            if r and r.op is ops.SLICE and r.shape[:-1] == whole.shape[:-1]
+        ]
+        spans = sorted((cut.start[-1], cut.start[-1] + cut.shape[-1]) for cut in cuts)
+        apart = all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+        if (
+            len(cuts) < len(readers[whole])
+            or not apart
+            or any(cut.shape[-1] % _LANES for cut in cuts)
+        ):
+            return False
+        x = whole
+        while x.op in (*ACTIVATIONS, ops.RESHAPE) and len(readers[x.inputs[0]]) == 1:
+            if (x := x.inputs[0]).shape[-1:] != whole.shape[-1:]:
+                return False
+        conv = convolution_of(x)
+        return conv is not None and conv.op is ops.CONV2D and len(readers[conv]) == 1
+
+    def split(old: Value, new: Value) -> Value:
+        if old.op is not ops.SLICE or not is_cut_apart(old.inputs[0]):
+            return new
+        return _channels(new.inputs[0], old.start[-1] + np.arange(old.shape[-1]))
+
+    return substitute(graph, split)
+
+
+@merge_siblings.on(ops.RESCALE)
+def add_fresh_results(v: Value, site: Site) -> Value | None:
+    """Two convolutions can write one tensor, whose two rows a depthwise one adds.
+
+    The U55 does that in less than half the time of an ADD. The ratio of the two scales becomes a
+    ratio of 8-bit weights, which can move a result by one step.
+    """
+    total = v.inputs[0]
+    if (
+        not site.target.is_u55
+        or total.op is not ops.ADD
+        or v.dtype not in NARROW
+        or is_per_channel(v)
+    ):
+        return None
+    if not all(is_widening(x) and len(x.shift) == 1 and site.only_use(x) for x in total.inputs):
+        return None
+    parts = [x.inputs[0] for x in total.inputs]
+    fresh = all(
+        convolution_of(x.inputs[0] if x.op in ACTIVATIONS else x) and site.only_use(x)
+        for x in parts
+    )
+    alike = (
+        all((x.shape, x.dtype) == (v.shape, DType.INT8) for x in parts) and parts[0] is not parts[1]
+    )
+    if not (
+        fresh
+        and alike
+        and site.only_use(total)
+        and v.shape[0] == 1
+        and 1 < v.shape[1] * v.shape[2] <= MAX_AXIS
+    ):
+        return None
+    gains = np.array([build.factors(x)[0] for x in total.inputs]) * build.factors(v)[0]
+    ratio = (
+        Fraction(gains.min() / gains.max()).limit_denominator(127) if gains.max() else Fraction(0)
+    )
+    weights = np.where(gains == gains.max(), ratio.denominator, ratio.numerator)
+    unit = gains.max() / ratio.denominator
+    if np.abs(weights * unit - gains).max() * 255 > _UNNOTICED:
+        return None
+    stacked = build.reshape(build.concat(parts, 1), (1, 2, -1, v.shape[3]))
+    kernel = np.broadcast_to(weights[:, None, None, None], (2, 1, v.shape[3], 1))
+    bias = np.full(v.shape[3], -weights @ [x.input_zp for x in total.inputs])
+    sums = ops.DEPTHWISE_CONV2D(
+        stacked, build.const(kernel, DType.INT8), build.const(bias, DType.INT32)
+    )
+    return build.reshape(build.rescale(sums, v.dtype, unit, 0, v.output_zp), v.shape)

@@ -1,0 +1,117 @@
+"""Lets all the readers of a value see it in one shape, since Vela copies it for any other."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.optimize.predicates import is_per_channel, is_unary, is_widening, viewed
+from torch_ethosu.passes.optimize.rewrite import substitute
+from torch_ethosu.passes.optimize.shuffle import shuffle_of
+
+Readers = Mapping[Value, Sequence[Value | None]]
+_LANES, _TINY = 8, 64
+
+
+def _operand_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
+    """The shape in which an operand broadcasts to ``new`` as it did to ``old``."""
+    spans = [
+        (math.prod(old[axis:]), size == 1) for axis, size in enumerate(operand) if old[axis] > 1
+    ]
+    runs = [next(run) for _, run in itertools.groupby(spans, lambda span: span[1])]
+    ends = [math.prod(new[axis:]) for axis in range(len(new))]
+    if not all(end in ends for end, _ in runs):
+        return None
+    repeats = [next((r for top, r in reversed(runs) if top >= end), False) for end in ends]
+    return tuple(1 if repeated else size for repeated, size in zip(repeats, new, strict=True))
+
+
+def _views(value: Value, readers: Readers) -> list[tuple[Shape, Value]]:
+    """Each operation that reads the value, with the shape in which it does."""
+    found = []
+    for reader in filter(None, readers[value]):
+        if reader.op is ops.RESHAPE:
+            found += _views(reader, readers)
+        else:
+            staged = is_widening(reader) and is_unary(reader)
+            found += [
+                (value.shape, each) for each in (readers[reader] if staged else [reader]) if each
+            ]
+    return found
+
+
+def _can_take(v: Value, shape: Shape) -> bool:
+    """Whether an operation can as well be done in this shape, at no cost in lanes."""
+    if v.op is ops.REDUCE_SUM:
+        return v.axis == v.rank - 1 and shape[-1:] == v.inputs[0].shape[-1:]
+    if v.op.layout is not Layout.ANY or is_per_channel(v) or v.size != math.prod(shape):
+        return False
+    lanes_are_full = v.size <= _TINY or shape[-1] >= min(_LANES, v.shape[-1])
+    return lanes_are_full and all(_operand_shape(x.shape, v.shape, shape) for x in v.inputs)
+
+
+def _with_rank_4(_: Value, v: Value) -> Value:
+    """To Vela even a leading one makes another shape."""
+    extra = 4 - v.rank
+    if extra <= 0 or (v.op.layout is Layout.FIXED and v.op is not ops.TRANSPOSE):
+        return v
+    fillers = {"start": 0, "before": 0, "after": 0, "shape": 1, "multiples": 1}
+    changes: dict[str, object] = {
+        k: (n,) * extra + v.attrs[k] for k, n in fillers.items() if k in v.attrs
+    }
+    changes |= {"axis": v.axis + extra} if "axis" in v.attrs else {}
+    changes |= {"perm": (*range(extra), *(a + extra for a in v.perm))} if "perm" in v.attrs else {}
+    return build.reshape(v.rebuilt(*(build.with_rank(x, 4) for x in v.inputs), **changes), v.shape)
+
+
+def give_rank_4(graph: Graph, _: Target) -> Graph:
+    return substitute(graph, _with_rank_4)
+
+
+def one_shape_for_all_readers(graph: Graph, _: Target) -> Graph:
+    readers = graph.readers()
+    plans: dict[Value, Shape] = {}
+    for value in readers:
+        views = _views(value, readers) if value.op not in (ops.RESHAPE, ops.CONST) else []
+        for new in dict.fromkeys(
+            shape for shape, _ in views if 0 < len(shape) <= 4 and math.prod(shape[:-3]) == 1
+        ):
+            others = [v for shape, v in views if shape != new]
+            if all(v not in plans and _can_take(v, new) for v in others):
+                plans |= dict.fromkeys(others, new)
+                break
+
+    def reshaped(old: Value, new: Value) -> Value:
+        if old not in plans:
+            return new
+        if old.op is ops.REDUCE_SUM:
+            return build.reshape(
+                new.rebuilt(viewed(new.inputs[0], plans[old]), axis=len(plans[old]) - 1), old.shape
+            )
+        operands = [
+            viewed(x, _operand_shape(x.shape, old.shape, plans[old]) or ()) for x in new.inputs
+        ]
+        return build.reshape(new.rebuilt(*operands), old.shape)
+
+    return substitute(graph, reshaped)
+
+
+def expose_transposed_operands(graph: Graph, _: Target) -> Graph:
+    """Vela transposes a MATMUL's second operand, and cancels that only against one right before."""
+
+    def exposed(_: Value, v: Value) -> Value:
+        if v.op is not ops.MATMUL:
+            return v
+        source, shuffle, _chain = shuffle_of(v.inputs[1])
+        swapped = shuffle.transposed((0, 2, 1))
+        if swapped is None or source.attrs.get("pinned"):
+            return v
+        again = ops.TRANSPOSE(
+            build.with_rank(swapped.apply(source), 4), perm=(0, 1, 3, 2), pinned=True
+        )
+        return v.rebuilt(v.inputs[0], build.reshape(again, v.inputs[1].shape))
+
+    return substitute(graph, exposed)

@@ -1,0 +1,184 @@
+"""Single operators that Vela compiles to something else, and buffers that it sizes wrongly."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from torch_ethosu.passes.ir import DType, Value, build, ops
+from torch_ethosu.passes.ir.target import MAX_AXIS
+from torch_ethosu.passes.optimize.predicates import (
+    ACTIVATIONS,
+    CONVOLUTIONS,
+    WINDOWS,
+    is_widening,
+    kernel_of,
+)
+from torch_ethosu.passes.vela_workarounds.fusion_model import (
+    BOTH,
+    ELEMENTWISE,
+    EXTREMES,
+    U55,
+    U85,
+    VIEWS,
+    Scene,
+    copy,
+    cures,
+    fenced,
+    kernel_copy,
+    source,
+    unviewed,
+)
+
+_LONGEST_RESIZE = 16_384
+
+
+@cures(U55, ops.ARITHMETIC_RIGHT_SHIFT)
+def shift_without_rounding(old: Value, new: Value, _: Scene) -> Value | None:
+    """It always rounds, so take off the last bit that was shifted out."""
+    if old.round:
+        return None
+    x, count = new.inputs
+    lifted = ops.LOGICAL_LEFT_SHIFT(x, ops.SUB(build.scalar(31, count), count))
+    as_sign = build.binary(ops.LOGICAL_LEFT_SHIFT, lifted, 1)
+    return ops.ADD(new.rebuilt(round=True), build.clamp(as_sign, -1, 0))
+
+
+@cures(U55, *ELEMENTWISE)
+def scalar_first_operand_above_rank_4(old: Value, new: Value, _: Scene) -> Value | None:
+    """The wrong operand is broadcast."""
+    if len(old.inputs) != 2 or old.inputs[0].size > 1 or math.prod(old.shape[:-4]) == 1:
+        return None
+
+    def flat(x: Value) -> Value:
+        if is_widening(x):
+            return x.rebuilt(flat(x.inputs[0]))
+        return build.reshape(x, (-1, *x.shape[-2:]))
+
+    return build.reshape(new.rebuilt(*map(flat, new.inputs)), old.shape)
+
+
+@cures(U55, *ELEMENTWISE)
+def view_into_two_way_broadcast(old: Value, new: Value, scene: Scene) -> Value | None:
+    """Vela first expands the first operand, and reads it in the shape in which it is stored."""
+    if len(old.inputs) != 2 or any(x.shape == old.shape for x in old.inputs):
+        return None
+    staged = is_widening(old.inputs[0])
+    x = unviewed(old.inputs[0].inputs[0] if staged else old.inputs[0])
+    if len(scene.uses(x)) == 1 or not any(r and r.op in VIEWS for r in scene.readers[x]):
+        return None
+    first, second = new.inputs
+    return new.rebuilt(first.rebuilt(copy(first.inputs[0])) if staged else copy(first), second)
+
+
+@cures(U55, ops.RESIZE)
+def resize_of_a_batch(old: Value, new: Value, _: Scene) -> Value | None:
+    """Vela refuses it. Where rows are only repeated, a batch can be one tall image."""
+    (x,), (batch, height, width, depth) = new.inputs, old.inputs[0].shape
+    factor = old.shape[1] // height
+    repeats = (old.scale[:2], old.offset[0], old.border[0]) == (
+        (2 * factor, 2),
+        1 - factor,
+        factor - 1,
+    )
+    if batch == 1 or old.bilinear or not repeats:
+        return None
+    most = (_LONGEST_RESIZE - 1) // old.shape[1]
+    parts = [build.narrow(x, 0, at, min(most, batch - at)) for at in range(0, batch, most)]
+    tall = [new.rebuilt(build.reshape(part, (1, -1, width, depth))) for part in parts]
+    return build.reshape(build.concat(tall, 1), old.shape)
+
+
+def _pieces(x: Value, axis: int) -> list[Value]:
+    starts = range(0, x.shape[axis], MAX_AXIS)
+    return [build.narrow(x, axis, at, min(MAX_AXIS, x.shape[axis] - at)) for at in starts]
+
+
+@cures(U55, ops.TRANSPOSE, ops.REDUCE_SUM)
+def transpose_of_a_long_axis(old: Value, new: Value, _: Scene) -> Value | None:
+    """Vela refuses it, and a sum across rows starts with a transpose."""
+    (x,) = new.inputs
+    if old.op is ops.TRANSPOSE:
+        if x.size > MAX_AXIS and old.perm[0] and 1 in x.shape and not old.pinned:
+            # Without its unit axes, Vela has no batch to merge with a long axis.
+            kept = [axis for axis in range(x.rank) if x.shape[axis] > 1]
+            lead = x.rank - len(kept)
+            perm = [*range(lead), *(lead + kept.index(a) for a in old.perm if a in kept)]
+            dense = build.reshape(x, (*[1] * lead, *(x.shape[axis] for axis in kept)))
+            return build.reshape(build.transpose(dense, perm), old.shape)
+        if max(x.shape) <= MAX_AXIS:
+            return None
+        axis = x.shape.index(max(x.shape))
+        return build.concat([new.rebuilt(part) for part in _pieces(x, axis)], old.perm.index(axis))
+    rows = build.around(x.shape, old.axis)
+    if old.axis == old.rank - 1 or max(rows[0], rows[2]) <= MAX_AXIS:
+        return None
+    axis = 0 if rows[0] > MAX_AXIS else 2
+    parts = _pieces(build.reshape(x, rows), axis)
+    sums = [copy(new.rebuilt(copy(part), axis=1)) for part in parts]
+    return build.reshape(build.concat(sums, axis), old.shape)
+
+
+@cures(BOTH, *CONVOLUTIONS, ops.MAX_POOL2D)
+def padding_beyond_the_register(old: Value, new: Value, _: Scene) -> Value | None:
+    """The registers for a window's padding have 7 bits, and Vela drops any others."""
+    if max(old.pad) < 128:
+        return None
+    top, bottom, left, right = old.pad
+    amounts = {"before": (0, top, left, 0), "after": (0, bottom, right, 0)}
+    padded = ops.PAD(new.inputs[0], fill=old.attrs.get("input_zp", old.dtype.min), **amounts)
+    # Vela would fold a PAD of zeros back into the window.
+    return new.rebuilt(padded if padded.fill else copy(padded), *new.inputs[1:], pad=(0,) * 4)
+
+
+@cures(BOTH, *CONVOLUTIONS)
+def same_weights_with_another_bias(old: Value, new: Value, scene: Scene) -> Value | None:
+    """Vela finds encoded weights and biases by weights and scales. Zeros set these apart."""
+    if not (extra := scene.bias_numbers.get(old)):
+        return None
+    x, weights, bias = new.inputs
+    wider = build.const(
+        np.insert(weights.data, [kernel_of(old)[1]] * extra, 0, 2 if old.op is ops.CONV2D else 1),
+        weights.dtype,
+    )
+    return new.rebuilt(x, wider, bias, pad=(*old.pad[:3], old.pad[3] + extra * old.dilation[1]))
+
+
+@cures(BOTH, ops.DEPTHWISE_CONV2D)
+def weights_that_are_also_data(old: Value, new: Value, scene: Scene) -> Value | None:
+    """Vela reshapes depthwise weights in place, for every reader of that constant."""
+    x, weights, bias = new.inputs
+    readers = scene.readers[old.inputs[1]]
+    if weights.op is not ops.CONST or all(r and r.op is old.op for r in readers):
+        return None
+    return new.rebuilt(x, weights.rebuilt(), bias)
+
+
+@cures(BOTH, *WINDOWS)
+def short_rolling_buffer(old: Value, new: Value, _: Scene) -> Value | None:
+    """In a cascade, between an in-place operation and a padded window that skips rows."""
+    if not old.pad[0] or kernel_of(old)[0] > old.stride[0]:
+        return None
+    x = source(old, ops.RESCALE, *ACTIVATIONS)
+    if x.op in ELEMENTWISE or x.attrs.get("kernel") == (1, 1):
+        return new.rebuilt(kernel_copy(new.inputs[0]), *new.inputs[1:])
+    return None
+
+
+@cures(U85, *EXTREMES)
+def sum_into_maximum(old: Value, new: Value, _: Scene) -> Value | None:
+    """The sum is written in bricks, in another shape than the one that was allocated."""
+    x = source(old, ops.RESCALE)
+    return fenced(old, new, lambda _: x.op is ops.REDUCE_SUM and x.axis < x.rank - 1)
+
+
+@cures(U85, ops.COND_IF, ops.WHILE_LOOP)
+def shared_control_flow_operand(old: Value, new: Value, scene: Scene) -> Value | None:
+    """It is kept in bricks for its other reader, and the region reads it in rows."""
+
+    def exposed(x: Value) -> bool:
+        shared = len(scene.uses(unviewed(x))) > 1
+        return shared and bool(unviewed(x).inputs) and x.dtype is not DType.BOOL
+
+    return fenced(old, new, exposed, copy)

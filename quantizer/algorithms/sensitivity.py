@@ -1,0 +1,127 @@
+"""Finds out how much of the noise in a model's outputs comes from each quantized tensor.
+
+The converted graph is run in float, with gradients. To first order, an error ``e`` in a tensor adds
+``sum((g * e) ** 2)`` to the noise, where ``g`` is the gradient of a random sum of the output. So
+one backward pass prices every tensor at once.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZERS, attribute
+from torch_ethosu.passes.fx.state import written_attributes
+
+_SEED = 0
+_BACKWARD_PASSES = 16  # at least, over all samples: each is one draw of the random sum
+
+
+def varying_nodes(module: GraphModule) -> set[Node]:
+    """Those that depend on an input or on state."""
+    written, found = written_attributes(module), set[Node]()
+    for node in module.graph.nodes:
+        is_state = node.op == "get_attr" and node.target in written
+        if node.op == "placeholder" or is_state or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def activations(module: GraphModule) -> list[Node]:
+    """The quantize nodes that run, as opposed to those of weights."""
+    varying = varying_nodes(module)
+    return [n for n in module.graph.nodes if n.target is nodes.QUANTIZE and n in varying]
+
+
+def qparams_of(quantize: Node) -> tuple[Any, ...]:
+    """Scale, zero point, lowest and highest code, and type."""
+    return tuple(quantize.args[1:])
+
+
+def rounded(x: Tensor, scale: float, zero_point: int, low: int, high: int, _: Any) -> Tensor:
+    return (((x / scale).round() + zero_point).clamp(low, high) - zero_point) * scale
+
+
+class FloatRun(Interpreter):
+    """Runs a converted graph without rounding. It keeps its own state from call to call."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.watched = set(activations(module))
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.state: dict[Any, Tensor] = {
+            name: module.get_buffer(name).clone() for name in written_attributes(module)
+        }
+        #: After a call: what each quantize node was given, and what it passed on.
+        self.given: dict[Node, Tensor] = {}
+        self.passed: dict[Node, Tensor] = {}
+        self.replacements: Mapping[Node, Tensor] | None = None
+
+    def __call__(
+        self, sample: Sequence[Any], replacements: Mapping[Node, Tensor] | None = None
+    ) -> list[Tensor]:
+        """With ``replacements``, quantize nodes pass those on, or else their rounded input."""
+        self.given, self.passed, self.replacements = {}, {}, replacements
+        results = self.run(*copy.deepcopy(sample), enable_io_processing=False)
+        written = [self.state.pop(x) for x in self.inputs if x in self.state]
+        return [x for x in (*written, *results) if isinstance(x, Tensor)]
+
+    def _watch(self, node: Node, x: Tensor) -> Tensor:
+        self.given[node] = value = x.detach()
+        if self.replacements is not None:
+            value = self.replacements.get(node, rounded(value, *qparams_of(node)))
+        if x.requires_grad:
+            value = value + (x - x.detach()).nan_to_num()  # the gradient is that of x
+        self.passed[node] = value if value.requires_grad else value.clone().requires_grad_()
+        return self.passed[node]
+
+    def run_node(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            return self.state[node.target] if node.target in self.state else attribute(node)
+        if node.target in QUANTIZERS + DEQUANTIZERS:
+            if (x := self.env[node.all_input_nodes[0]]).is_floating_point():
+                return self._watch(node, x) if node in self.watched else x
+        elif node.target is nodes.aten.copy_.default:
+            place = node.all_input_nodes[0]
+            (destination, value, *_), _ = self.fetch_args_kwargs_from_env(node)
+            written = value.to(destination.dtype).expand_as(destination)
+            if place.op == "get_attr":
+                self.state[place.target] = written.detach().clone()
+            else:
+                self.state[place] = written
+            return written
+        return super().run_node(node)
+
+    def sensitivities(
+        self, output: Tensor, samples: int, random: torch.Generator
+    ) -> Iterator[tuple[Node, Tensor]]:
+        """After a call: the noise power in ``output`` for a unit of it in each element."""
+        passes = -(-_BACKWARD_PASSES // samples) if output.requires_grad and self.passed else 0
+        totals: dict[Node, Any] = defaultdict(float)
+        for _ in range(passes):
+            signs = torch.randint(2, output.shape, generator=random) * 2.0 - 1
+            gradients = torch.autograd.grad(
+                output, list(self.passed.values()), signs, retain_graph=True, allow_unused=True
+            )
+            for node, gradient in zip(self.passed, gradients, strict=True):
+                if gradient is not None:
+                    totals[node] += gradient.square() / passes
+        return iter(totals.items())
+
+
+def generator() -> torch.Generator:
+    """Its own, so that results repeat and the caller's random state is left alone."""
+    return torch.Generator().manual_seed(_SEED)
+
+
+def noise(sensitivity: Tensor, error: Tensor) -> float:
+    """A masked score has an infinite error, and no effect."""
+    return float((sensitivity * error.square()).nan_to_num(0, 0, 0).sum())

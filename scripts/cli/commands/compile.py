@@ -1,0 +1,136 @@
+"""``torch-ethosu compile``."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from torch_ethosu._report import words
+from torch_ethosu._report.data import FORMS, Report
+from torch_ethosu._support import progress as _progress
+from torch_ethosu._support.files import write_together
+from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.scripts.cli import c_header, destinations
+from torch_ethosu.scripts.cli.entry import tell
+from torch_ethosu.scripts.cli.loaders.model_names import ModelName
+
+
+def _program_path(output: str, model: ModelName, target: Target) -> Path:
+    path = Path(output)
+    if path.suffix.lower() == ".bpte":
+        raise ValueError(f"cannot write {path}: BundleIO files are not made")
+    if path.is_dir() or output.endswith("/") or not (path.suffix or path.exists()):
+        return path / f"{model.stem}_arm_delegate_{target.name}.pte"  # as aot_arm_compiler does
+    return path
+
+
+def _operator_or_name(name: str) -> Any:
+    import torch
+
+    if name.startswith(("aten.", "aten::", "torch.ops.")):
+        parts = name.removeprefix("torch.ops.").replace("::", ".").split(".")
+        try:
+            return functools.reduce(getattr, parts, torch.ops)
+        except AttributeError:
+            raise ValueError(f"--keep-on-cpu: there is no operator {name}") from None
+    return name
+
+
+def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
+    with _progress.stage("Loading PyTorch"):
+        import torch
+
+        from torch_ethosu import EthosUCompileSpec
+        from torch_ethosu._api import compile
+        from torch_ethosu.scripts.cli.loaders import data_files, model_files
+
+    spec = EthosUCompileSpec(
+        *(arguments.target, arguments.system_config, arguments.memory_mode),
+        *(arguments.vela_flag, arguments.config),
+        optimize=arguments.optimize,
+        sram_limit=arguments.sram_limit,
+        weight_bits=arguments.weight_bits,
+        self_check=not arguments.no_self_check,
+    ).dump_intermediate_artifacts_to(arguments.intermediates)
+    loaded = model_files.load(name, arguments)
+    calibration = loaded.calibration
+    if arguments.calibration:
+        calibration = data_files.DataFiles([arguments.calibration], loaded.signature, arguments)
+    elif calibration is not None and arguments.max_samples:
+        calibration = list(
+            itertools.islice(loaded.signature.samples(calibration), arguments.max_samples)
+        )
+    compiled = compile.compile(
+        loaded.program,
+        loaded.example,
+        spec,
+        calibration=calibration,
+        # For aot_arm_compiler, a TOSA target with int16 asks for the 16x8 mode.
+        activation_bits=arguments.activation_bits or (16 if "int16" in arguments.target else 8),
+        min_sqnr=arguments.min_sqnr,
+        keep_on_cpu=[_operator_or_name(each) for each in arguments.keep_on_cpu],
+        input_dtype=getattr(torch, arguments.input_dtype),
+        output_dtype=getattr(torch, arguments.output_dtype),
+        channels_last=arguments.channels_last,
+        generate_etrecord=arguments.etrecord,
+    )
+    has_page = any(path.lower().endswith(".html") for path in arguments.report)
+    return compiled, compiled.report(
+        accuracy=arguments.accuracy or ("layers" if has_page else "outputs")
+    )
+
+
+def main(arguments: Namespace) -> None:
+    # All that can be checked before the seconds that importing torch takes.
+    target, name = Target.named(arguments.target), ModelName.parse(arguments.model)
+    if target.is_npu:
+        system = arguments.system_config, arguments.memory_mode, arguments.vela_flag
+        VelaConfig.load(target, *system, arguments.config)
+    if arguments.calibration:
+        Path(arguments.calibration).stat()
+    for path in arguments.report:
+        destinations.require_suffix(path, list(FORMS), "--report")
+    program = _program_path(arguments.output, name, target)
+    record = program.with_name(f"{program.stem}_etrecord.bin") if arguments.etrecord else None
+    destinations.check(
+        [program, record, arguments.header, *arguments.report],
+        [
+            name.path,
+            arguments.calibration,
+            arguments.example_input,
+            arguments.config,
+        ],
+    )
+    if arguments.enable_debug_mode:
+        tell("note", "--enable_debug_mode is not needed: --report and -i give each source line")
+
+    # torch.export prints whole graphs before it raises an error.
+    hidden = (
+        contextlib.nullcontext() if arguments.debug else contextlib.redirect_stderr(io.StringIO())
+    )
+    with _progress.showing(not arguments.quiet), hidden:
+        compiled, report = _compile(arguments, name)
+
+    files: dict[Path, bytes | str] = {program: compiled.pte}
+    if record:
+        files[record] = compiled._etrecord()
+    if arguments.header:
+        header = Path(arguments.header)
+        files[header] = c_header.render(header.stem, compiled.pte, summarize(compiled.pte))
+    for path in map(Path, arguments.report):
+        files[path] = FORMS[path.suffix.lower()](report)
+    write_together(files)
+    if not arguments.quiet:
+        print(report, words.printable(f"Wrote {', '.join(map(str, files))}"), sep="\n\n")
+        return
+    for each in report.fallbacks:
+        tell("warning", f"{each.operator} at {each.source} runs on the CPU: {each.reason}")
+    for warning in report.warnings:
+        tell("warning", warning)

@@ -1,0 +1,101 @@
+"""``torch-ethosu evaluate``."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch_ethosu._report import words
+from torch_ethosu._report.data import OutputAccuracy
+from torch_ethosu._support import progress as _progress
+from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.scripts.cli.loaders.model_names import ModelName
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+
+
+def _classes(output: Tensor, batch: int | None) -> Tensor | None:
+    """One for each row of the batch, from its scores or from a class number."""
+    rows = output.reshape(batch if output.shape[:1] == (batch,) and batch else 1, -1)
+    if sum(size > 1 for size in output.shape) > 1 + (len(rows) > 1):
+        return None
+    if rows.shape[1] > 1:
+        return rows.double().argmax(1)
+    return None if rows.is_floating_point() else rows[:, 0].long()
+
+
+def _top_1(labels: list[int], guesses: dict[str, list[int]], limited: bool) -> dict[str, float]:
+    count = len(guesses["float"])
+    if not count:
+        raise ValueError("there are labels, but output 0 is neither scores of classes nor a class")
+    if len(labels) < count or (len(labels) > count and not limited):
+        raise ValueError(f"there are {len(labels)} labels for {count} samples")
+    pairs = {name: (labels, each) for name, each in guesses.items()}
+    pairs["agreement"] = guesses["float"], guesses["program"]
+    return {name: sum(map(int.__eq__, *pair)) / count for name, pair in pairs.items()}
+
+
+def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
+    from torch_ethosu._api.accuracy import output_accuracy
+    from torch_ethosu._api.execute import RealProgram
+    from torch_ethosu._api.samples import rows_in
+    from torch_ethosu._api.source import Source
+    from torch_ethosu._support.sqnr import Comparison
+    from torch_ethosu.scripts.cli.loaders import data_files, model_files
+
+    pte = Path(arguments.program).read_bytes()
+    program = RealProgram(pte, arguments.on, arguments.method, timeout=arguments.timeout)
+    labels = data_files.read_labels(arguments.labels, arguments) if arguments.labels else None
+    loaded = model_files.load(name, arguments)
+    reference, batch = Source(loaded.program, loaded.example).reference(), loaded.signature.batch
+    data = data_files.DataFiles([arguments.data], loaded.signature, arguments)
+    outputs = [Comparison() for _ in program.summary.outputs]
+    guesses: dict[str, list[int]] = {"float": [], "program": []}
+    samples = 0
+    for sample in _progress.track(data, "Evaluating"):
+        results = {"float": reference(sample), "program": program(sample)}
+        if len(results["float"]) != len(outputs):
+            raise ValueError(
+                f"the model has {len(results['float'])} outputs, and the program {len(outputs)}"
+            )
+        rows = rows_in(sample, batch)
+        samples += rows
+        for output, want, got in zip(outputs, *results.values(), strict=True):
+            output.add(*(x[:rows] if x.shape[:1] == (batch,) else x for x in (want, got)))
+        for who, result in results.items():
+            if (classes := _classes(result[0], batch)) is not None:
+                guesses[who] += classes[:rows].tolist()
+    if labels is None and guesses["float"] and data.labels:
+        labels = data_files.class_numbers(data.labels, arguments.data)
+    return {
+        "format_version": FORMAT_VERSION,
+        "samples": samples,
+        "outputs": [asdict(output_accuracy(output)) for output in outputs],
+        "top_1": None if labels is None else _top_1(labels, guesses, bool(arguments.max_samples)),
+    }
+
+
+def main(arguments: Namespace) -> None:
+    name = ModelName.parse(arguments.model)
+    summarize(arguments.program, arguments.method)
+    Path(arguments.data).stat()
+    with _progress.showing(), contextlib.redirect_stdout(sys.stderr):  # the model may print
+        found = _evaluate(arguments, name)
+    if arguments.json:
+        print(json.dumps(found, indent=1))
+        return
+    rows = [("Samples", f"{found['samples']:,}")]
+    for index, output in enumerate(found["outputs"]):
+        rows.append((f"Output {index}", words.accuracy(OutputAccuracy(**output))))
+    if top := found["top_1"]:
+        figures = f"float {top['float']:.2%}, program {top['program']:.2%}"
+        rows.append(("Top-1", f"{figures}; they agree on {top['agreement']:.2%}"))
+    print("\n".join(words.columns(rows, "<<")))

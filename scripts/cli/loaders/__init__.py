@@ -1,0 +1,1 @@
+"""Loads the models and the data files that a command line names."""

@@ -1,0 +1,225 @@
+"""Reads the files and folders that the command line takes as data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import re
+import zipfile
+import zlib
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_ethosu._api.samples import Sample, Samples, Signature
+from torch_ethosu._support.compat import tree_map_only
+from torch_ethosu.scripts.cli.loaders import csv_files, images, pickles
+
+_TABLES, _SAVED = (".csv", ".tsv", ".txt"), (".pt", ".pth")
+_IN_FOLDERS = (".npy", ".npz", ".csv", ".tsv", *_SAVED, *images.SUFFIXES)  # a .txt is a note
+_LABELS = ("labels", "label", "targets", "target", "class", "y")
+_ROW_NUMBERS = ("", "index", "id", "#", "unnamed: 0")
+
+
+@contextlib.contextmanager
+def _naming(path: object) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        named = str(error).startswith(str(path))
+        raise ValueError(str(error) if named else f"{path}: {error}") from None
+
+
+def _natural(path: Path) -> list[Any]:
+    """So that frame2 comes before frame10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    found = [
+        file
+        for file in path.rglob("*")
+        if file.suffix.lower() in _IN_FOLDERS
+        and file.is_file()
+        and file.stem.lower() != "labels"
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+    if not found:
+        raise ValueError(f"{path} holds no .npy, .npz, .pt, .csv or image files")
+    return sorted(found, key=_natural)
+
+
+def _arrays(path: Path) -> Any:
+    """An array, or a dict of them. Never pickled ones."""
+    with path.open("rb") as file:
+        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+            raise ValueError("it was not written by numpy.save or numpy.savez")
+    try:
+        content = np.load(path, mmap_mode="r")
+        if isinstance(content, np.ndarray):
+            return content
+        with content:
+            return dict(content)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "object" in str(error).lower():
+            raise ValueError("it holds Python objects: save arrays of numbers") from None
+        raise ValueError(f"it is truncated or corrupt ({error})") from None
+
+
+def _content(path: Path, arguments: Namespace) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in (".npy", ".npz"):
+        return _arrays(path)
+    if suffix in _SAVED:
+        return pickles.load(path, arguments.allow_pickle)
+    if suffix in _TABLES:
+        return csv_files.read(path, arguments.decimal)
+    raise ValueError("data must be in .npy, .npz, .pt, .csv or image files")
+
+
+def _by_position(arrays: Mapping[Any, Any]) -> list[Any] | None:
+    """Those that ``numpy.savez`` numbered, or that are named as ``run`` names a program's."""
+    for prefix in ("arr_", "input", "input_"):
+        if set(arrays) == set(keys := [f"{prefix}{index}" for index in range(len(arrays))]):
+            return [arrays[key] for key in keys]
+    return None
+
+
+def read_example(path: Path, arguments: Namespace) -> Any:
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.tensor(array.astype("f4") if array.dtype.kind == "f" else np.array(array))
+
+    with _naming(path):
+        if path.suffix.lower() in _TABLES + images.SUFFIXES:
+            raise ValueError("example inputs give shapes, so they must be .npy, .npz or .pt")
+        content = tree_map_only(np.ndarray, tensor, _content(path, arguments))
+    return (_by_position(content) if isinstance(content, Mapping) else None) or content
+
+
+def class_numbers(parts: Sequence[Any], source: str) -> list[int]:
+    arrays = [np.asarray(part) for part in parts]
+    if any(x.dtype.kind not in "biuf" or x.size != max(x.shape, default=1) for x in arrays):
+        raise ValueError(f"{source}: labels must be one class number for each sample")
+    labels = np.concatenate([x.ravel() for x in arrays]).astype(float)
+    if not (np.isfinite(labels) & (labels == labels.round()) & (labels >= 0)).all():
+        raise ValueError(f"{source}: labels must be whole numbers from 0 up")
+    return labels.astype(int).tolist()
+
+
+def read_labels(name: str, arguments: Namespace) -> list[int]:
+    with _naming(name):
+        content = _content(Path(name), arguments)
+    if isinstance(content, csv_files.Table):
+        columns = dict(zip(content.names, content.values.T, strict=True))
+        content = columns if set(_LABELS) & set(columns) else content.values
+    if isinstance(content, Mapping):
+        found = [content[key] for key in _LABELS if key in content] or list(content.values())
+        content = found[0] if len(found) == 1 else "several"
+    return class_numbers([content], name)
+
+
+class DataFiles(Samples):
+    """The calls in one file or folder, or in one for each of the model's inputs."""
+
+    def __init__(self, paths: Sequence[str], signature: Signature, arguments: Namespace) -> None:
+        if len(paths) not in (1, len(signature.inputs)):
+            raise ValueError(f"there are {len(paths)} files for {len(signature.inputs)} input(s)")
+        self.paths, self.signature, self.arguments = paths, signature, arguments
+        self.files = [_files(Path(path)) for path in paths]
+        if len(set(map(len, self.files))) > 1:
+            raise ValueError(f"{' and '.join(paths)} hold unequal numbers of files")
+        #: Those that came with the samples read so far.
+        self.labels: list[Any] = []
+        self._reading = ""
+
+    def __length_hint__(self) -> int:
+        """One file can hold any number, so only an array or a folder of many tells."""
+        first, count = self.files[0][0], len(self.files[0])
+        if count == 1 and first.suffix.lower() == ".npy":
+            with contextlib.suppress(ValueError):
+                count = self.signature.count(_arrays(first)) or 0
+        return min(count, self.arguments.max_samples or count) if count > 1 else 0
+
+    def _from_table(self, table: csv_files.Table, signature: Signature) -> list[np.ndarray]:
+        """A row is a flattened sample, or a row of the input's last axis."""
+        values, names, inputs = table.values, table.names, signature.inputs
+        shapes = [each.shape[1:] if signature.batch else each.shape for each in inputs]
+        if len(inputs) == 1 and values.shape[1] == math.prod(inputs[0].shape):
+            shapes = [inputs[0].shape]
+        sizes = [math.prod(shape) for shape in shapes]
+        if values.shape[1] != sum(sizes):
+            numbered = np.array_equal(values[:, 0] - values[0, 0], np.arange(len(values)))
+            labelled = [index for index, name in enumerate(names) if name in _LABELS][-1:]
+            self.labels += [values[:, index] for index in labelled]
+            has_index = numbered and names[0] in _ROW_NUMBERS and any(names)
+            values = np.delete(values, labelled + [0] * has_index, axis=1)
+        if values.shape[1] == sum(sizes):
+            columns = np.split(values, np.cumsum(sizes)[:-1], axis=1)
+            return [x.reshape(-1, *shape) for x, shape in zip(columns, shapes, strict=True)]
+        if len(inputs) == 1 and values.shape[1:] == shapes[0][-1:] and values.size % sizes[0] == 0:
+            return [values.reshape(-1, *shapes[0])]
+        raise ValueError(
+            f"its {len(values)} rows have {values.shape[1]} numbers each, and a sample has "
+            f"{sum(sizes)}. Put one flattened sample in each row, and call a column of labels "
+            "'label'"
+        )
+
+    def _items(self, path: Path, signature: Signature) -> list[Any]:
+        options, inputs = self.arguments, signature.inputs
+        self._reading = str(path)
+        if path.suffix.lower() in images.SUFFIXES:
+            if len(inputs) != 1:
+                raise ValueError(f"an image is one input, and the model has {len(inputs)}")
+            normalisation = options.image_mean, options.image_std
+            return [images.read(path, inputs[0], options.image_size, *normalisation)]
+        content = _content(path, options)
+        if isinstance(content, csv_files.Table):
+            return [self._from_table(content, signature)]
+        if isinstance(content, Mapping):
+            others = set(content) - {each.name for each in inputs}
+            labels = [key for key in _LABELS if key in others][: len(content) > len(inputs)]
+            self.labels += [content[key] for key in labels]
+            content = {key: value for key, value in content.items() if key not in labels}
+            numbered = _by_position(content)
+            if numbered is None:
+                return [content]
+            content = numbered
+        if isinstance(content, list | tuple) and len(content) == 2 and len(inputs) == 1:
+            second = content[1]  # as in torch.save((x, y), ...)
+            if hasattr(second, "shape") and second.shape[1:] == () and inputs[0].misses(second):
+                self.labels.append(second)
+                return [content[0]]
+        return signature.items(content)
+
+    def _all_items(self) -> Iterator[Any]:
+        for files in zip(*self.files, strict=True):
+            if len(files) == 1:
+                yield from self._items(files[0], self.signature)
+                continue
+            singles = (Signature([each]) for each in self.signature.inputs)
+            pairs = zip(files, singles, strict=True)
+            columns = [[one.tensors(x)[0] for x in self._items(file, one)] for file, one in pairs]
+            self._reading = " and ".join(map(str, files))
+            yield from zip(*columns, strict=True)
+
+    def __iter__(self) -> Iterator[Sample]:
+        self.labels, limit = [], self.arguments.max_samples
+        calls = limit and -(-limit // (self.signature.batch or 1))
+        samples = itertools.islice(self.signature.samples(self._all_items()), calls)
+        empty = True
+        try:
+            for sample in samples:
+                empty = False
+                yield sample
+        except (ValueError, TypeError):
+            with _naming(self._reading):
+                raise
+        if empty:
+            raise ValueError(f"{self.paths[0]} holds no samples")

@@ -1,0 +1,95 @@
+"""Compares an executed program with the float model: its outputs, and layer by layer."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from torch_ethosu._support.sqnr import Comparison
+from torch_ethosu.quantizer.algorithms import sensitivity
+from torch_ethosu._support import progress as _progress
+from torch_ethosu.backends.delegate.build import Options
+from torch_ethosu.backends.delegate.build import build_quietly
+from torch_ethosu._api.execute import RealProgram
+from torch_ethosu._api.samples import Sample
+from torch_ethosu._report.data import LayerAccuracy
+from torch_ethosu._report.data import OutputAccuracy
+from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.legalize.registry import Role, role_of
+
+_MASKED_BELOW = -1000.0
+
+
+def output_accuracy(comparison: Comparison) -> OutputAccuracy:
+    """Returns a comparison's figures as the report gives them."""
+    if comparison.is_real:
+        return OutputAccuracy(comparison.sqnr_db, comparison.cosine, None)
+    return OutputAccuracy(None, None, comparison.agreement)
+
+
+def origin_of_tensor(quantize: Node) -> Origin | None:
+    """The operator that computes what is quantized here. None if that is only moved about."""
+    node, clamp = quantize.all_input_nodes[0], None
+    while (role := role_of(node)) in (Role.DATA_MOVEMENT, Role.CLAMP) or nodes.is_getitem(node):
+        if node.all_input_nodes[0].op == "get_attr":
+            return nodes.origin_of(node)  # it picks from a table
+        node, clamp = node.all_input_nodes[0], node if role is Role.CLAMP else clamp
+    if node.op != "call_function":
+        return Origin(node.name, f"{'input' if node.op == 'placeholder' else 'buffer'} {node.name}")
+    if node.target is nodes.DEQUANTIZE:
+        return nodes.origin_of(clamp) if clamp else None
+    return nodes.origin_of(node)
+
+
+def _real(codes: Tensor, quantize: Node) -> Tensor:
+    scale, zero_point, *_ = sensitivity.qparams_of(quantize)
+    return (codes.float() - zero_point) * scale
+
+
+def _unmasked(want: Tensor, got: Tensor, quantize: Node) -> tuple[Tensor, Tensor]:
+    scale, zero_point, low, *_ = sensitivity.qparams_of(quantize)
+    kept = want > min(_MASKED_BELOW, 4 * (low - zero_point) * scale)
+    return want[kept], got[kept]
+
+
+def by_layer(
+    module: GraphModule, options: Options, samples: Sequence[Sample], output: int
+) -> list[LayerAccuracy]:
+    """Executes a second program, which also gives every quantized tensor as an output.
+
+    A layer's own error is the difference from what float makes of the executed layer's inputs.
+    """
+    origins = {q: origin for q in sensitivity.activations(module) if (origin := origin_of_tensor(q))}
+    probes = [q for q in origins if q.all_input_nodes[0].op == "call_function"]
+    with _progress.stage("Compiling a program that shows each layer"):
+        program = RealProgram(build_quietly(module, options.for_trials(True), probes).pte)
+    exact, executed, random = sensitivity.FloatRun(module), sensitivity.FloatRun(module), sensitivity.generator()
+    comparisons, blame = {q: Comparison() for q in origins}, defaultdict[Node, float](float)
+    for sample in _progress.track(samples, "Measuring each layer"):
+        results = program(sample)
+        codes = zip(probes, results[len(results) - len(probes) :], strict=True)
+        with torch.no_grad():
+            exact(sample)
+        with torch.enable_grad():
+            ends = executed(sample, {q: _real(x, q) for q, x in codes})
+            for q, weight in executed.sensitivities(ends[output], len(samples), random):
+                error = executed.passed[q].detach() - executed.given[q]
+                blame[q] += sensitivity.noise(weight, error)
+        for q, comparison in comparisons.items():
+            comparison.add(*_unmasked(exact.given[q], executed.passed[q], q))
+    total = sum(blame[q] for q in origins) or 1.0
+    return [
+        LayerAccuracy(
+            *(origin.operator, origin.module, origin.source),
+            bits=8 * sensitivity.qparams_of(q)[-1].itemsize,
+            sqnr_db=comparisons[q].sqnr_db,
+            noise_share=blame[q] / total,
+        )
+        for q, origin in origins.items()
+    ]

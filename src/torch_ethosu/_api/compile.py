@@ -1,0 +1,188 @@
+"""The one call from a float model to a program."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch.export import ExportedProgram
+
+from torch_ethosu.quantizer import calibrate
+from torch_ethosu._support import progress as _progress
+from torch_ethosu.quantizer.algorithms import mixed_precision
+from torch_ethosu.backends.delegate.build import Options
+from torch_ethosu.backends.delegate.build import build
+from torch_ethosu._api.model import CompiledModel
+from torch_ethosu._api.model import Quantized
+from torch_ethosu._api.samples import Sample
+from torch_ethosu._api.source import Source
+from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+from torch_ethosu.backends.delegate.partitioner import AccuracyWarning
+from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
+from torch_ethosu.quantizer import config as configs
+from torch_ethosu.quantizer.quantizer import EthosUQuantizer
+
+_CONFIGS: dict[int, Callable[[], configs.QuantizationConfig]] = {
+    8: configs.get_symmetric_quantization_config,
+    16: configs.get_symmetric_a16w8_quantization_config,
+}
+_IO_TYPES = (torch.float32, torch.int8, torch.uint8, torch.int16)
+_KEPT_FOR_REPORT = 8
+_MOST_HELD_OUT, _HELD_OUT_EVERY = 32, 4
+_UNCALIBRATED = (
+    "there is no calibration data, so every range comes from the example inputs alone. Whatever "
+    "lies beyond them is clipped: speed and memory are right, but accuracy on real data can "
+    "be far worse than on the example. Calibrate on 20 or more typical inputs"
+)
+
+
+def _remembering(samples: Iterable[Sample], kept: list[Sample]) -> Iterator[Sample]:
+    for sample in samples:
+        kept += [sample] * (len(kept) < _KEPT_FOR_REPORT)
+        yield sample
+    if not kept:
+        raise ValueError("the calibration data is empty")
+
+
+def _holding_out(samples: Iterable[Sample], held: list[Sample], stateful: bool) -> Iterator[Sample]:
+    """Every fourth, as data is often sorted. Where calls depend on each other, the last quarter."""
+    everything = list(samples)
+    if len(everything) < 2:
+        raise ValueError(
+            "min_sqnr measures on samples that it keeps aside, so it needs at least 2 calibration "
+            f"samples, and there are {len(everything)}"
+        )
+    count = min(max(len(everything) // _HELD_OUT_EVERY, 1), _MOST_HELD_OUT)
+    step = 1 if stateful else len(everything) // count
+    aside = range(len(everything) - 1 - (count - 1) * step, len(everything), step)
+    held += [everything[index] for index in aside]
+    return (sample for index, sample in enumerate(everything) if index not in aside)
+
+
+def _quantize(
+    source: Source, quantizer: EthosUQuantizer, calibration: Any, hold_out: bool
+) -> Quantized:
+    kept: list[Sample] = []
+    if calibration is None and source.example is None and not source.is_quantized:
+        raise ValueError("the exported program holds no example inputs: give calibration data")
+    samples: Iterable[Sample] = [source.example] if source.example else []
+    data, caveats, total = "example", [], None
+    if calibration is not None:
+        samples, data = source.signature.samples(calibration), "calibration"
+        total = source.signature.count(calibration)
+    if source.is_quantized:  # so the samples are only for measuring
+        kept += (sample for _, sample in zip(range(_MOST_HELD_OUT), samples, strict=False))
+        return Quantized(source.module(), kept, data)
+    if hold_out:
+        samples = list(samples)
+        stateful = len(samples) > 1 and source.keeps_state(samples[0])
+        samples, data = _holding_out(samples, kept, stateful), "held-out calibration"
+        total = total and total - len(kept)
+    else:
+        samples = _remembering(samples, kept)
+    if calibration is None:
+        caveats.append(_UNCALIBRATED)
+        warnings.warn(_UNCALIBRATED, AccuracyWarning, stacklevel=3)
+    with _progress.stage("Quantizing"):
+        samples = _progress.track(samples, "Calibrating", total)
+        # Weights stay in float beside their scales, as the report and min_sqnr need both.
+        module = calibrate.quantize(source.module(), quantizer, samples, fold_quantize=False)
+    return Quantized(module, kept, data, caveats=caveats)
+
+
+def compile(
+    model: torch.nn.Module | ExportedProgram,
+    example_inputs: Any = None,
+    target: str | EthosUCompileSpec = "ethos-u55-128",
+    *,
+    calibration: Any = None,
+    activation_bits: Literal[8, 16] = 8,
+    min_sqnr: float | None = None,
+    quantizer: EthosUQuantizer | None = None,
+    keep_on_cpu: Any = (),
+    input_dtype: torch.dtype = torch.float32,
+    output_dtype: torch.dtype = torch.float32,
+    channels_last: bool = False,
+    generate_etrecord: bool = False,
+    progress: bool = False,
+    **spec_options: Any,
+) -> CompiledModel:
+    """Quantizes a copy of the model and compiles it to an ExecuTorch program.
+
+    Args:
+        model: a module in eval mode, or an exported program. One that is quantized stays as it is.
+        example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
+        target: the NPU's name, or a compile spec.
+        calibration: typical inputs: a tensor, tuple or dict, or an iterable of them such as a
+            DataLoader. Batches may have any size, or no batch axis. Labels are left out.
+        activation_bits: 16 is the 16x8 mode.
+        min_sqnr: in dB. Layers are raised to 16 bits until each real output of the executed
+            program meets it, on a quarter of the calibration samples that is kept aside.
+        quantizer: one of your own, for anything finer than ``activation_bits``.
+        keep_on_cpu: as for ``EthosUPartitioner``.
+        input_dtype, output_dtype: int8, uint8 or int16 make the program take or give codes.
+        channels_last: four-dimensional inputs and outputs lie in memory as NHWC.
+        generate_etrecord: keep what ``CompiledModel.save_etrecord`` needs.
+        progress: show progress bars on a terminal.
+        spec_options: the other arguments of ``EthosUCompileSpec``, such as ``memory_mode``,
+            ``config_ini``, ``optimize``, ``sram_limit``, ``weight_bits`` and ``self_check``.
+
+    Raises:
+        AccuracyError: ``min_sqnr`` cannot be met.
+        SramLimitError: the program cannot be made to fit ``sram_limit``.
+    """
+    if isinstance(target, EthosUCompileSpec) and spec_options:
+        raise TypeError(f"the target is a compile spec, so give {', '.join(spec_options)} to that")
+    spec = (
+        copy.copy(target)
+        if isinstance(target, EthosUCompileSpec)
+        else EthosUCompileSpec(target, **spec_options)
+    )
+    if activation_bits not in _CONFIGS:
+        raise ValueError(f"activation_bits is {activation_bits!r}, and must be 8 or 16")
+    if quantizer is not None and activation_bits != 8:
+        raise ValueError("give either a quantizer or activation_bits, not both")
+    for dtype in (input_dtype, output_dtype):
+        if dtype not in _IO_TYPES:
+            raise ValueError(f"inputs and outputs can be one of {_IO_TYPES}, not {dtype!r}")
+    if min_sqnr is not None and not (math.isfinite(min_sqnr) and spec._settings.vela):
+        raise ValueError("min_sqnr needs a finite number of dB, and an NPU as the target")
+    if not isinstance(keep_on_cpu, str | Sized) and not callable(keep_on_cpu):
+        keep_on_cpu = list(keep_on_cpu)
+    EthosUPartitioner(spec, keep_on_cpu=keep_on_cpu)  # checks it before the long work
+
+    with (
+        _progress.showing(progress),
+        calibrate.without_torch_warnings(),
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        with _progress.stage("Exporting"):
+            source = Source(model, example_inputs)
+        if source.is_quantized and (quantizer or activation_bits != 8 or min_sqnr is not None):
+            raise ValueError(
+                "the model is quantized already, and quantizer, activation_bits and min_sqnr "
+                "need the float one"
+            )
+        quantizer = quantizer or EthosUQuantizer(spec).set_global(_CONFIGS[activation_bits]())
+        quantized = _quantize(source, quantizer, calibration, min_sqnr is not None)
+        options = Options(
+            spec,
+            source.exported.range_constraints,
+            keep_on_cpu,
+            input_dtype,
+            output_dtype,
+            bool(channels_last),
+            generate_etrecord,
+        )
+        if min_sqnr is not None:
+            want = list(map(source.reference(), quantized.samples))
+            done = mixed_precision.widen(quantized.module, options, quantized.samples, want, min_sqnr)
+            quantized = replace(quantized, widening=done)
+        with _progress.stage(f"Compiling for {spec.target}"):
+            return CompiledModel(source, quantized, options, build(quantized.module, options))

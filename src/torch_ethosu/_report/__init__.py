@@ -1,0 +1,4 @@
+"""The report of a compiled program: its data, and its text and HTML forms.
+
+May import: _support, passes.ir, runtime, backends.vela, backends.stream.
+"""

@@ -1,0 +1,191 @@
+"""What a report holds. The fields are the keys of its JSON, so none may change within a version."""
+
+from __future__ import annotations
+
+import json
+import os
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from torch_ethosu._support.files import write_atomically
+from torch_ethosu.runtime.summary import Port
+
+FORMAT_VERSION = 1
+#: An output with less than either is poor.
+POOR_DB, POOR_AGREEMENT = 20.0, 0.9
+
+
+@dataclass(frozen=True)
+class System:
+    system_config: str
+    memory_mode: str
+    clock_hz: float
+    #: Such as ``Sram``, ``Dram`` or ``OffChipFlash``.
+    scratch_memory: str
+    weights_memory: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. ``sram_peak`` is whichever kind of scratch the memory mode puts in SRAM."""
+
+    sram_peak: int
+    scratch: int
+    fast_scratch: int
+    planned_arenas: list[int]
+    commands: int
+    weights: int
+    file_size: int
+
+    @property
+    def flash(self) -> int:
+        return self.commands + self.weights
+
+
+@dataclass(frozen=True)
+class ModuleCost:
+    """The NPU's work for the operators that a module calls itself. The model's own name is ''."""
+
+    module: str
+    operators: list[str]
+    source: str
+    cycles: int
+    milliseconds: float
+    sram_peak: int
+
+
+@dataclass(frozen=True)
+class Fallback:
+    operator: str
+    module: str
+    source: str
+    count: int
+    reason: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class OutputAccuracy:
+    """Real outputs have an SQNR and a cosine; integers and bools, the share that is exact."""
+
+    sqnr_db: float | None
+    cosine: float | None
+    agreement: float | None
+
+    @property
+    def is_poor(self) -> bool:
+        if self.sqnr_db is not None:
+            return self.sqnr_db < POOR_DB
+        return self.agreement is not None and self.agreement < POOR_AGREEMENT
+
+
+@dataclass(frozen=True)
+class LayerAccuracy:
+    """``sqnr_db`` counts all error so far; ``noise_share`` is what it adds to the worst output."""
+
+    operator: str
+    module: str
+    source: str
+    bits: int
+    sqnr_db: float
+    noise_share: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    data: str  # "evaluation", "held-out calibration", "calibration" or "example"
+    samples: int
+    outputs: list[OutputAccuracy]
+    layers: list[LayerAccuracy] | None
+
+
+@dataclass(frozen=True)
+class Widening:
+    """What ``min_sqnr`` did. The figures are those of the worst output, on held-out samples."""
+
+    min_sqnr: float
+    sqnr_db_before: float
+    sqnr_db: float
+    cycles_before: int
+    #: None if the program was good enough as it was.
+    cycles_all_16_bit: int | None
+    layers: list[str]
+    candidates: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """``str()`` gives it as text. Cycles and times are Vela's estimates, for the NPU alone."""
+
+    target: str
+    system: System | None  # None for plain TOSA
+    inputs: list[Port]
+    outputs: list[Port]
+    delegates: int
+    cycles: int
+    milliseconds: float
+    memory: Memory
+    modules: list[ModuleCost]
+    fallbacks: list[Fallback]
+    accuracy: Accuracy | None
+    widening: Widening | None
+    warnings: list[str]
+
+    def to_json(self) -> str:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps(content, indent=1, allow_nan=False) + "\n"
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Report:
+        content = json.loads(text)
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"the report's format_version is {version!r}, and this release reads "
+                f"{FORMAT_VERSION}"
+            )
+        return _parsed(Report, content)
+
+    def to_html(self) -> str:
+        """One page, which loads nothing else and runs no script."""
+        from torch_ethosu._report import page
+
+        return page.render(self)
+
+    def __str__(self) -> str:
+        from torch_ethosu._report import text
+
+        return text.render(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As ``.json``, ``.html`` or ``.txt``, by the path's suffix."""
+        if (form := FORMS.get(Path(path).suffix.lower())) is None:
+            raise ValueError(f"cannot save a report as {path}: name it .json, .html or .txt")
+        write_atomically(path, form(self))
+
+
+FORMS: dict[str, Callable[[Report], str]] = {
+    ".html": Report.to_html,
+    ".json": Report.to_json,
+    ".txt": "{}\n".format,
+}
+
+
+def _parsed(kind: Any, value: Any) -> Any:
+    """Keys that it does not know are skipped: a later release may add some."""
+    if isinstance(kind, types.UnionType):
+        return None if value is None else _parsed(typing.get_args(kind)[0], value)
+    if typing.get_origin(kind) is list and isinstance(value, list):
+        return [_parsed(typing.get_args(kind)[0], item) for item in value]
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        hints = typing.get_type_hints(kind)
+        if missing := [field.name for field in fields(kind) if field.name not in value]:
+            raise ValueError(f"the report's {kind.__name__} lacks {', '.join(missing)}")
+        return kind(**{name: _parsed(hint, value[name]) for name, hint in hints.items()})
+    if type(value) is kind or (kind, type(value)) == (float, int):
+        return value
+    raise ValueError(f"the report has {value!r:.40} in place of a {kind.__name__}")

@@ -1,0 +1,82 @@
+"""The report for a terminal: the first things to know, on about one screen."""
+
+from __future__ import annotations
+
+import textwrap
+
+from torch_ethosu._report import words
+from torch_ethosu._report.data import LayerAccuracy
+from torch_ethosu._report.data import Report
+
+_MOST_ROWS = 10
+_WIDTH, _WIDEST = 100, 32
+
+
+def _wrapped(text: str, indent: str) -> list[str]:
+    return textwrap.wrap(
+        words.printable(text),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _heading(title: str, total: int, noun: str) -> list[str]:
+    shown = f" ({_MOST_ROWS} of {words.count(total, noun)})" * (total > _MOST_ROWS)
+    return ["", title + shown]
+
+
+def _modules(report: Report) -> list[str]:
+    rows = [("module", "operators", "cycles", "share", "time", "SRAM")]
+    for each in sorted(report.modules, key=lambda each: -each.cycles)[:_MOST_ROWS]:
+        operators = ", ".join(map(words.operator_name, each.operators))
+        rows.append(
+            (
+                words.module_name(each.module),
+                operators if len(operators) <= _WIDEST else f"{operators[: _WIDEST - 3]}...",
+                f"{each.cycles:,}",
+                f"{each.cycles / max(report.cycles, 1):.0%}",
+                words.duration(each.milliseconds),
+                words.size(each.sram_peak),
+            )
+        )
+    heading = _heading("Slowest modules", len(report.modules), "module")
+    return heading + words.columns(rows, "<<>>>>", "  ")
+
+
+def _layers(layers: list[LayerAccuracy]) -> list[str]:
+    worst = sorted(range(len(layers)), key=lambda i: -layers[i].noise_share)[:_MOST_ROWS]
+    rows = [("module", "operator", "source", "bits", "SQNR", "share of noise")]
+    rows += [
+        (
+            words.module_name(each.module),
+            words.operator_name(each.operator),
+            words.short_source(each.source),
+            str(each.bits),
+            f"{each.sqnr_db:.1f} dB",
+            f"{each.noise_share:.0%}",
+        )
+        for each in map(layers.__getitem__, sorted(worst))
+    ]
+    return _heading("Noisiest layers", len(layers), "layer") + words.columns(rows, "<<<>>>", "  ")
+
+
+def render(report: Report) -> str:
+    lines = words.columns(words.overview(report), "<<")
+    if report.modules:
+        lines += _modules(report)
+    if report.accuracy and report.accuracy.layers:
+        lines += _layers(report.accuracy.layers)
+    if report.fallbacks:
+        lines += ["", "On the CPU"]
+    for each in report.fallbacks:
+        times = f" ({each.count} times)" * (each.count > 1)
+        where = f" at {each.source}" * bool(each.source)
+        title = f"  {each.operator}{times} in {words.module_name(each.module)}{where}"
+        lines += [words.printable(title), *_wrapped(f"Why: {each.reason}", "    ")]
+        lines += _wrapped(f"Try: {each.advice}", "    ")
+    for warning in report.warnings:
+        lines += ["", *_wrapped(f"Warning: {warning}", "")]
+    return "\n".join(lines)

@@ -1,0 +1,117 @@
+"""The phrases and tables that the terminal and the page have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from torch_ethosu._report.data import OutputAccuracy
+from torch_ethosu._report.data import Report
+from torch_ethosu._report.data import Widening
+from torch_ethosu.runtime.summary import Port
+
+
+def printable(text: str) -> str:
+    """A name from a model or a file cannot move the cursor, or start a line of its own."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(nbytes: int) -> str:
+    if nbytes < 1024:
+        return f"{nbytes} B"
+    return f"{nbytes / 2**10:.1f} KiB" if nbytes < 2**20 else f"{nbytes / 2**20:.2f} MiB"
+
+
+def duration(milliseconds: float) -> str:
+    return f"{milliseconds * 1000:.1f} us" if milliseconds < 0.1 else f"{milliseconds:,.2f} ms"
+
+
+def module_name(module: str) -> str:
+    return module or "(model)"
+
+
+def short_source(source: str) -> str:
+    return PurePath(source).name
+
+
+def operator_name(operator: str) -> str:
+    """``aten.conv2d.default`` is ``conv2d``."""
+    parts = operator.split(".")
+    return parts[1] if len(parts) == 3 and parts[0] == "aten" else operator
+
+
+def layer_name(module: str, operator: str) -> str:
+    return f"{module} ({operator_name(operator)})" if module else operator_name(operator)
+
+
+def port(each: Port) -> str:
+    text = f"{each.name}: " * bool(each.name) + f"{each.dtype}{each.shape}"
+    if each.dim_order != sorted(each.dim_order):
+        last = each.dim_order == [0, 2, 3, 1]
+        text += ", channels last" if last else f", dim order {each.dim_order}"
+    if each.scale is not None:
+        text += "," if each.holds_codes else f", on the NPU {each.quantized_dtype} with"
+        text += f" scale {each.scale:.9g}, zero point {each.zero_point}"
+    return text
+
+
+def ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[tuple[str, str]]:
+    sides = (("Input", inputs), ("Output", outputs))
+    return [(f"{side} {i}", port(each)) for side, all_ in sides for i, each in enumerate(all_)]
+
+
+def accuracy(output: OutputAccuracy) -> str:
+    if output.sqnr_db is None:
+        return f"{output.agreement:.1%} of its values are exact"
+    return f"SQNR {output.sqnr_db:.1f} dB, cosine {output.cosine:.5f}"
+
+
+def widening(done: Widening, cycles: int) -> str:
+    if done.cycles_all_16_bit is None:
+        return f"{done.min_sqnr:g} dB is met as it is, with {done.sqnr_db:.1f} dB"
+    return (
+        f"{len(done.layers)} of {count(done.candidates, 'layer')} raised to 16 bits: from "
+        f"{done.sqnr_db_before:.1f} to {done.sqnr_db:.1f} dB, and from {done.cycles_before:,} to "
+        f"{cycles:,} cycles (with all of them, {done.cycles_all_16_bit:,})"
+    )
+
+
+def overview(report: Report) -> list[tuple[str, str]]:
+    memory, system = report.memory, report.system
+    on_cpu = sum(each.count for each in report.fallbacks)
+    runs = f"{count(report.delegates, 'delegate')}, {count(on_cpu, 'operator')} on the CPU"
+    rows = [("Target", report.target), ("Runs as", runs)]
+    if system:
+        rows[0] = "Target", f"{report.target}, {system.system_config}, {system.memory_mode}"
+        time = f"{duration(report.milliseconds)} at {system.clock_hz / 1e6:g} MHz"
+        sram = f"{size(memory.sram_peak)} at the NPU's peak"
+        if memory.sram_peak != memory.scratch:
+            sram += f", and {size(memory.scratch)} of scratch in {system.scratch_memory}"
+        parts = f"weights {size(memory.weights)}, commands {size(memory.commands)}"
+        rows += [
+            ("Speed", f"{report.cycles:,} NPU cycles, {time} (Vela's estimate)"),
+            ("SRAM", sram),
+            ("Flash", f"{size(memory.flash)} ({parts}), read from {system.weights_memory}"),
+        ]
+    planned = size(sum(memory.planned_arenas))
+    rows.append(("Program", f"{size(memory.file_size)}, with {planned} of planned memory"))
+    rows += ports(report.inputs, report.outputs)
+    if measured := report.accuracy:
+        data = count(measured.samples, f"{measured.data} sample")
+        for index, output in enumerate(measured.outputs):
+            rows.append(("Accuracy", f"output {index}: {accuracy(output)}, on {data}"))
+    if report.widening:
+        rows.append(("min_sqnr", widening(report.widening, report.cycles)))
+    return rows
+
+
+def columns(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> list[str]:
+    """Lines of text. ``alignment`` has a ``<`` or ``>`` for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{{:{side}{width}}}" for side, width in zip(alignment, widths, strict=False)]
+    return [indent + "  ".join(formats).format(*row).rstrip() for row in cells]

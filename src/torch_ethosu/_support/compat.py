@@ -1,0 +1,209 @@
+"""Every private API of PyTorch, ExecuTorch and torchao that we use, behind a name of our own.
+
+No other module imports a private module of theirs or reads a private attribute, which
+``test/test_layers.py`` enforces. An upgrade of one of the three starts by reading this file.
+ExecuTorch and torchao are slow to import, so the functions that need them import them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
+from torch import Tensor
+from torch._decomp import core_aten_decompositions
+from torch._export.verifier import TrainingIRVerifier
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.fx import GraphModule, Node, graph_module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import TreeSpec, tree_leaves, tree_map, tree_map_only, tree_structure
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "TrainingIRVerifier",
+    "TreeSpec",
+    "core_aten_decompositions",
+    "detect_fake_mode",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_structure",
+    "without_dispatch_modes",
+]
+
+# PyTorch: operators
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    """Returns the schema of an operator overload, in the ATen dialect or the edge one."""
+    return op._schema
+
+
+def name_of(op: OpOverload) -> str:
+    """Returns ``add`` for ``aten.add.Tensor``."""
+    return op._opname
+
+
+def overload_name_of(op: OpOverload) -> str:
+    """Returns ``Tensor`` for ``aten.add.Tensor``."""
+    return op._overloadname
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """Returns a context in which a dispatch mode sees composite operators, not their pieces."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+# PyTorch: tensors
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Returns a number that two tensors share if they share storage. Fake tensors have one too."""
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns a counter that goes up with each in-place write to the tensor."""
+    return tensor._version
+
+
+def real_tensors(fakes: Iterable[FakeTensor]) -> dict[int, Tensor]:
+    """Maps the ``id`` of fake tensors to the real ones that their fake mode made them from."""
+    converters = {id(fake.fake_mode): fake.fake_mode.fake_tensor_converter for fake in fakes}
+    found = {}
+    for converter in converters.values():
+        for real, number in list(converter.meta_converter.describer.lookup_tensor.items()):
+            fake = converter.tensor_memo.get(number)
+            if fake is not None and not isinstance(real, FakeTensor):
+                found[id(fake)] = real
+    return found
+
+
+# PyTorch: FX and export
+
+
+def is_erased(node: Node) -> bool:
+    """Returns whether the node has been removed from its graph."""
+    return node._erased
+
+
+def generated_sources() -> list[str]:
+    """Returns the Python source of every graph that FX compiled in this process, oldest first."""
+    return list(graph_module._loader.eval_cache.values())
+
+
+def drop_input_checks(module: GraphModule) -> None:
+    """Removes the hooks with which an exported module checks how its inputs are nested."""
+    module._forward_pre_hooks.clear()
+
+
+def drop_example_inputs(program: ExportedProgram) -> None:
+    """Makes an exported program forget its example inputs."""
+    program._example_inputs = None
+
+
+def updated_program(
+    program: ExportedProgram, module: GraphModule, signature: ExportGraphSignature, **tables: Any
+) -> ExportedProgram:
+    """Returns the program with another graph, signature, ``state_dict`` and ``constants``."""
+    return program._update(module, signature, **tables)
+
+
+# ExecuTorch
+
+
+def unwrap_edge_operator(op: Any) -> Any:
+    """Returns the ATen overload or packet behind an edge operator. Anything else is unchanged."""
+    if isinstance(op, OpOverload | OpOverloadPacket):
+        return op
+    if isinstance(overload := getattr(op, "_op", None), OpOverload | OpOverloadPacket):
+        return overload
+    return getattr(op, "_parent_overload_packet", op)
+
+
+def to_edge_without_decomposing(program: ExportedProgram, constant_methods: Any) -> Any:
+    """Returns the ``EdgeProgramManager`` of a program that holds only core ATen operators."""
+    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+    from executorch.exir.program._program import _generate_edge_program
+
+    config = EdgeCompileConfig()
+    return EdgeProgramManager(_generate_edge_program(config, program), constant_methods, config)
+
+
+def preprocess_result(payload: bytes, info: object) -> Any:
+    """Returns a backend's ``PreprocessResult``, with ``info`` attached for ``delegate_info``."""
+    from executorch.exir.backend.backend_details import PreprocessResult
+
+    return PreprocessResult(payload, _delegate_info_meta=info)
+
+
+def delegate_info(lowered_module: Any) -> Any:
+    """Returns what a backend attached to its lowered module, or None."""
+    return (lowered_module.meta or {}).get("_delegate_info_meta")
+
+
+def backend_alias(stored_name: str, class_name: str) -> str:
+    """Returns a backend id that is stored as one name and that finds the class of another.
+
+    ExecuTorch finds a backend by comparing the id with the name of each backend class.
+    """
+    return _BackendAlias(stored_name, class_name)
+
+
+class _BackendAlias(str):
+    class_name: str
+
+    def __new__(cls, stored_name: str, class_name: str = "") -> _BackendAlias:
+        alias = super().__new__(cls, stored_name)
+        alias.class_name = class_name
+        return alias
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "class_name", other) == self.class_name
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.class_name)
+
+
+# torchao
+
+
+def unwrap_constructor(constructor: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the observer class behind calls of ``with_args``, and the arguments that they set."""
+    keywords: dict[str, Any] = {}
+    while hasattr(constructor, "p"):
+        keywords = constructor.p.keywords | keywords
+        constructor = constructor.p.func
+    return constructor, keywords
+
+
+def qparams_for_range(observer: Any, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the scale and zero point that an observer would give to this range."""
+    return observer._calculate_qparams(low, high)
+
+
+def new_annotation(input_specs: dict[Node, Any], output_spec: Any) -> Any:
+    """Returns a finished ``QuantizationAnnotation``, whose node shares no observer implicitly."""
+    from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+
+    return QuantizationAnnotation(input_specs, output_spec, False, _annotated=True)
+
+
+def is_finished(annotation: Any) -> bool:
+    """Returns whether a quantizer has marked this ``QuantizationAnnotation`` as its own."""
+    return annotation._annotated
