@@ -12,6 +12,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from torch_ethosu.passes.canonicalize import pipeline
 from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP, REGION, SPECULATIVE, Editor
 from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
 from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
 from torch_ethosu.quantizer.batch_norm_repair import restore_batch_norms
@@ -136,7 +137,7 @@ class EthosUQuantizer(Quantizer):
             if not nodes.is_getitem(node):
                 nodes.remember_operator(node)
             if config is None and not taken:
-                nodes.leave_note(node, "the quantizer was told to keep it in float")
+                nodes.refuse(node, Reason.KEPT_ON_CPU, "the quantizer was told to keep it in float")
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         if REGION in model.meta:

@@ -16,6 +16,7 @@ from torch_ethosu.passes.canonicalize.functionalize import counts_batches, remov
 from torch_ethosu.passes.canonicalize.hoist_slices import split_before_joining
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import aten, dtype_of, is_float, origin_of
+from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.patterns import match_normalisation
 from torch_ethosu.passes.legalize.registry import VALUE, decompositions, rule_of
 from torch_ethosu.passes.legalize.rules.norm import unit_length
@@ -97,7 +98,9 @@ def _leave_other_floats(editor: Editor) -> None:
         varying = (x for x in (node, *node.all_input_nodes) if x not in editor.constants)
         if other := next((dtype_of(x) for x in varying if dtype_of(x) in _OTHER_FLOATS), None):
             node.meta[CONFIG] = None
-            nodes.leave_note(node, f"it works on {other}, and only float32 can be quantized")
+            nodes.refuse(
+                node, Reason.DATA_TYPE, f"it works on {other}, and only float32 can be quantized"
+            )
 
 
 def _same_call(a: Node, b: Node) -> bool:

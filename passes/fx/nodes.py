@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from torch_ethosu._support.compat import OpOverload, OpOverloadPacket
 from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.ir.refusal import Reason, Refusal
 
 aten, _quantized = torch.ops.aten, torch.ops.quantized_decomposed
 QUANTIZE, DEQUANTIZE = (
@@ -25,7 +26,9 @@ QUANTIZERS = (QUANTIZE, _quantized.quantize_per_channel.default)
 DEQUANTIZERS = (DEQUANTIZE, DEQUANTIZE_CHANNELS)
 # What a delegate can take and return: the firmware copies 1-, 2- and 4-byte integers only.
 BOUNDARY_TYPES = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32)
-_NOTE, _WRITTEN_AS = "torch_ethosu_note", "torch_ethosu_operator"
+# Keys of ``node.meta["custom"]``. Saved programs hold them, so they must not change.
+_REFUSAL_CODE, _REFUSAL_TEXT = "torch_ethosu_reason", "torch_ethosu_note"
+_WRITTEN_AS = "torch_ethosu_operator"
 _CONVERTS = "torch_ethosu_conversion"
 _TORCH = str(Path(torch.__file__).parent)
 
@@ -124,13 +127,27 @@ def mark_as_conversion(node: Node) -> None:
     node.meta["custom"] = {_CONVERTS: True}
 
 
-def leave_note(node: Node, reason: str) -> None:
-    """Say why a node stays on the CPU. Export and decomposition keep ``meta["custom"]``."""
-    node.meta["custom"] = {**node.meta.get("custom", {}), _NOTE: reason}
+def refuse(node: Node, code: Reason, text: str) -> None:
+    """Records on a node that it stays on the CPU, and why.
+
+    Export and decomposition keep ``meta["custom"]``, and ``torch.export.save`` writes it as JSON.
+    """
+    refusal = {_REFUSAL_CODE: code.value, _REFUSAL_TEXT: text}
+    node.meta["custom"] = {**node.meta.get("custom", {}), **refusal}
+
+
+def refusal_of(node: Node) -> Refusal | None:
+    """Returns the refusal that ``refuse`` recorded on a node, if any."""
+    custom = node.meta.get("custom", {})
+    if _REFUSAL_TEXT not in custom:
+        return None
+    # Programs saved by earlier releases hold only the text.
+    code = custom.get(_REFUSAL_CODE, Reason.NOT_QUANTIZED.value)
+    return Refusal(Reason(code), custom[_REFUSAL_TEXT])
 
 
 def note_on(node: Node) -> str | None:
-    return node.meta.get("custom", {}).get(_NOTE)
+    return node.meta.get("custom", {}).get(_REFUSAL_TEXT)
 
 
 def modules_of(node: Node) -> list[tuple[str, str]]:

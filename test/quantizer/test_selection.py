@@ -36,7 +36,9 @@ def input_types(using):
     readers = [
         n for n in program.graph.nodes if n.target in (aten.linear.default, aten.tanh.default)
     ]
-    return [None if nodes.note_on(n) else x.args[-1] for n, x in zip(readers, sources, strict=True)]
+    return [
+        None if nodes.refusal_of(n) else x.args[-1] for n, x in zip(readers, sources, strict=True)
+    ]
 
 
 class LastLinear:
