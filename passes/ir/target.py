@@ -1,111 +1,102 @@
-"""The NPUs, and what each can run: the limits that Vela enforces, as data."""
+"""The NPUs: their names, their capabilities, and every hardware limit and constant.
+
+``support.py`` checks values against these. Thresholds that only tune one pass stay in that pass.
+Throughout, "the U55" includes the U65, which has the same instruction set.
+"""
 
 from __future__ import annotations
 
-import itertools
-import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch_ethosu.passes.ir import ops
-from torch_ethosu.passes.ir.graph import DType, Op, Value
-from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.graph import DType, Value
 
 PLAIN_TOSA = "TOSA-1.0+INT"
+_MAC_COUNTS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+
+# Tensors.
+#: The highest rank that TOSA and Vela accept.
 MAX_RANK = 6
+#: The longest axis of one NPU operation: the size registers have 16 bits.
 MAX_AXIS = 65_536
-_LONGEST_FLIP = 1024
-# The U55 copies 32-bit data as twice as many 16-bit numbers, and Vela does not split those.
-_COPIES = (ops.SLICE, ops.PAD, ops.CONCAT, ops.TILE, ops.TRANSPOSE, ops.TAKE)
-_LONGEST_32_BIT_COPY = MAX_AXIS // 2
-_SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
-_NARROW = (DType.INT8, DType.INT16)
+#: The longest axis of int32 data that the U55 can move. It copies each element as two int16
+#: elements, and Vela does not split the longer axis that results.
+U55_MAX_INT32_COPY_AXIS = MAX_AXIS // 2
 
-# The types that the U55 and U65 take as an operator's first operand, where TOSA allows more.
-_U55_TYPES: dict[Op, tuple[DType, ...]] = {
-    **dict.fromkeys((ops.EQUAL, ops.GREATER, ops.GREATER_EQUAL, ops.SELECT, ops.INTDIV), ()),
-    **dict.fromkeys((ops.BITWISE_AND, ops.BITWISE_OR, ops.BITWISE_XOR, ops.BITWISE_NOT), ()),
-    **dict.fromkeys((ops.GATHER, ops.SCATTER, ops.COND_IF, ops.WHILE_LOOP), ()),
-    ops.LOGICAL_RIGHT_SHIFT: (),
-    ops.LOGICAL_LEFT_SHIFT: (DType.INT32,),
-    ops.ARITHMETIC_RIGHT_SHIFT: (DType.INT32,),
-    ops.MATMUL: (DType.INT8,),
-    ops.ARGMAX: (DType.INT8,),
-    ops.REDUCE_MAX: _NARROW,
-    ops.REDUCE_MIN: _NARROW,
-    ops.REVERSE: _NARROW,
-}
+# Convolutions and pools.
+#: The longest stride that the NPU runs as one operation.
+MAX_STRIDE = 3
+#: The longest dilation that the NPU runs as one operation.
+MAX_DILATION = 2
+#: The tallest kernel that the NPU runs as one operation.
+MAX_KERNEL_HEIGHT = 64
+#: The most taps, height times width, of a kernel.
+MAX_KERNEL_AREA = 4096
+#: The longest kernel side of an average pool that has padding.
+MAX_PADDED_AVG_POOL_KERNEL = 8
+#: The most padding on one side of a window: the padding registers have 7 bits.
+MAX_PADDING = 127
 
+# Parallelism. An operation on fewer channels leaves part of the NPU idle.
+#: The channels of a brick, the unit of the NHCWB16 layout in which the NPU stores tensors. A
+#: convolution also takes this many input channels at once.
+BRICK_CHANNELS = 16
+#: The channels of a microblock, the smallest part of a result that the NPU computes at once.
+MICROBLOCK_CHANNELS = 8
 
-def _is_unusual_resize(v: Value) -> bool:
-    factors = {v.scale[0] / v.scale[1], v.scale[2] / v.scale[3]}
-    return v.bilinear or factors not in ({2}, {4}, {8}) or v.shape[1:3] == (1, 1)
+# Arithmetic.
+#: The U55 adds operands of different scales in one operation only if the larger of the two input
+#: multipliers is exactly this. The key is the operands' type.
+ADD_MULTIPLIER = {DType.INT8: 2**19, DType.INT16: 2**14}
+#: The bits that the magnitude of a bias may take, by activation type. The rest of the accumulator
+#: is left for the products.
+BIAS_BITS = {DType.INT8: 29, DType.INT16: 38}
+#: The width of the signed field in which the NPU stores a bias.
+BIAS_FIELD_BITS = 40
+#: The largest sum of one channel's absolute weights with which, beside a bias of ``BIAS_BITS``,
+#: int8 activations cannot overflow the 32-bit accumulator.
+MAX_WEIGHT_SUM = 3 * 2**29 // 255
+#: The most products of two 9-bit numbers that the 32-bit accumulator of a MATMUL holds.
+MAX_MATMUL_DEPTH = 32_768
+#: The largest shift of a MUL that Vela compiles correctly.
+MAX_MUL_SHIFT = 31
+#: The input values between two entries of an int16 lookup table. TABLE interpolates between them,
+#: and its result is this many times too large.
+INT16_TABLE_STEP = 128
 
+# Other operators.
+#: Each side of the result of a RESIZE must be shorter than this.
+RESIZE_SIDE_LIMIT = 16_384
+#: The factors by which the U55 can resize, nearest neighbour only and alike on both axes.
+U55_RESIZE_FACTORS = (2, 4, 8)
+#: The largest factor by which the U85 can resize.
+U85_MAX_RESIZE_FACTOR = 64
+#: The most channels of an ARGMAX on the U55.
+U55_MAX_ARGMAX_CHANNELS = 127
+#: The axis of an ARGMAX on the U85 must be shorter than this.
+U85_ARGMAX_AXIS_LIMIT = 32_768
+#: The longest int32 axis that is reversed on the U55, which takes one copy for each element.
+U55_MAX_INT32_REVERSE = 1024
 
-def _is_unusual_argmax(v: Value) -> bool:
-    x = v.inputs[0]
-    return (
-        v.axis < x.rank - 1
-        or x.shape[-1] > 127
-        or math.prod(x.shape[:-3]) > 1
-        or max(x.shape) > MAX_AXIS
-    )
-
-
-def _is_long_32_bit_flip(v: Value) -> bool:
-    """It would take one copy for each element."""
-    long = v.dtype is DType.INT32 and len(v.indices) > _LONGEST_FLIP
-    return long and all(a - b == 1 for a, b in itertools.pairwise(v.indices))
-
-
-_U55_LACKS: dict[Op, tuple[str, Callable[[Value], object]]] = {
-    ops.RESIZE: ("other than nearest, by 2, 4 or 8", _is_unusual_resize),
-    ops.TAKE: (f"that reverses more than {_LONGEST_FLIP} 32-bit integers", _is_long_32_bit_flip),
-    ops.ARGMAX: ("other than over at most 127 channels of one image", _is_unusual_argmax),
-}
-
-
-def _is_split(v: Value) -> bool:
-    return max(v.stride) > 3 or max(v.attrs.get("dilation", [1])) > 2
-
-
-def _has_run_time_weights(v: Value) -> bool:
-    return v.inputs[1].op is not ops.CONST
-
-
-# What Vela accepts and then miscompiles, in some surroundings, and no workaround repairs. No rule
-# builds these. Should one ever do so, its operator stays on the CPU.
-_MISCOMPILED: dict[Op, tuple[str, Callable[[Value], object]]] = {
-    ops.RESCALE: (
-        "that rounds twice, or has unsigned data",
-        lambda v: v.double_round or v.input_unsigned or v.output_unsigned,
-    ),
-    ops.CAST: ("between integers", lambda v: DType.BOOL not in (v.dtype, v.inputs[0].dtype)),
-    ops.NEGATE: ("of any kind", lambda _: True),
-    ops.MUL: ("with a shift above 31", lambda v: v.shift > 31),
-    ops.CONV2D: ("with run-time weights", _has_run_time_weights),
-    ops.DEPTHWISE_CONV2D: ("with run-time weights", _has_run_time_weights),
-    ops.CONV3D: ("of any kind", lambda _: True),
-    ops.TRANSPOSE_CONV2D: ("of any kind", lambda _: True),
-    ops.MAX_POOL2D: ("with a stride above 3", _is_split),
-    ops.AVG_POOL2D: (
-        "with a stride above 3, or padding and a kernel above 8",
-        lambda v: _is_split(v) or (any(v.pad) and max(v.kernel) > 8),
-    ),
-}
+# Costs that Vela's estimate leaves out.
+#: The cycles that it takes to start one NPU operation.
+CYCLES_TO_START_OPERATION = 100
+#: The cycles for each element of a U55 transpose that moves the last axis, times the NPU's MAC
+#: count. It runs as pools that use one channel of each microblock.
+U55_TRANSPOSE_MAC_CYCLES = 1024
 
 
 @dataclass(frozen=True)
 class Target:
-    """An NPU, or plain TOSA, which is lowered for as the U85 is."""
+    """An NPU, or plain TOSA, which has the capabilities of the U85."""
 
     family: str
     macs: int = 0
 
     @staticmethod
     def named(name: str) -> Target:
-        """``Ethos-U55-128`` and ``u55-128`` are the same target."""
+        """Returns the target with this name. ``Ethos-U55-128`` and ``u55-128`` are the same."""
         text = str(name).strip().lower().replace("_", "-")
         if re.fullmatch(r"tosa-1\.0\+int(\+(int16|int4|cf))*", text):
             return Target("tosa")
@@ -125,52 +116,105 @@ class Target:
 
     @property
     def is_u55(self) -> bool:
-        """True for the U65 as well, which has the U55's instruction set."""
+        """Whether it is a U55 or a U65. Prefer a capability below, which says what is asked."""
         return self.family in ("u55", "u65")
 
+    @property
+    def has_bool(self) -> bool:
+        """Whether it has bool tensors, comparisons and SELECT."""
+        return not self.is_u55
+
+    @property
+    def has_bitwise(self) -> bool:
+        """Whether it has BITWISE_AND, BITWISE_OR, BITWISE_XOR and BITWISE_NOT."""
+        return not self.is_u55
+
+    @property
+    def has_int_divide(self) -> bool:
+        """Whether it has INTDIV."""
+        return not self.is_u55
+
+    @property
+    def has_gather(self) -> bool:
+        """Whether it has GATHER, which reads at run-time indices."""
+        return not self.is_u55
+
+    @property
+    def has_scatter(self) -> bool:
+        """Whether it has SCATTER, which writes at run-time indices."""
+        return not self.is_u55
+
+    @property
+    def has_control_flow(self) -> bool:
+        """Whether it has COND_IF and WHILE_LOOP."""
+        return not self.is_u55
+
+    @property
+    def has_native_matmul(self) -> bool:
+        """Whether MATMUL is one operation. Otherwise Vela builds it from products and sums."""
+        return not self.is_u55
+
+    @property
+    def has_int16_matmul(self) -> bool:
+        """Whether MATMUL takes int16 operands."""
+        return not self.is_u55
+
+    @property
+    def has_general_argmax(self) -> bool:
+        """Whether ARGMAX takes int16 data, any axis, and more than 127 elements."""
+        return not self.is_u55
+
+    @property
+    def has_general_resize(self) -> bool:
+        """Whether RESIZE can be bilinear, and have factors beyond ``U55_RESIZE_FACTORS``."""
+        return not self.is_u55
+
+    @property
+    def has_min_pool(self) -> bool:
+        """Whether REDUCE_MIN is one operation."""
+        return not self.is_u55
+
+    @property
+    def has_int32_min_max_reduction(self) -> bool:
+        """Whether REDUCE_MAX and REDUCE_MIN take int32 data."""
+        return not self.is_u55
+
+    @property
+    def has_int32_reverse(self) -> bool:
+        """Whether REVERSE takes int32 data."""
+        return not self.is_u55
+
+    @property
+    def has_int32_rescale(self) -> bool:
+        """Whether a RESCALE from or to int32 can stand alone. Otherwise Vela makes it a MUL."""
+        return not self.is_u55
+
+    @property
+    def has_two_way_broadcast(self) -> bool:
+        """Whether one elementwise operation can broadcast both of its operands."""
+        return not self.is_u55
+
+    @property
+    def has_native_transpose(self) -> bool:
+        """Whether an operation can write its result transposed. Otherwise pools transpose it."""
+        return not self.is_u55
+
+    @property
+    def has_fast_elementwise(self) -> bool:
+        """Whether int8 elementwise operations are quicker than pools and depthwise convolutions."""
+        return not self.is_u55
+
     def check(self, values: Iterable[Value]) -> None:
-        """Raise ``Unsupported`` unless this target runs each of the values."""
-        for value in values:
-            if reason := self._why_not(value):
-                raise Unsupported(
-                    Reason.NEEDS_U85 if " has no " in reason else Reason.SIZE_LIMIT, reason
-                )  # TEMPORARY
+        """Calls ``support.check_supported``."""
+        from torch_ethosu.passes.ir.support import check_supported
+
+        check_supported(values, self)
 
     def check_trusted(self, value: Value) -> None:
-        """Raise ``Unsupported`` if Vela takes the value, but cannot be trusted with it."""
-        kind, matches = _MISCOMPILED.get(value.op, ("", None))
-        if self.is_npu and matches and matches(value):
-            raise Unsupported(
-                Reason.VELA_DEFECT, f"it needs a {value.op} {kind}, which Vela may miscompile"
-            )
-        moves_words = self.is_u55 and value.op in _COPIES and value.dtype is DType.INT32
-        if moves_words and max(*value.shape, *value.inputs[0].shape) > _LONGEST_32_BIT_COPY:
-            raise Unsupported(
-                Reason.VELA_DEFECT,
-                f"it moves 32-bit data with an axis above {_LONGEST_32_BIT_COPY}, which Vela may "
-                "miscompile",
-            )
+        """Calls ``support.check_trusted``."""
+        from torch_ethosu.passes.ir.support import check_trusted
 
-    def _longest_unsplit_axis(self, v: Value) -> int:
-        """Vela or the optimizer splits every other long axis."""
-        if v.op in (ops.CONV2D, ops.ARGMAX) and self.is_npu:
-            return v.inputs[0].shape[v.attrs.get("axis", -1)]
-        return max(*v.inputs[0].shape, v.shape[2]) if v.op is ops.MATMUL and self.is_u55 else 0
-
-    def _why_not(self, value: Value) -> str | None:
-        if value.rank > MAX_RANK and value.op is not ops.CONST:
-            return f"it needs a tensor of rank {value.rank}, and the limit is {MAX_RANK}"
-        if (length := self._longest_unsplit_axis(value)) > MAX_AXIS:
-            return f"its {value.op} has an axis of {length} elements, and the limit is {MAX_AXIS}"
-        if not self.is_u55 or not value.inputs:
-            return None
-        npu, operand = f"the Ethos-{self.family.upper()}", value.inputs[0].dtype
-        if DType.BOOL in (operand, value.dtype) or not _U55_TYPES.get(value.op, True):
-            return f"{npu} has no {value.op} operation"
-        if operand not in _U55_TYPES.get(value.op, (operand,)):
-            return f"{npu} has no {value.op} operation for {operand}"
-        kind, lacks = _U55_LACKS.get(value.op, ("", None))
-        return f"{npu} has no {value.op} operation {kind}" if lacks and lacks(value) else None
+        check_trusted([value], self)
 
 
-NPUS = tuple(Target(family, macs) for family, sizes in _SIZES.items() for macs in sizes)
+NPUS = tuple(Target(family, macs) for family, counts in _MAC_COUNTS.items() for macs in counts)
