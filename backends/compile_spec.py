@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -92,3 +94,18 @@ class EthosUCompileSpec:
 
     def __repr__(self) -> str:
         return f"EthosUCompileSpec({' '.join(self.compiler_flags) or self.target})"
+
+
+# The functions below are for this package's other layers. They are not public API.
+
+
+def settings_of(spec: EthosUCompileSpec) -> Settings:
+    """Returns the validated settings that a compile spec holds."""
+    return spec._settings
+
+
+def with_settings(spec: EthosUCompileSpec, **changes: Any) -> EthosUCompileSpec:
+    """Returns a copy of a compile spec in which these fields of ``Settings`` are replaced."""
+    changed = copy.copy(spec)
+    changed._settings = dataclasses.replace(spec._settings, **changes)
+    return changed

@@ -10,8 +10,10 @@ from typing import Any, final
 
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch.export import ExportedProgram
 
+from torch_ethosu._support import compat
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu.backends.compiler.pipeline import Compiled, compile_graph
 from torch_ethosu.backends.delegate.outline import import_region
@@ -41,6 +43,12 @@ class _BackendId(str):
 
 def backend_id(settings: Settings) -> str:
     return _BackendId("EthosUBackend" if settings.target.is_npu else "TOSABackend")
+
+
+def delegates_in(program: ExportedProgram) -> list[Compiled]:
+    """Returns what this backend compiled for a lowered program. Other backends' are left out."""
+    attached = map(compat.delegate_info, get_lowered_backend_modules(program.graph_module))
+    return [info for info in attached if isinstance(info, Compiled)]
 
 
 def dump(compiled: Compiled, folder: Path) -> None:

@@ -18,15 +18,15 @@ from executorch.exir import (
     to_edge_transform_and_lower,
 )
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
-from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from executorch.exir.program._program import _generate_edge_program
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.delegate import export, outline
-from torch_ethosu.backends.delegate.backend import backend_id
-from torch_ethosu.backends.delegate.cpu_kernels import has_cpu_kernel
+from torch_ethosu.backends.delegate.backend import backend_id, delegates_in
+from torch_ethosu.backends.delegate.cpu_kernels import cpu_operators_in, has_cpu_kernel
 from torch_ethosu.backends.delegate.cpu_layouts import put_outputs_channels_last
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, FallbackWarning
 from torch_ethosu.backends.delegate.plan import Plan
@@ -36,7 +36,7 @@ from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.fx.state import written_buffers
 from torch_ethosu.passes.ir import Origin
-from torch_ethosu.quantizer import calibrate
+from torch_ethosu.passes.ir.refusal import Refusal
 
 _ALREADY_CORE = {nodes.QUANTIZE, nodes.DEQUANTIZE, outline.REGION, operator.getitem}
 
@@ -64,10 +64,11 @@ class Options:
 class Build:
     program: ExecutorchProgramManager
     delegates: list[Compiled]
-    fallbacks: list[tuple[Origin, str]]
+    fallbacks: list[tuple[Origin, Refusal]]
     notes: list[tuple[Origin, str]]
     #: Operators on the CPU for which ExecuTorch has no kernel.
     unloadable: list[Origin]
+    cpu_operators: list[str]
 
     @property
     def pte(self) -> bytes:
@@ -145,10 +146,10 @@ def _lower(
 
 
 def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] = ()) -> Build:
-    with calibrate.without_torch_warnings():
+    with without_torch_warnings():
         edge, plan = _lower(module, options, extra_outputs)
         lowered = edge.exported_program()
-        delegates = get_lowered_backend_modules(lowered.graph_module)
+        delegates, cpu_operators = delegates_in(lowered), cpu_operators_in(lowered.graph)
         calls = (node for node in lowered.graph.nodes if node.op == "call_function")
         unloadable = [nodes.origin_of(node) for node in calls if not has_cpu_kernel(node)]
         program = edge.to_executorch()
@@ -156,8 +157,7 @@ def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] =
         named = "".join(f"\n  {origin}" for origin in dict.fromkeys(unloadable))
         message = f"the program cannot be loaded, as ExecuTorch has no CPU kernel for:{named}"
         warnings.warn(message, FallbackWarning, stacklevel=3)
-    compiled = [(each.meta or {})["_delegate_info_meta"] for each in delegates]
-    return Build(program, compiled, plan.fallbacks, plan.notes, unloadable)
+    return Build(program, delegates, plan.fallbacks, plan.notes, unloadable, cpu_operators)
 
 
 def build_quietly(

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from torch_ethosu._support import compat
 from torch_ethosu._support.compat import OpOverload
+from torch_ethosu.passes.fx import nodes
 
 
 @functools.cache
@@ -28,3 +30,9 @@ def has_cpu_kernel(node: Node) -> bool:
     except RuntimeError:
         return False
     return f"{schema.name}.{schema.overload_name}" in _kernel_names()
+
+
+def cpu_operators_in(graph: Graph) -> list[str]:
+    """Returns the name of each operator outside the delegates, apart from boundary conversions."""
+    operators = [nodes.operator_of(node) for node in graph.nodes if not nodes.is_conversion(node)]
+    return [str(op) for op in operators if isinstance(op, compat.OpOverload)]

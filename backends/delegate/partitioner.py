@@ -24,6 +24,7 @@ from torch_ethosu.passes.fx.nodes import Constants
 from torch_ethosu.passes.fx.programs import constants_of, not_to_decompose
 from torch_ethosu.passes.fx.state import written_buffers
 from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.passes.legalize.registry import decompositions, rules
 
 _TAG = "delegation_tag"
@@ -39,6 +40,10 @@ _BINARY = {
 
 class FallbackWarning(UserWarning):
     """Some operators run on the CPU."""
+
+
+class UnmatchedSelectionWarning(FallbackWarning):
+    """An entry of ``keep_on_cpu`` matches no operator."""
 
 
 class AccuracyWarning(UserWarning):
@@ -65,7 +70,7 @@ def _listing(entries: Iterable[tuple[Origin, str]]) -> str:
 def _fallback_report(plan: planning.Plan, calls: list[Node], target: str) -> str:
     by_name = {node.name: node for node in calls}
     entries = [
-        (origin, why if has_cpu_kernel(by_name[origin.node]) else f"{why}. {_UNLOADABLE}")
+        (origin, why.text if has_cpu_kernel(by_name[origin.node]) else f"{why}. {_UNLOADABLE}")
         for origin, why in plan.fallbacks
     ]
     headline = f"{len(entries)} operator(s) will run on the CPU, not on {target}"
@@ -142,14 +147,20 @@ class EthosUPartitioner(Partitioner):
                 f"{op} has no rule: give it one with torch_ethosu.rules.expands or .pointwise"
             )
 
-    def _veto(self, node: Node, submodules: dict[str, torch.nn.Module]) -> str | None:
+    def _veto(self, node: Node, submodules: dict[str, torch.nn.Module]) -> Refusal | None:
         if any(test(node) for test in self._tests):
-            return "keep_on_cpu names it"
+            return Refusal(Reason.KEPT_ON_CPU, "keep_on_cpu names it")
         if not self._offload_scalar_broadcast and _broadcasts_scalar(node):
-            return "it broadcasts a scalar, and offload_scalar_broadcast is off"
+            return Refusal(
+                Reason.REJECTED_BY_CHECK,
+                "it broadcasts a scalar, and offload_scalar_broadcast is off",
+            )
         for check in self._checks:
             if not check.is_node_supported(submodules, node):
-                return f"the additional check {type(check).__name__} rejects it"
+                return Refusal(
+                    Reason.REJECTED_BY_CHECK,
+                    f"the additional check {type(check).__name__} rejects it",
+                )
         return None
 
     def _silent_plan(self, graph: Graph, constants: Constants) -> planning.Plan:
@@ -164,7 +175,7 @@ class EthosUPartitioner(Partitioner):
         for item, test in zip(self._kept, self._tests, strict=True):
             if not any(map(test, calls)):
                 message = f"keep_on_cpu: {item!r} matches no operator"
-                warnings.warn(message, FallbackWarning, stacklevel=2)
+                warnings.warn(message, UnmatchedSelectionWarning, stacklevel=2)
         if plan.fallbacks:
             warnings.warn(_fallback_report(plan, calls, target.name), FallbackWarning, stacklevel=2)
         if plan.notes:

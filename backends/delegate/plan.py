@@ -17,13 +17,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import BOUNDARY_TYPES, Constants, dtype_of, origin_of
 from torch_ethosu.passes.ir import Origin, ops
-from torch_ethosu.passes.ir.refusal import Unsupported
+from torch_ethosu.passes.ir.refusal import Reason, Refusal, Unsupported
+from torch_ethosu.passes.ir.support import check_trusted
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes
 from torch_ethosu.passes.legalize.registry import Role, rule_of
 
 #: Why a node has to stay on the CPU, or None.
-Veto = Callable[[Node], str | None]
+Veto = Callable[[Node], Refusal | None]
 
 
 def is_subgraph(node: Node) -> bool:
@@ -40,7 +41,7 @@ class Group:
     nodes: list[Node] = field(default_factory=list)
     #: Those of them that depend on no input.
     fixed: set[Node] = field(default_factory=set)
-    refusals: dict[Node, str] = field(default_factory=dict)
+    refusals: dict[Node, Refusal] = field(default_factory=dict)
     lowered: Imported | None = None
 
     def inputs(self, constants: Constants) -> list[Node]:
@@ -61,8 +62,8 @@ class Group:
             if not (n in self.fixed or nodes.is_conversion(n) or nodes.is_getitem(n))
         ]
 
-    def refuse(self, reason: str) -> None:
-        self.lowered, self.refusals = None, dict.fromkeys(self.operators, reason)
+    def refuse(self, code: Reason, text: str) -> None:
+        self.lowered, self.refusals = None, dict.fromkeys(self.operators, Refusal(code, text))
 
 
 #: What runs as a whole: a group on the NPU, or a node on the CPU.
@@ -97,19 +98,22 @@ def _shape_of(node: Node) -> tuple[int | torch.SymInt, ...]:
     return tuple(getattr(nodes.example(node), "shape", ()))
 
 
-def _why_not_quantized(node: Node) -> str:
+def _why_not_quantized(node: Node) -> Refusal:
     op = nodes.operator_of(node)
     if rule_of(op) is None:
-        return "the NPU has no such operation"
+        return Refusal(Reason.NO_RULE, "the NPU has no such operation")
     if torch.int64 in map(dtype_of, (node, *node.all_input_nodes)):
-        return "its int64 tensors cannot cross to the NPU: quantize the model with EthosUQuantizer"
-    return "it is not quantized"
+        return Refusal(
+            Reason.NOT_QUANTIZED,
+            "its int64 tensors cannot cross to the NPU: quantize the model with EthosUQuantizer",
+        )
+    return Refusal(Reason.NOT_QUANTIZED, "it is not quantized")
 
 
 def _check_trusted(lowered: Imported, target: Target) -> None:
     for value in lowered.graph.values():
         try:
-            target.check_trusted(value)
+            check_trusted([value], target)
         except Unsupported as reason:
             raise Refused(value.origin or Origin("", ""), reason.refusal) from None
 
@@ -117,11 +121,14 @@ def _check_trusted(lowered: Imported, target: Target) -> None:
 def _judge(group: Group, constants: Constants, target: Target, veto: Veto) -> None:
     """A dry run of the rules is the whole support check."""
     operators = group.operators
-    refusals = {node: reason for node in operators if (reason := nodes.note_on(node) or veto(node))}
+    refusals = {
+        node: reason for node in operators if (reason := nodes.refusal_of(node) or veto(node))
+    }
     inputs, outputs = group.inputs(constants), group.outputs()
     if any(isinstance(n, torch.SymInt) for x in group.nodes for n in _shape_of(x)):
         group.refuse(
-            "its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes"
+            Reason.DYNAMIC_SHAPE,
+            "its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes",
         )
         return
     if (
@@ -134,7 +141,10 @@ def _judge(group: Group, constants: Constants, target: Target, veto: Veto) -> No
         }
         return
     if any(0 in _shape_of(x) for x in inputs):
-        refusals = dict.fromkeys(operators, "one of its inputs is empty") | refusals
+        refusals = (
+            dict.fromkeys(operators, Refusal(Reason.ARGUMENTS, "one of its inputs is empty"))
+            | refusals
+        )
     elif not refusals:
         try:
             lowered = import_nodes(group.nodes, inputs, outputs, constants, target)
@@ -143,9 +153,14 @@ def _judge(group: Group, constants: Constants, target: Target, veto: Veto) -> No
             return
         except Refused as refusal:
             blamed = [node for node in operators if node.name == refusal.origin.node]
-            refusals = dict.fromkeys(blamed or operators or group.nodes[:1], refusal.refusal.text)
+            refusals = dict.fromkeys(blamed or operators or group.nodes[:1], refusal.refusal)
     first = origin_of(next(iter(refusals), group.nodes[0])).operator
-    group.refusals = dict.fromkeys(operators, f"it is quantized as one with {first}") | refusals
+    group.refusals = (
+        dict.fromkeys(
+            operators, Refusal(Reason.REFUSED_NEIGHBOUR, f"it is quantized as one with {first}")
+        )
+        | refusals
+    )
 
 
 def _computes(group: Group) -> bool:
@@ -162,7 +177,7 @@ class Plan:
     """The delegates in the order that they run, and each operator left out with its reason."""
 
     partitions: list[Group]
-    fallbacks: list[tuple[Origin, str]]
+    fallbacks: list[tuple[Origin, Refusal]]
     notes: list[tuple[Origin, str]]
 
 
@@ -206,7 +221,10 @@ def _break_cycles(groups: list[Group], constants: Constants) -> None:
         accepted = [unit for unit in component if isinstance(unit, Group)]
         for group in accepted if len(accepted) < len(component) else ():
             if max(group.inputs(constants)) > min(group.outputs()):
-                group.refuse("it shares a tensor with an operator beyond one that is on the CPU")
+                group.refuse(
+                    Reason.REFUSED_NEIGHBOUR,
+                    "it shares a tensor with an operator beyond one that is on the CPU",
+                )
 
 
 def _by_stage(groups: list[Group]) -> list[list[Group]]:
@@ -240,6 +258,8 @@ def plan(graph: Graph, constants: Constants, target: Target, veto: Veto) -> Plan
             notes += [note for group in stage if group.lowered for note in group.lowered.notes]
         else:
             for group in stage:
-                group.refuse("it moves no data, and nothing beside it runs on the NPU")
+                group.refuse(
+                    Reason.NO_WORK, "it moves no data, and nothing beside it runs on the NPU"
+                )
     refusals = sorted(pair for group in groups for pair in group.refusals.items())
     return Plan(partitions, [(origin_of(node), why) for node, why in refusals], notes)

@@ -5,23 +5,24 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from executorch.exir import to_edge_transform_and_lower
-from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lower
 
 from torch_ethosu import runtime
+from torch_ethosu._api.compile import compile
 from torch_ethosu._support.compat import tree_leaves
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.compiler import self_check
 from torch_ethosu.backends.compiler.pipeline import Compiled
+from torch_ethosu.backends.delegate.backend import delegates_in
+from torch_ethosu.backends.delegate.cpu_kernels import cpu_operators_in
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, FallbackWarning
-from torch_ethosu.passes.fx import nodes
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
@@ -33,7 +34,13 @@ Inputs = Sequence[Any]
 
 @dataclass(frozen=True)
 class Result:
-    """``outputs`` holds the tensors of each call, and ``sqnr_db`` is that of the worst output."""
+    """What ``check`` built and measured.
+
+    Attributes:
+        outputs: the tensors that the program gave, for each call.
+        sqnr_db: that of the worst output.
+        expected: the tensors that the float module gave, in the same order as ``outputs``.
+    """
 
     pte: bytes
     outputs: list[list[torch.Tensor]]
@@ -41,6 +48,7 @@ class Result:
     delegates: int
     cpu_operators: list[str]
     cycles: int
+    expected: list[list[torch.Tensor]] = field(default_factory=list)
 
 
 def _assert(condition: object, message: str) -> None:
@@ -73,6 +81,57 @@ def _sqnr_of_each(want: list[list[torch.Tensor]], got: list[list[torch.Tensor]])
     return figures
 
 
+@dataclass(frozen=True)
+class _Lowered:
+    """What either flow makes of a module."""
+
+    program: ExecutorchProgramManager
+    delegates: list[Compiled]
+    cpu_operators: list[str]
+
+
+def _lower_with_three_objects(
+    module: torch.nn.Module,
+    example: tuple[Any, ...],
+    calibration: Sequence[Inputs],
+    quantizer: EthosUQuantizer,
+    partitioner: EthosUPartitioner,
+    fold_quantize: bool,
+) -> _Lowered:
+    exported = torch.export.export(module, example)
+    converted = calibrate.quantize(exported.module(), quantizer, calibration, fold_quantize)
+    edge = to_edge_transform_and_lower(
+        torch.export.export(converted, example), partitioner=[partitioner]
+    )
+    program = edge.exported_program()
+    delegates, cpu_operators = delegates_in(program), cpu_operators_in(program.graph)
+    return _Lowered(edge.to_executorch(), delegates, cpu_operators)
+
+
+def _lower_with_compile(
+    module: torch.nn.Module,
+    example: tuple[Any, ...],
+    calibration: Sequence[Inputs],
+    quantizer: EthosUQuantizer,
+    spec: EthosUCompileSpec,
+) -> _Lowered:
+    samples = [tuple(call) for call in calibration]
+    built = compile(module, example, spec, calibration=samples, quantizer=quantizer)._built
+    return _Lowered(built.program, built.delegates, built.cpu_operators)
+
+
+def _assert_accurate(
+    expected: list[list[torch.Tensor]], figures: list[float], min_sqnr: float
+) -> None:
+    faults = []
+    for index, (db, output) in enumerate(zip(figures, expected[0], strict=True)):
+        if output.is_floating_point() and db < min_sqnr:
+            faults.append(f"output {index} has {db:.1f} dB, and should have {min_sqnr}")
+        elif not output.is_floating_point() and not db:
+            faults.append(f"output {index} is not exact")
+    _assert(not faults, "; ".join(faults))
+
+
 def check(
     module: torch.nn.Module,
     inputs: Inputs,
@@ -89,6 +148,7 @@ def check(
     min_sqnr: float | None = 25.0,
     reference_model: bool = True,
     on: Literal["emulator", "qemu", "fvp"] = "emulator",
+    flow: Literal["three-object", "compile"] = "three-object",
 ) -> Result:
     """Quantizes, lowers and runs a copy of ``module``. Raises AssertionError if it falls short.
 
@@ -100,59 +160,58 @@ def check(
         min_sqnr: in dB, against float PyTorch. Integer and bool outputs must be exact.
             None asserts neither.
         reference_model: also compare each command stream with its TOSA on the reference model.
+        on: what runs the program.
+        flow: ``"three-object"`` uses the compile spec, quantizer and partitioner with ExecuTorch's
+            own functions. ``"compile"`` calls ``torch_ethosu.compile``, which has no place for
+            ``partitioner`` or ``fold_quantize``.
     """
+    if flow not in ("three-object", "compile"):
+        raise ValueError(f"flow is {flow!r}, and must be 'three-object' or 'compile'")
+    if flow == "compile" and (partitioner is not None or not fold_quantize):
+        raise ValueError("partitioner and fold_quantize need flow='three-object'")
     spec = target if isinstance(target, EthosUCompileSpec) else EthosUCompileSpec(target)
     quantizer = quantizer or EthosUQuantizer(spec).set_global(
         config or get_symmetric_quantization_config()
     )
-    example, calibration = tuple(inputs), calibration or [inputs]
-    evaluation, model = evaluation or calibration, copy.deepcopy(module)
+    example = tuple(inputs)
+    calibration = calibration or [inputs]
+    evaluation = evaluation or calibration
     with torch.no_grad():
-        written = [copy.deepcopy(call) for call in evaluation]
-        want = [tensors_in(model(*call)) for call in written]
-        exported = torch.export.export(module, example)
-        converted = calibrate.quantize(exported.module(), quantizer, calibration, fold_quantize)
+        # Copies, as a model may write to its buffers and to its inputs.
+        model = copy.deepcopy(module)
+        inputs_after = [copy.deepcopy(call) for call in evaluation]
+        expected = [tensors_in(model(*call)) for call in inputs_after]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FallbackWarning)
-            edge = to_edge_transform_and_lower(
-                torch.export.export(converted, example),
-                partitioner=[partitioner or EthosUPartitioner(spec)],
-            )
-    reasons = "".join(f"\n{each.message}" for each in caught if each.category is FallbackWarning)
+            if flow == "compile":
+                lowered = _lower_with_compile(module, example, calibration, quantizer, spec)
+            else:
+                partitioner = partitioner or EthosUPartitioner(spec)
+                lowered = _lower_with_three_objects(
+                    module, example, calibration, quantizer, partitioner, fold_quantize
+                )
+    reasons = "".join(f"\n{w.message}" for w in caught if issubclass(w.category, FallbackWarning))
     for each in caught:
         warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 
-    program = edge.exported_program()
-    lowered = [
-        m.meta.get("_delegate_info_meta") for m in get_lowered_backend_modules(program.graph_module)
-    ]
-    ours = [compiled for compiled in lowered if isinstance(compiled, Compiled)]
-    operators = [nodes.operator_of(n) for n in program.graph.nodes if not nodes.is_conversion(n)]
-    left = [str(op) for op in operators if isinstance(op, torch._ops.OpOverload)]
-    as_expected = cpu_operators is None or sorted(left) == sorted(cpu_operators)
-    _assert(as_expected, f"the CPU runs {left}, and should run {cpu_operators}{reasons}")
-    _assert(
-        delegates in (None, len(ours)), f"{len(ours)} delegates in place of {delegates}{reasons}"
-    )
-    for compiled in ours if reference_model else ():
-        _compare_with_reference_model(compiled)
+    on_cpu, count = lowered.cpu_operators, len(lowered.delegates)
+    as_expected = cpu_operators is None or sorted(on_cpu) == sorted(cpu_operators)
+    _assert(as_expected, f"the CPU runs {on_cpu}, and should run {cpu_operators}{reasons}")
+    _assert(delegates in (None, count), f"{count} delegates in place of {delegates}{reasons}")
+    if reference_model:
+        for compiled in lowered.delegates:
+            _compare_with_reference_model(compiled)
 
-    pte = edge.to_executorch().buffer
+    pte = lowered.program.buffer
     loaded = runtime.load(pte, on=on)
-    got = [tensors_in(loaded(*tree_leaves(copy.deepcopy(call)))) for call in evaluation]
+    outputs = [tensors_in(loaded(*tree_leaves(copy.deepcopy(call)))) for call in evaluation]
     # ExecuTorch returns the inputs that a model writes to, in front of its outputs.
-    signature = program.graph_signature
-    places = list(map(signature.user_inputs.index, signature.user_inputs_to_mutate.values()))
-    for call, results in zip(written, want, strict=True):
-        results[:0] = [tree_leaves(call)[place] for place in places]
-    figures = _sqnr_of_each(want, got)
-    faults = [
-        f"output {index} has {db:.1f} dB, and should have {min_sqnr}"
-        if output.is_floating_point()
-        else f"output {index} is not exact"
-        for index, (db, output) in enumerate(zip(figures, want[0], strict=True))
-        if min_sqnr is not None and (db < min_sqnr if output.is_floating_point() else not db)
-    ]
-    _assert(not faults, "; ".join(faults))
-    cycles = sum(compiled.stream.cycles for compiled in ours if compiled.stream)
-    return Result(pte, got, min(figures), len(ours), left, cycles)
+    signature = lowered.program.exported_program().graph_signature
+    written = list(map(signature.user_inputs.index, signature.user_inputs_to_mutate.values()))
+    for call, results in zip(inputs_after, expected, strict=True):
+        results[:0] = [tree_leaves(call)[position] for position in written]
+    figures = _sqnr_of_each(expected, outputs)
+    if min_sqnr is not None:
+        _assert_accurate(expected, figures, min_sqnr)
+    cycles = sum(compiled.stream.cycles for compiled in lowered.delegates if compiled.stream)
+    return Result(pte, outputs, min(figures), count, on_cpu, cycles, expected)

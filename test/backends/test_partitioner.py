@@ -166,7 +166,9 @@ def test_offload_scalar_broadcast(function, kept):
 
 def test_what_is_quantized_as_one_falls_back_as_one():
     program = quantized(Fn(lambda m, x: m.layer(x).relu() + x, layer=nn.Linear(8, 8)), X)
-    reasons = {o.operator: why for o, why in planned(program, keep_on_cpu=aten.relu)[0].fallbacks}
+    reasons = {
+        o.operator: why.text for o, why in planned(program, keep_on_cpu=aten.relu)[0].fallbacks
+    }
     assert reasons == {
         "aten.linear.default": "it is quantized as one with aten.relu.default",
         "aten.relu.default": "keep_on_cpu names it",
@@ -259,7 +261,7 @@ def test_partitions_never_form_a_cycle():
         explained = {origin.node for origin, _ in plan.fallbacks}
         adds = graph.find_nodes(op="call_function", target=aten.add.Tensor)
         assert all(node in owner or node.name in explained for node in adds)
-        reasons |= {why for _, why in plan.fallbacks}
+        reasons |= {why.text for _, why in plan.fallbacks}
         most = max(most, len(plan.partitions))
     assert most > 2
     assert any("shares a tensor" in why for why in reasons)

@@ -56,8 +56,8 @@ def _advice(reason: str) -> str:
     return next(advice for words, advice in _ADVICE.items() if re.search(words, reason))
 
 
-def fallbacks(refusals: Iterable[tuple[Origin, str]]) -> list[Fallback]:
-    counted = Counter((o.operator, o.module, o.source, reason) for o, reason in refusals)
+def fallbacks(refusals: Iterable[tuple[Origin, object]]) -> list[Fallback]:
+    counted = Counter((o.operator, o.module, o.source, str(reason)) for o, reason in refusals)
     return [
         Fallback(operator, module, source, count, reason, _advice(reason))
         for (operator, module, source, reason), count in counted.items()
