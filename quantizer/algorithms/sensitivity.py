@@ -1,8 +1,8 @@
-"""Finds out how much of the noise in a model's outputs comes from each quantized tensor.
+"""Estimates how much of the noise in a model's outputs comes from each quantized tensor.
 
 The converted graph is run in float, with gradients. To first order, an error ``e`` in a tensor adds
 ``sum((g * e) ** 2)`` to the noise, where ``g`` is the gradient of a random sum of the output. So
-one backward pass prices every tensor at once.
+one backward pass gives the sensitivity of every tensor at once.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.legalize.registry import Role, role_of
 from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZERS, attribute
 from torch_ethosu.passes.fx.state import written_attributes
 
@@ -25,7 +27,7 @@ _BACKWARD_PASSES = 16  # at least, over all samples: each is one draw of the ran
 
 
 def varying_nodes(module: GraphModule) -> set[Node]:
-    """Those that depend on an input or on state."""
+    """Returns the nodes that depend on an input or on state."""
     written, found = written_attributes(module), set[Node]()
     for node in module.graph.nodes:
         is_state = node.op == "get_attr" and node.target in written
@@ -35,17 +37,35 @@ def varying_nodes(module: GraphModule) -> set[Node]:
 
 
 def activations(module: GraphModule) -> list[Node]:
-    """The quantize nodes that run, as opposed to those of weights."""
+    """Returns the quantize nodes of activations, leaving out those of weights."""
     varying = varying_nodes(module)
     return [n for n in module.graph.nodes if n.target is nodes.QUANTIZE and n in varying]
 
 
+def origin_of_tensor(quantize: Node) -> Origin | None:
+    """Returns the operator that computes a quantize node's input.
+
+    It returns None if the input is an already quantized tensor after data movement.
+    """
+    node, clamp = quantize.all_input_nodes[0], None
+    while (role := role_of(node)) in (Role.DATA_MOVEMENT, Role.CLAMP) or nodes.is_getitem(node):
+        if node.all_input_nodes[0].op == "get_attr":
+            return nodes.origin_of(node)  # it picks from a table
+        node, clamp = node.all_input_nodes[0], node if role is Role.CLAMP else clamp
+    if node.op != "call_function":
+        return Origin(node.name, f"{'input' if node.op == 'placeholder' else 'buffer'} {node.name}")
+    if node.target is nodes.DEQUANTIZE:
+        return nodes.origin_of(clamp) if clamp else None
+    return nodes.origin_of(node)
+
+
 def qparams_of(quantize: Node) -> tuple[Any, ...]:
-    """Scale, zero point, lowest and highest code, and type."""
+    """Returns a quantize node's scale, zero point, lowest and highest value, and type."""
     return tuple(quantize.args[1:])
 
 
-def rounded(x: Tensor, scale: float, zero_point: int, low: int, high: int, _: Any) -> Tensor:
+def fake_quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int, _: Any) -> Tensor:
+    """Quantizes and dequantizes a tensor."""
     return (((x / scale).round() + zero_point).clamp(low, high) - zero_point) * scale
 
 
@@ -60,28 +80,32 @@ class FloatRun(Interpreter):
         self.state: dict[Any, Tensor] = {
             name: module.get_buffer(name).clone() for name in written_attributes(module)
         }
-        #: After a call: what each quantize node was given, and what it passed on.
-        self.given: dict[Node, Tensor] = {}
-        self.passed: dict[Node, Tensor] = {}
+        #: After a call: each quantize node's input, and the value that the graph went on with.
+        self.before_rounding: dict[Node, Tensor] = {}
+        self.after_rounding: dict[Node, Tensor] = {}
         self.replacements: Mapping[Node, Tensor] | None = None
 
     def __call__(
         self, sample: Sequence[Any], replacements: Mapping[Node, Tensor] | None = None
     ) -> list[Tensor]:
-        """With ``replacements``, quantize nodes pass those on, or else their rounded input."""
-        self.given, self.passed, self.replacements = {}, {}, replacements
+        """Runs one call, and returns its written inputs and its outputs.
+
+        With ``replacements``, each quantize node gives its replacement, or its rounded input if it
+        has none. Without, nothing is rounded.
+        """
+        self.before_rounding, self.after_rounding, self.replacements = {}, {}, replacements
         results = self.run(*copy.deepcopy(sample), enable_io_processing=False)
         written = [self.state.pop(x) for x in self.inputs if x in self.state]
         return [x for x in (*written, *results) if isinstance(x, Tensor)]
 
     def _watch(self, node: Node, x: Tensor) -> Tensor:
-        self.given[node] = value = x.detach()
+        self.before_rounding[node] = value = x.detach()
         if self.replacements is not None:
-            value = self.replacements.get(node, rounded(value, *qparams_of(node)))
+            value = self.replacements.get(node, fake_quantize(value, *qparams_of(node)))
         if x.requires_grad:
             value = value + (x - x.detach()).nan_to_num()  # the gradient is that of x
-        self.passed[node] = value if value.requires_grad else value.clone().requires_grad_()
-        return self.passed[node]
+        self.after_rounding[node] = value if value.requires_grad else value.clone().requires_grad_()
+        return self.after_rounding[node]
 
     def run_node(self, node: Node) -> Any:
         if node.op == "get_attr":
@@ -89,39 +113,42 @@ class FloatRun(Interpreter):
         if node.target in QUANTIZERS + DEQUANTIZERS:
             if (x := self.env[node.all_input_nodes[0]]).is_floating_point():
                 return self._watch(node, x) if node in self.watched else x
-        elif node.target is nodes.aten.copy_.default:
-            place = node.all_input_nodes[0]
+        elif state.is_write(node):
+            target = node.all_input_nodes[0]
             (destination, value, *_), _ = self.fetch_args_kwargs_from_env(node)
             written = value.to(destination.dtype).expand_as(destination)
-            if place.op == "get_attr":
-                self.state[place.target] = written.detach().clone()
+            if target.op == "get_attr":
+                self.state[target.target] = written.detach().clone()
             else:
-                self.state[place] = written
+                self.state[target] = written
             return written
         return super().run_node(node)
 
     def sensitivities(
         self, output: Tensor, samples: int, random: torch.Generator
     ) -> Iterator[tuple[Node, Tensor]]:
-        """After a call: the noise power in ``output`` for a unit of it in each element."""
-        passes = -(-_BACKWARD_PASSES // samples) if output.requires_grad and self.passed else 0
+        """Yields each quantized tensor of the last call with its sensitivity.
+
+        That is, for each element, the noise power in ``output`` for one unit of noise power there.
+        """
+        passes = -(-_BACKWARD_PASSES // samples) if output.requires_grad and self.after_rounding else 0
         totals: dict[Node, Any] = defaultdict(float)
         for _ in range(passes):
             signs = torch.randint(2, output.shape, generator=random) * 2.0 - 1
             gradients = torch.autograd.grad(
-                output, list(self.passed.values()), signs, retain_graph=True, allow_unused=True
+                output, list(self.after_rounding.values()), signs, retain_graph=True, allow_unused=True
             )
-            for node, gradient in zip(self.passed, gradients, strict=True):
+            for node, gradient in zip(self.after_rounding, gradients, strict=True):
                 if gradient is not None:
                     totals[node] += gradient.square() / passes
         return iter(totals.items())
 
 
 def generator() -> torch.Generator:
-    """Its own, so that results repeat and the caller's random state is left alone."""
+    """Returns a seeded generator, so that results repeat and the caller's is left alone."""
     return torch.Generator().manual_seed(_SEED)
 
 
 def noise(sensitivity: Tensor, error: Tensor) -> float:
-    """A masked score has an infinite error, and no effect."""
+    """Returns the noise power that an error causes. A masked score's infinite error causes none."""
     return float((sensitivity * error.square()).nan_to_num(0, 0, 0).sum())

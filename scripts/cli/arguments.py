@@ -48,7 +48,7 @@ class _Refuse(argparse.Action):
 
 
 class _Group:
-    """Options, each also in the spelling with underscores."""
+    """Returns a function that adds an option, in its spelling with underscores as well."""
 
     def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
         self.group = parser.add_argument_group(title)
@@ -236,13 +236,13 @@ def _compile(parser: argparse.ArgumentParser) -> None:
         "--input-dtype",
         choices=_IO_TYPES,
         default="float32",
-        help="an integer type makes it take codes",
+        help="an integer type makes it take quantized values",
     )
     add(
         "--output-dtype",
         choices=_IO_TYPES,
         default="float32",
-        help="an integer type makes it give codes",
+        help="an integer type makes it give quantized values",
     )
     add("--channels-last", action="store_true", help="images lie in memory as NHWC")
 
@@ -290,7 +290,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=".npz, or .npy for a single output (default: print them)",
     )
-    add("--dequantize", action="store_true", help="real values, where the program gives codes")
+    add("--dequantize", action="store_true", help="write quantized outputs as real values")
     _machine_options(parser)
     _data_options(parser)
 

@@ -1,4 +1,4 @@
-"""A program as a header for C11 or C++11 firmware. No text of the user's but a cleaned name."""
+"""Writes a program as a C11 or C++11 header. The only user text in it is a sanitized name."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def render(name: str, pte: bytes, summary: Summary) -> str:
             f"#define {prefix}_PLANNED_ARENA{index}_SIZE {size}u"
             for index, size in enumerate(summary.planned_arenas)
         ),
-        "\n/* Where there is a scale: real = (code - zero point) * scale. */",
+        "\n/* Where there is a scale: real = (quantized - zero point) * scale. */",
         f"#define {prefix}_INPUT_COUNT {len(summary.inputs)}u",
         f"#define {prefix}_OUTPUT_COUNT {len(summary.outputs)}u",
     ]

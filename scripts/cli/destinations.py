@@ -13,7 +13,7 @@ def require_suffix(path: str, suffixes: Sequence[str], flag: str) -> None:
 
 
 def check(destinations: Iterable[str | Path | None], sources: Iterable[str | Path | None]) -> None:
-    """Each is writable, and none is another or a source. Missing folders are made on writing."""
+    """Raises unless each output is writable, and differs from the others and from the sources."""
     taken = {os.path.realpath(source): "an input" for source in sources if source}
     for path in map(Path, filter(None, destinations)):
         if (real := os.path.realpath(path)) in taken:

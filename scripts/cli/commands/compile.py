@@ -23,6 +23,7 @@ from torch_ethosu.scripts.cli.loaders.model_names import ModelName
 
 
 def _program_path(output: str, model: ModelName, target: Target) -> Path:
+    """Returns the file to write for ``--output``, which may name a folder."""
     path = Path(output)
     if path.suffix.lower() == ".bpte":
         raise ValueError(f"cannot write {path}: BundleIO files are not made")
@@ -32,6 +33,7 @@ def _program_path(output: str, model: ModelName, target: Target) -> Path:
 
 
 def _operator_or_name(name: str) -> Any:
+    """Returns the operator that ``--keep-on-cpu`` names, or else the name itself."""
     import torch
 
     if name.startswith(("aten.", "aten::", "torch.ops.")):
@@ -44,6 +46,7 @@ def _operator_or_name(name: str) -> Any:
 
 
 def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
+    """Loads and compiles the model, and returns it with its report."""
     with _progress.stage("Loading PyTorch"):
         import torch
 
@@ -120,7 +123,9 @@ def main(arguments: Namespace) -> None:
 
     files: dict[Path, bytes | str] = {program: compiled.pte}
     if record:
-        files[record] = compiled._etrecord()
+        from torch_ethosu._api.model import etrecord_of
+
+        files[record] = etrecord_of(compiled)
     if arguments.header:
         header = Path(arguments.header)
         files[header] = c_header.render(header.stem, compiled.pte, summarize(compiled.pte))

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 
 
 def _classes(output: Tensor, batch: int | None) -> Tensor | None:
-    """One for each row of the batch, from its scores or from a class number."""
+    """Returns the class of each row, or None if the output is neither scores nor a class."""
     rows = output.reshape(batch if output.shape[:1] == (batch,) and batch else 1, -1)
     if sum(size > 1 for size in output.shape) > 1 + (len(rows) > 1):
         return None
@@ -33,6 +33,7 @@ def _classes(output: Tensor, batch: int | None) -> Tensor | None:
 
 
 def _top_1(labels: list[int], guesses: dict[str, list[int]], limited: bool) -> dict[str, float]:
+    """Returns the top-1 accuracy of the model and the program, and how often they agree."""
     count = len(guesses["float"])
     if not count:
         raise ValueError("there are labels, but output 0 is neither scores of classes nor a class")
@@ -44,6 +45,7 @@ def _top_1(labels: list[int], guesses: dict[str, list[int]], limited: bool) -> d
 
 
 def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
+    """Compares the program with the model on the data, and returns the command's JSON."""
     from torch_ethosu._api.accuracy import output_accuracy
     from torch_ethosu._api.execute import RealProgram
     from torch_ethosu._api.samples import rows_in

@@ -32,7 +32,7 @@ def _text(summary: Summary) -> str:
     steps = []
     for step, run in itertools.groupby(summary.steps):
         times = len(list(run))
-        steps.append((step.runs_on, _work(step) + f", {times} times" * (times > 1)))
+        steps.append((step.runs_on, f"{_work(step)}, {times} times" if times > 1 else _work(step)))
     fast = summary.fast_scratch
     memory = [(f"Planned arena {i}", _bytes(n)) for i, n in enumerate(summary.planned_arenas)]
     if summary.targets:

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _MOST_PRINTED = 100
 
 
-def _joined(calls: list[Tensor], batch: int | None, rows: int) -> np.ndarray:
-    """Along the batch axis if the output has the inputs', and otherwise along a new one."""
+def _concatenated(calls: list[Tensor], batch: int | None, rows: int) -> np.ndarray:
+    """Concatenates the calls' results along the batch axis, or stacks them if they have none."""
     arrays = [each.numpy() for each in calls]
     if arrays[0].shape[:1] == (batch,):
         return np.concatenate(arrays)[:rows]
@@ -30,6 +30,7 @@ def _joined(calls: list[Tensor], batch: int | None, rows: int) -> np.ndarray:
 
 
 def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
+    """Runs the program on the input files, and returns its outputs and measured cycles."""
     import torch
 
     from torch_ethosu._api.execute import RealProgram
@@ -41,14 +42,14 @@ def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
     inputs = []
     for index, port in enumerate(program.summary.inputs):
         dtype = getattr(torch, port.dtype)
-        own = {"dtype": torch.float32, "codes": dtype} if port.holds_codes else {"dtype": dtype}
+        own = {"dtype": torch.float32, "quantized_dtype": dtype} if port.holds_codes else {"dtype": dtype}
         inputs.append(Input(f"input{index}", tuple(port.shape), **own))
     signature = Signature(inputs)
     results, rows = [], 0
     for sample in _progress.track(DataFiles(arguments.input, signature, arguments), "Running"):
-        results.append(program(sample) if arguments.dequantize else program.codes(sample))
+        results.append(program(sample) if arguments.dequantize else program.raw_outputs(sample))
         rows += rows_in(sample, signature.batch)
-    outputs = [_joined(list(calls), signature.batch, rows) for calls in zip(*results, strict=True)]
+    outputs = [_concatenated(list(calls), signature.batch, rows) for calls in zip(*results, strict=True)]
     return outputs, program.program.cycles
 
 

@@ -62,7 +62,10 @@ def _numbers_in(cells: list[str]) -> int:
 
 
 def _separator(lines: list[tuple[int, str]], decimal: str | None) -> str:
-    """The first that cuts most rows into numbers. A comma comes late, as it may be a decimal."""
+    """Returns the first separator that splits most rows into numbers.
+
+    A comma is tried late, as it may be the decimal mark.
+    """
     some = lines[:_ROWS_TO_JUDGE]
     numeric = [line for line in some if re.match(r"""[\s"',;|]*[-+.]?\d""", line[1])] or some
     for separator in _SEPARATORS:
@@ -74,13 +77,14 @@ def _separator(lines: list[tuple[int, str]], decimal: str | None) -> str:
 
 
 def _grouped(mark: str) -> re.Pattern[str]:
-    """A number with this decimal mark, and perhaps with its thousands set off."""
+    """Returns the pattern of a number with this decimal mark and optional thousands marks."""
     others = {".": ",' ", ",": ".' "}[mark]
     whole = rf"(\d*|[1-9]\d{{0,2}}([{others}]\d{{3}})+)"
     return re.compile(rf"[-+]?{whole}([{mark}]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def _decimal_mark(rows: list[_Row], separator: str) -> str:
+    """Returns the decimal mark that the numbers show, and raises if it is ambiguous."""
     patterns, unclear = {mark: _grouped(mark) for mark in ".,"}, None
     for number, cells in rows:
         for cell in (cell for cell in cells if "." in cell or "," in cell):
@@ -120,7 +124,10 @@ def _is_heading(cells: list[str], width: int) -> bool:
 
 
 def read(path: Path, decimal: str | None = None) -> Table:
-    """Titles and a header may come first. Comments, empty rows and columns of text are skipped."""
+    """Reads a table of numbers.
+
+    Titles and a header may come first. Comments, empty rows and columns of text are skipped.
+    """
     text = unicodedata.normalize("NFKC", _decode(path.read_bytes())).translate(_SIGNS)
     numbered = enumerate(text.rstrip("\x1a").splitlines(), 1)
     lines = [(n, line) for n, line in numbered if not _NO_DATA.match(line)]

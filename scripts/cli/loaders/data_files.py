@@ -28,6 +28,7 @@ _ROW_NUMBERS = ("", "index", "id", "#", "unnamed: 0")
 
 @contextlib.contextmanager
 def _naming(path: object) -> Iterator[None]:
+    """Puts the file's name in front of the message of an error in the block."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -36,11 +37,12 @@ def _naming(path: object) -> Iterator[None]:
 
 
 def _natural(path: Path) -> list[Any]:
-    """So that frame2 comes before frame10."""
+    """Returns a sort key by which ``frame2`` comes before ``frame10``."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
 def _files(path: Path) -> list[Path]:
+    """Returns the data files at or below a path, in natural order."""
     if not path.is_dir():
         return [path]
     found = [
@@ -57,7 +59,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _arrays(path: Path) -> Any:
-    """An array, or a dict of them. Never pickled ones."""
+    """Reads a NumPy file as an array or a dict of arrays. Pickled objects are refused."""
     with path.open("rb") as file:
         if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
             raise ValueError("it was not written by numpy.save or numpy.savez")
@@ -85,7 +87,7 @@ def _content(path: Path, arguments: Namespace) -> Any:
 
 
 def _by_position(arrays: Mapping[Any, Any]) -> list[Any] | None:
-    """Those that ``numpy.savez`` numbered, or that are named as ``run`` names a program's."""
+    """Returns a dict's arrays in order if their keys are only numbered, and otherwise None."""
     for prefix in ("arr_", "input", "input_"):
         if set(arrays) == set(keys := [f"{prefix}{index}" for index in range(len(arrays))]):
             return [arrays[key] for key in keys]
@@ -93,6 +95,7 @@ def _by_position(arrays: Mapping[Any, Any]) -> list[Any] | None:
 
 
 def read_example(path: Path, arguments: Namespace) -> Any:
+    """Reads the file of ``--example-input``."""
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array.astype("f4") if array.dtype.kind == "f" else np.array(array))
 
@@ -104,6 +107,7 @@ def read_example(path: Path, arguments: Namespace) -> Any:
 
 
 def class_numbers(parts: Sequence[Any], source: str) -> list[int]:
+    """Returns labels as one list of class numbers, and raises if they are anything else."""
     arrays = [np.asarray(part) for part in parts]
     if any(x.dtype.kind not in "biuf" or x.size != max(x.shape, default=1) for x in arrays):
         raise ValueError(f"{source}: labels must be one class number for each sample")
@@ -140,7 +144,7 @@ class DataFiles(Samples):
         self._reading = ""
 
     def __length_hint__(self) -> int:
-        """One file can hold any number, so only an array or a folder of many tells."""
+        """Estimates the number of samples from an array's shape or the number of files."""
         first, count = self.files[0][0], len(self.files[0])
         if count == 1 and first.suffix.lower() == ".npy":
             with contextlib.suppress(ValueError):
@@ -148,7 +152,10 @@ class DataFiles(Samples):
         return min(count, self.arguments.max_samples or count) if count > 1 else 0
 
     def _from_table(self, table: csv_files.Table, signature: Signature) -> list[np.ndarray]:
-        """A row is a flattened sample, or a row of the input's last axis."""
+        """Returns a table's array for each input.
+
+        A row is either a flattened sample or one row of the input's last axis.
+        """
         values, names, inputs = table.values, table.names, signature.inputs
         shapes = [each.shape[1:] if signature.batch else each.shape for each in inputs]
         if len(inputs) == 1 and values.shape[1] == math.prod(inputs[0].shape):
@@ -172,6 +179,7 @@ class DataFiles(Samples):
         )
 
     def _items(self, path: Path, signature: Signature) -> list[Any]:
+        """Reads one file as samples or batches, and sets its labels aside."""
         options, inputs = self.arguments, signature.inputs
         self._reading = str(path)
         if path.suffix.lower() in images.SUFFIXES:

@@ -16,7 +16,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def _layout(wanted: Input) -> tuple[int, int, int, bool]:
-    """Channels, height and width, and whether the channels come first."""
+    """Returns an image input's channels, height and width, and whether channels come first."""
     shape = wanted.shape[-3:]
     if len(wanted.shape) in (3, 4):
         if shape[2] in _MODES and (shape[0] not in _MODES or 1 < shape[2] < shape[0]):

@@ -36,7 +36,7 @@ class Loaded:
 
 @contextlib.contextmanager
 def _as_a_script(path: Path) -> Iterator[None]:
-    """Its neighbours can be imported, and it does not see our arguments."""
+    """Lets the block import a file's neighbours, and hides our arguments from it."""
     arguments, folder = sys.argv, str(path.resolve().parent)
     sys.argv = [str(path)]
     sys.path.insert(0, folder)
@@ -65,6 +65,7 @@ def _import(path: Path) -> ModuleType:
 
 
 def _from_python(name: ModelName, path: Path, module: ModuleType) -> tuple[Any, ...]:
+    """Returns the model, example inputs and calibration data that a Python file defines."""
     try:
         made = operator.attrgetter(name.factory or "ModelUnderTest")(module)
     except AttributeError:
@@ -105,6 +106,7 @@ def _given_example(arguments: Namespace, module: ModuleType | None) -> Any:
 
 
 def load(name: ModelName, arguments: Namespace) -> Loaded:
+    """Loads the model that the command line names, and exports it."""
     if arguments.so_library:
         torch.ops.load_library(arguments.so_library)
     path, module = name.path, None

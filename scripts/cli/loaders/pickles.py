@@ -23,7 +23,7 @@ def _refusal(path: Path) -> ValueError:
 
 
 def _members(path: Path) -> list[str]:
-    """Without the folder that torch puts them all in."""
+    """Returns the names in a zip archive, without the folder that torch puts them all in."""
     if not zipfile.is_zipfile(path):
         return []
     with zipfile.ZipFile(path) as archive:
@@ -35,6 +35,7 @@ def is_exported_program(path: Path) -> bool:
 
 
 def load(path: Path, allow_pickle: bool) -> Any:
+    """Loads a file that ``torch.save`` wrote."""
     with path.open("rb") as file:
         if not file.read(2).startswith((_ZIP, _PICKLE)):
             raise ValueError(f"{path} was not written by torch.save")
@@ -61,6 +62,7 @@ def load(path: Path, allow_pickle: bool) -> Any:
 
 
 def _runs_code(archive: zipfile.ZipFile) -> bool:
+    """Returns whether loading a ``.pt2`` archive could run code that it holds."""
     for name in archive.namelist():
         inner = name.partition("/")[2].lower()  # torch finds members in any letter case
         if inner.startswith("data/aotinductor/"):
@@ -78,6 +80,7 @@ def _runs_code(archive: zipfile.ZipFile) -> bool:
 
 
 def load_exported(path: Path, allow_pickle: bool) -> ExportedProgram:
+    """Loads a file that ``torch.export.save`` wrote."""
     if not is_exported_program(path):
         raise ValueError(f"{path} is truncated, or was not written by torch.export.save")
     try:

@@ -33,26 +33,14 @@ def output_accuracy(comparison: Comparison) -> OutputAccuracy:
     return OutputAccuracy(None, None, comparison.agreement)
 
 
-def origin_of_tensor(quantize: Node) -> Origin | None:
-    """The operator that computes what is quantized here. None if that is only moved about."""
-    node, clamp = quantize.all_input_nodes[0], None
-    while (role := role_of(node)) in (Role.DATA_MOVEMENT, Role.CLAMP) or nodes.is_getitem(node):
-        if node.all_input_nodes[0].op == "get_attr":
-            return nodes.origin_of(node)  # it picks from a table
-        node, clamp = node.all_input_nodes[0], node if role is Role.CLAMP else clamp
-    if node.op != "call_function":
-        return Origin(node.name, f"{'input' if node.op == 'placeholder' else 'buffer'} {node.name}")
-    if node.target is nodes.DEQUANTIZE:
-        return nodes.origin_of(clamp) if clamp else None
-    return nodes.origin_of(node)
-
-
-def _real(codes: Tensor, quantize: Node) -> Tensor:
+def _dequantized(quantized: Tensor, quantize: Node) -> Tensor:
+    """Returns the real values of what a quantize node gave."""
     scale, zero_point, *_ = sensitivity.qparams_of(quantize)
-    return (codes.float() - zero_point) * scale
+    return (quantized.float() - zero_point) * scale
 
 
 def _unmasked(want: Tensor, got: Tensor, quantize: Node) -> tuple[Tensor, Tensor]:
+    """Leaves out the scores that a mask has hidden, whose error is large and has no effect."""
     scale, zero_point, low, *_ = sensitivity.qparams_of(quantize)
     kept = want > min(_MASKED_BELOW, 4 * (low - zero_point) * scale)
     return want[kept], got[kept]
@@ -61,35 +49,37 @@ def _unmasked(want: Tensor, got: Tensor, quantize: Node) -> tuple[Tensor, Tensor
 def by_layer(
     module: GraphModule, options: Options, samples: Sequence[Sample], output: int
 ) -> list[LayerAccuracy]:
-    """Executes a second program, which also gives every quantized tensor as an output.
+    """Returns each quantized tensor's SQNR, and its share of the noise in one output.
 
-    A layer's own error is the difference from what float makes of the executed layer's inputs.
+    It compiles and runs a second program, which gives every quantized tensor as an output. A
+    layer's own error is its difference from the float operator applied to the inputs that the
+    program gave it.
     """
-    origins = {q: origin for q in sensitivity.activations(module) if (origin := origin_of_tensor(q))}
+    origins = {q: origin for q in sensitivity.activations(module) if (origin := sensitivity.origin_of_tensor(q))}
     probes = [q for q in origins if q.all_input_nodes[0].op == "call_function"]
     with _progress.stage("Compiling a program that shows each layer"):
         program = RealProgram(build_quietly(module, options.for_trials(True), probes).pte)
     exact, executed, random = sensitivity.FloatRun(module), sensitivity.FloatRun(module), sensitivity.generator()
-    comparisons, blame = {q: Comparison() for q in origins}, defaultdict[Node, float](float)
+    comparisons, noise = {q: Comparison() for q in origins}, defaultdict[Node, float](float)
     for sample in _progress.track(samples, "Measuring each layer"):
         results = program(sample)
-        codes = zip(probes, results[len(results) - len(probes) :], strict=True)
+        quantized = zip(probes, results[len(results) - len(probes) :], strict=True)
         with torch.no_grad():
             exact(sample)
         with torch.enable_grad():
-            ends = executed(sample, {q: _real(x, q) for q, x in codes})
+            ends = executed(sample, {q: _dequantized(x, q) for q, x in quantized})
             for q, weight in executed.sensitivities(ends[output], len(samples), random):
-                error = executed.passed[q].detach() - executed.given[q]
-                blame[q] += sensitivity.noise(weight, error)
+                error = executed.after_rounding[q].detach() - executed.before_rounding[q]
+                noise[q] += sensitivity.noise(weight, error)
         for q, comparison in comparisons.items():
-            comparison.add(*_unmasked(exact.given[q], executed.passed[q], q))
-    total = sum(blame[q] for q in origins) or 1.0
+            comparison.add(*_unmasked(exact.before_rounding[q], executed.after_rounding[q], q))
+    total = sum(noise[q] for q in origins) or 1.0
     return [
         LayerAccuracy(
             *(origin.operator, origin.module, origin.source),
             bits=8 * sensitivity.qparams_of(q)[-1].itemsize,
             sqnr_db=comparisons[q].sqnr_db,
-            noise_share=blame[q] / total,
+            noise_share=noise[q] / total,
         )
         for q, origin in origins.items()
     ]

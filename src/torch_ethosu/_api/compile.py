@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -20,6 +21,10 @@ from torch_ethosu.backends.delegate.build import build
 from torch_ethosu._api.model import CompiledModel
 from torch_ethosu._api.model import Quantized
 from torch_ethosu._api.samples import Sample
+from torch_ethosu._api.trials import TrialProgram
+from torch_ethosu._report.data import Widening
+from torch_ethosu._report.words import layer_name
+from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu._api.source import Source
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.delegate.partitioner import AccuracyWarning
@@ -42,15 +47,21 @@ _UNCALIBRATED = (
 
 
 def _remembering(samples: Iterable[Sample], kept: list[Sample]) -> Iterator[Sample]:
+    """Yields the samples, and keeps the first few for the report."""
     for sample in samples:
-        kept += [sample] * (len(kept) < _KEPT_FOR_REPORT)
+        if len(kept) < _KEPT_FOR_REPORT:
+            kept.append(sample)
         yield sample
     if not kept:
         raise ValueError("the calibration data is empty")
 
 
 def _holding_out(samples: Iterable[Sample], held: list[Sample], stateful: bool) -> Iterator[Sample]:
-    """Every fourth, as data is often sorted. Where calls depend on each other, the last quarter."""
+    """Moves a quarter of the samples to ``held``, and returns the others.
+
+    They are spread evenly, as data is often sorted. For a stateful model they are the last ones, as
+    its calls depend on each other.
+    """
     everything = list(samples)
     if len(everything) < 2:
         raise ValueError(
@@ -67,6 +78,7 @@ def _holding_out(samples: Iterable[Sample], held: list[Sample], stateful: bool) 
 def _quantize(
     source: Source, quantizer: EthosUQuantizer, calibration: Any, hold_out: bool
 ) -> Quantized:
+    """Calibrates and converts a copy of the model, and keeps some samples to measure it on."""
     kept: list[Sample] = []
     if calibration is None and source.example is None and not source.is_quantized:
         raise ValueError("the exported program holds no example inputs: give calibration data")
@@ -95,6 +107,23 @@ def _quantize(
     return Quantized(module, kept, data, caveats=caveats)
 
 
+def _widen(
+    quantized: Quantized, options: Options, want: list[list[torch.Tensor]], min_sqnr: float
+) -> Widening:
+    """Widens layers of the module until it meets ``min_sqnr``, and returns what was done."""
+    build_trial = functools.partial(TrialProgram, options=options)
+    done = mixed_precision.widen(quantized.module, build_trial, quantized.samples, want, min_sqnr)
+    return Widening(
+        min_sqnr,
+        done.sqnr_db_before,
+        done.sqnr_db,
+        done.cycles_before,
+        done.cycles_all_16_bit,
+        [layer_name(origin.module, origin.operator) for origin in done.layers],
+        done.candidates,
+    )
+
+
 def compile(
     model: torch.nn.Module | ExportedProgram,
     example_inputs: Any = None,
@@ -121,11 +150,12 @@ def compile(
         calibration: typical inputs: a tensor, tuple or dict, or an iterable of them such as a
             DataLoader. Batches may have any size, or no batch axis. Labels are left out.
         activation_bits: 16 is the 16x8 mode.
-        min_sqnr: in dB. Layers are raised to 16 bits until each real output of the executed
+        min_sqnr: in dB. Layers are widened to 16 bits until each real output of the executed
             program meets it, on a quarter of the calibration samples that is kept aside.
         quantizer: one of your own, for anything finer than ``activation_bits``.
         keep_on_cpu: as for ``EthosUPartitioner``.
-        input_dtype, output_dtype: int8, uint8 or int16 make the program take or give codes.
+        input_dtype, output_dtype: int8, uint8 or int16 make the program take or give quantized
+            values.
         channels_last: four-dimensional inputs and outputs lie in memory as NHWC.
         generate_etrecord: keep what ``CompiledModel.save_etrecord`` needs.
         progress: show progress bars on a terminal.
@@ -158,7 +188,7 @@ def compile(
 
     with (
         _progress.showing(progress),
-        calibrate.without_torch_warnings(),
+        without_torch_warnings(),
         torch.inference_mode(False),
         torch.random.fork_rng(devices=[]),
     ):
@@ -182,7 +212,7 @@ def compile(
         )
         if min_sqnr is not None:
             want = list(map(source.reference(), quantized.samples))
-            done = mixed_precision.widen(quantized.module, options, quantized.samples, want, min_sqnr)
+            done = _widen(quantized, options, want, min_sqnr)
             quantized = replace(quantized, widening=done)
         with _progress.stage(f"Compiling for {spec.target}"):
             return CompiledModel(source, quantized, options, build(quantized.module, options))

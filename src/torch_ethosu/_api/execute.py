@@ -12,37 +12,39 @@ from torch_ethosu.runtime.summary import Port
 from torch_ethosu.runtime.summary import summarize
 
 
-def _encoded(port: Port, x: Any) -> Any:
+def _quantized(port: Port, x: Any) -> Any:
+    """Quantizes a float tensor for an input that takes quantized values."""
     if not (port.holds_codes and isinstance(x, torch.Tensor) and x.is_floating_point()):
         return x
     dtype = getattr(torch, port.dtype)
-    codes = (x * (1.0 / (port.scale or 1.0))).round() + (port.zero_point or 0)  # as the CPU does
-    return codes.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+    values = (x * (1.0 / (port.scale or 1.0))).round() + (port.zero_point or 0)  # as the CPU does
+    return values.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
-def _decoded(port: Port, x: torch.Tensor) -> torch.Tensor:
+def _dequantized(port: Port, x: torch.Tensor) -> torch.Tensor:
+    """Dequantizes an output if it holds quantized values."""
     return (x.float() - (port.zero_point or 0)) * (port.scale or 1.0) if port.holds_codes else x
 
 
 class RealProgram:
+    """A loaded program that takes and returns real values, whatever its own types are."""
+
     def __init__(self, pte: bytes, on: str = "emulator", method: str = "forward", **options: Any):
         self.summary = summarize(pte, method)
         self.program = runtime.load(pte, on, method=method, **options)
 
-    def codes(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        """The outputs as the program gives them. Inputs may be real values or codes."""
-        ports = iter(self.summary.inputs)
-        return self.program(
-            *(
-                _encoded(port, x) if hasattr(x, "shape") and (port := next(ports, None)) else x
-                for x in arguments
-            )
-        )
+    def raw_outputs(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """Returns the outputs in the program's own types. Inputs may be real or quantized."""
+        ports, inputs = iter(self.summary.inputs), []
+        for argument in arguments:
+            port = next(ports, None) if hasattr(argument, "shape") else None
+            inputs.append(_quantized(port, argument) if port else argument)
+        return self.program(*inputs)
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        return list(map(_decoded, self.summary.outputs, self.codes(arguments)))
+        return list(map(_dequantized, self.summary.outputs, self.raw_outputs(arguments)))
 
     def outputs(self, samples: Iterable[Sequence[Any]]) -> list[list[torch.Tensor]]:
-        """For one call after another, from the initial state."""
+        """Runs the samples in order from the initial state, and returns the outputs of each."""
         self.program.reset()
         return [self(sample) for sample in samples]

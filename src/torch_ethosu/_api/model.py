@@ -22,6 +22,7 @@ from torch_ethosu.backends.delegate.build import Build
 from torch_ethosu.backends.delegate.build import Options
 from torch_ethosu._api.execute import RealProgram
 from torch_ethosu._api.samples import Sample
+from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu._api.source import Source
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu.passes.fx.state import written_inputs
@@ -54,6 +55,7 @@ class Quantized:
 
 
 def _complaint(index: int, accuracy: Accuracy, blamed: bool) -> str:
+    """Returns the warning for a poor output, with the noisiest layers if ``blamed``."""
     text = f"output {index} is poor: {words.accuracy(accuracy.outputs[index])}."
     layers = sorted(accuracy.layers or (), key=lambda layer: -layer.noise_share)[:_MOST_BLAMED]
     named = [
@@ -88,21 +90,14 @@ class CompiledModel:
         write_atomically(path, self.pte)
 
     def save_etrecord(self, path: str | os.PathLike[str]) -> None:
-        """For ExecuTorch's Inspector. Each delegate is one operator in it."""
-        write_atomically(path, self._etrecord())
-
-    def _etrecord(self) -> bytes:
-        if not self._options.etrecord:
-            raise ValueError("there is no ETRecord: compile with generate_etrecord=True")
-        with calibrate.without_torch_warnings():
-            self._built.program.get_etrecord().save(archive := io.BytesIO())
-        return archive.getvalue()
+        """Writes the ETRecord for ExecuTorch's Inspector. Each delegate is one operator in it."""
+        write_atomically(path, etrecord_of(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs on the emulator, with the model's own arguments and results.
 
-        Real values are quantized and dequantized where the program takes or gives codes. Buffers
-        that the model writes last from call to call.
+        Real values are quantized and dequantized where the program's own types are quantized.
+        Buffers that the model writes keep their values from call to call.
         """
         self._loaded = self._loaded or RealProgram(self.pte)
         exported, arguments = self._source.exported, self._source.signature.flatten(args, kwargs)
@@ -126,16 +121,19 @@ class CompiledModel:
         return f"<CompiledModel for {self._options.spec.target}, {words.size(len(self.pte))}>"
 
     def _measure(self, data: Any, by_layer: bool, notes: list[str]) -> Accuracy | None:
+        """Compares the program with the float model, and adds a note for each poor output."""
         kept = self._quantized
         samples = kept.samples if data is None else self._source.signature.samples(data)
         program, reference = RealProgram(self.pte), self._source.reference()
         outputs = [Comparison() for _ in program.summary.outputs]
         first: list[Sample] = []
-        counter = itertools.count()
-        for sample, _ in zip(_progress.track(samples, "Measuring accuracy"), counter, strict=False):
+        count = 0
+        for sample in _progress.track(samples, "Measuring accuracy"):
             for output, want, got in zip(outputs, reference(sample), program(sample), strict=True):
                 output.add(want, got)
-            first += [sample] * (len(first) < _SAMPLES_FOR_LAYERS)
+            count += 1
+            if len(first) < _SAMPLES_FOR_LAYERS:
+                first.append(sample)
         if not first:
             if data is not None:
                 raise ValueError("the evaluation data is empty")
@@ -151,7 +149,7 @@ class CompiledModel:
                 cause = str(error).partition("\n")[0]
                 notes.append(f"no accuracy by layer, as the program that shows it failed: {cause}")
         name = kept.data if data is None else "evaluation"
-        accuracy = Accuracy(name, next(counter), results, layers)
+        accuracy = Accuracy(name, count, results, layers)
         for index in (index for index, result in enumerate(results) if result.is_poor):
             notes.append(_complaint(index, accuracy, index == worst))
             warnings.warn(notes[-1], AccuracyWarning, stacklevel=3)
@@ -160,7 +158,7 @@ class CompiledModel:
     def report(
         self, data: Any = None, *, accuracy: Literal["none", "outputs", "layers"] = "outputs"
     ) -> Report:
-        """Whether it fits, how fast and how accurate it is, and what runs on the CPU and why.
+        """Returns the program's memory, speed and accuracy, and what runs on the CPU and why.
 
         Args:
             data: what to measure accuracy on, in any form that calibration takes. By default a
@@ -216,3 +214,12 @@ class CompiledModel:
             widening=self._quantized.widening,
             warnings=notes,
         )
+
+
+def etrecord_of(model: CompiledModel) -> bytes:
+    """Returns the bytes of a compiled model's ETRecord."""
+    if not model._options.etrecord:
+        raise ValueError("there is no ETRecord: compile with generate_etrecord=True")
+    with without_torch_warnings():
+        model._built.program.get_etrecord().save(archive := io.BytesIO())
+    return archive.getvalue()

@@ -22,29 +22,33 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class Samples(Iterable[Sample]):
-    """Data that is cut into calls already."""
+    """Data that is already split into calls."""
 
 
 class _Filled(Sample):
-    """A last batch, of which only the first rows are data."""
+    """A last batch that was filled up with repeats. Only its first ``rows`` are data."""
 
     rows: int
 
 
 def rows_in(sample: Sample, batch: int | None) -> int:
+    """Returns how many rows of a sample's batch are data."""
     return sample.rows if isinstance(sample, _Filled) else batch or 1
 
 
 @dataclass(frozen=True)
 class Input:
+    """One tensor that the model takes."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool = False
-    #: A type that is taken as it is: that of a quantized input, which also takes real values.
-    codes: torch.dtype | None = None
+    #: For a quantized input, its integer type. Data of that type is taken as quantized already.
+    quantized_dtype: torch.dtype | None = None
 
     def converted(self, value: Any) -> torch.Tensor:
+        """Returns data as a CPU tensor of this input's type. It raises if values would change."""
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
         if not isinstance(value, torch.Tensor) or value.is_complex():
@@ -52,7 +56,7 @@ class Input:
             raise TypeError(
                 f"input '{self.name}' needs a tensor or an array of numbers, not {kind}"
             )
-        if value.dtype == self.codes:
+        if value.dtype == self.quantized_dtype:
             return value
         tensor = value.detach().to("cpu", self.dtype)
         if not self.dtype.is_floating_point and (tensor.double() != value.cpu().double()).any():
@@ -60,12 +64,12 @@ class Input:
         return tensor
 
     def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
-        """With the example's strides, on which a ``view`` in the model may rely."""
+        """Returns a copy with the example's strides, on which a ``view`` in the model may rely."""
         order = torch.channels_last if self.channels_last else torch.contiguous_format
         return tensor.clone(memory_format=order)
 
     def calls(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The tensor as a stack of whole inputs, if it is one."""
+        """Returns the tensor as a stack of whole inputs, or None if it is not one."""
         if self.shape in (tensor.shape, tensor.shape[1:]):
             return tensor[None] if tensor.shape == self.shape else tensor
         if self.shape[:1] == (1,) and (rows := self.rows(tensor)) is not None:
@@ -73,15 +77,17 @@ class Input:
         return None
 
     def rows(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The tensor as a batch of any size, if it is one."""
+        """Returns the tensor as a batch of any size, or None if it is not one."""
         if self.shape and self.shape[1:] in (tensor.shape, tensor.shape[1:]):
             return tensor[None] if tensor.shape == self.shape[1:] else tensor
         return None
 
     def misses(self, tensor: Any) -> bool:
+        """Returns whether the tensor's shape fits this input in no way."""
         return self.calls(tensor) is None and self.rows(tensor) is None
 
     def misfit(self, tensor: torch.Tensor) -> ValueError:
+        """Returns the error for a tensor whose shape does not fit."""
         message = (
             f"input '{self.name}' has the shape {list(self.shape)}, and the data has "
             f"{list(tensor.shape)}, which is neither one such input nor a batch of them"
@@ -102,6 +108,7 @@ class Signature:
 
     @staticmethod
     def of(exported: ExportedProgram) -> Signature:
+        """Returns the signature of an exported program, whose shapes must be fixed."""
         arguments = []
         placeholders = exported.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
@@ -134,7 +141,7 @@ class Signature:
         return sum(sizes.pop()) or None if len(sizes) == 1 else None
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sample:
-        """The arguments of one call, each of which may be given by position or by name."""
+        """Returns the flat arguments of a call. Each may be given by position or by name."""
         assert self.structure is not None
         positional, keywords = self.structure.unflatten(range(len(self.arguments)))
         places = [*positional, *keywords.values()]
@@ -146,6 +153,7 @@ class Signature:
         return [x for name, at in zip(names, places, strict=True) for x in _like(at, given[name])]
 
     def _by_name(self, item: Mapping[Any, Any]) -> list[Any]:
+        """Returns the values of a dict in the order of the model's inputs."""
         names = [each.name for each in self.inputs]
         folded = {str(key).lower(): value for key, value in item.items()}  # as export names them
         if all(name.lower() in folded for name in names):
@@ -173,7 +181,8 @@ class Signature:
         return self._leaves(item[0])  # a dict of inputs, then a label
 
     def tensors(self, item: Any) -> list[torch.Tensor]:
-        """One for each input. Whatever follows them, such as a label, is left out."""
+        """Returns an item's tensor for each input. What follows them, such as a label, is dropped.
+        """
         leaves = self._leaves(item)
         if len(self.inputs) < len(self.arguments):
             leaves = [x for x in leaves if isinstance(x, _ARRAYS)]
@@ -195,7 +204,7 @@ class Signature:
         return isinstance(data[0], _ARRAYS)  # one tensor is no call of this model
 
     def count(self, data: Any) -> int | None:
-        """About how many samples the data holds, where that is known without reading it."""
+        """Estimates the number of samples, where that is possible without reading the data."""
         first = self.inputs[0] if self.inputs else None
         if first and isinstance(data, _ARRAYS):
             return -(-math.prod(data.shape) // max(math.prod(first.shape), 1))
@@ -204,7 +213,7 @@ class Signature:
         return None if self._is_one_item(data) else operator.length_hint(data) or None
 
     def items(self, data: Any) -> Any:
-        """The data as an iterable of samples or batches."""
+        """Returns the data as an iterable of samples or batches."""
         if isinstance(data, str | bytes) or not (
             isinstance(data, Iterable) or hasattr(data, "__getitem__")
         ):
@@ -214,7 +223,10 @@ class Signature:
         return [data] if self._is_one_item(data) else data
 
     def samples(self, data: Any) -> Iterator[Sample]:
-        """Batches of any size are cut or joined to the example's. The last is filled by repeats."""
+        """Yields the calls in the data, with batches of any size split or merged to the example's.
+
+        The last batch is filled up by repeating its rows.
+        """
         if isinstance(data, Samples):
             yield from data
             return
@@ -222,7 +234,7 @@ class Signature:
         batch = self.batch or 0
         waiting: list[tuple[torch.Tensor, ...]] = []
 
-        def joined(rows: Iterable[tuple[torch.Tensor, ...]]) -> Sample:
+        def batched(rows: Iterable[tuple[torch.Tensor, ...]]) -> Sample:
             columns = zip(*itertools.islice(rows, batch), strict=True)
             return self._sample([torch.stack(column) for column in columns])
 
@@ -233,7 +245,7 @@ class Signature:
             if batch > 1 and all(x is not None for x in rows):
                 waiting += _together(inputs, rows)
                 while len(waiting) >= batch:
-                    yield joined(waiting)
+                    yield batched(waiting)
                     del waiting[:batch]
                 continue
             for (each, x), found in zip(pairs, calls, strict=True):
@@ -241,12 +253,13 @@ class Signature:
                     raise each.misfit(x)
             yield from map(self._sample, _together(inputs, calls))
         if waiting:
-            last = _Filled(joined(itertools.cycle(waiting)))
+            last = _Filled(batched(itertools.cycle(waiting)))
             last.rows = len(waiting)
             yield last
 
 
 def _together(inputs: Sequence[Input], stacks: Sequence[Any]) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Pairs up the inputs' stacks of samples, which must be equally long."""
     if len({len(stack) for stack in stacks}) > 1:
         counts = (f"{len(x)} for '{each.name}'" for each, x in zip(inputs, stacks, strict=True))
         raise ValueError(f"the data has unequal numbers of samples: {', '.join(counts)}")
@@ -254,7 +267,8 @@ def _together(inputs: Sequence[Input], stacks: Sequence[Any]) -> Iterator[tuple[
 
 
 def _like(pattern: Any, value: Any) -> list[Any]:
-    """The leaves of a nested argument, with the keys of its dicts in the example's order."""
+    """Returns the leaves of a nested argument, with the keys of its dicts in the example's order.
+    """
     if isinstance(pattern, int):
         return [value]
     try:

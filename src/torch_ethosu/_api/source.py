@@ -15,6 +15,7 @@ from torch_ethosu._support.compat import tree_leaves, tree_map_only
 
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.quantizer import calibrate
+from torch_ethosu._support import compat
 from torch_ethosu._api.samples import Signature
 from torch_ethosu.passes.fx.nodes import QUANTIZE
 
@@ -24,7 +25,7 @@ def _on_cpu(tensors: Iterable[Any]) -> bool:
 
 
 def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Example inputs are one tensor, a tuple of arguments, or a dict of keyword arguments."""
+    """Returns ``(args, kwargs)`` for one tensor, a tuple of arguments or a dict of keywords."""
     if isinstance(inputs, Mapping):
         args, kwargs = (), dict(inputs)
     else:
@@ -33,6 +34,7 @@ def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
+    """Exports a module for its example inputs, on the CPU."""
     if not isinstance(model, torch.nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
@@ -49,7 +51,7 @@ def export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
 
 
 class Source:
-    """It holds its own copy of the weights, so the caller may go on using or training theirs."""
+    """The exported model, with its own copy of the weights: the caller may go on training."""
 
     def __init__(self, model: torch.nn.Module | ExportedProgram, example_inputs: Any) -> None:
         exported = model if isinstance(model, ExportedProgram) else export(model, example_inputs)
@@ -70,7 +72,7 @@ class Source:
         return bool(self.exported.graph.find_nodes(op="call_function", target=QUANTIZE))
 
     def module(self) -> GraphModule:
-        """A fresh module in its initial state. It takes and returns flat sequences."""
+        """Returns a new module in the initial state, which takes and returns flat sequences."""
         module = self.exported.module(check_guards=False)
         for name, tensor in self._tensors.items():
             path, _, field = name.rpartition(".")
@@ -83,13 +85,13 @@ class Source:
             setattr(
                 owner, field, torch.nn.Parameter(tensor, False) if is_parameter else tensor.clone()
             )
-        module._forward_pre_hooks.clear()  # they check the nested inputs
+        compat.drop_input_checks(module)
         module.graph.set_codegen(CodeGen())
         module.recompile()
         return module
 
     def reference(self) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
-        """The float model from its initial state, as a function from a sample to the outputs.
+        """Returns the float model in its initial state, as a function from a sample to outputs.
 
         As in the program, any inputs that it writes come first.
         """
@@ -98,15 +100,16 @@ class Source:
         @torch.no_grad()
         def call(sample: Sequence[Any]) -> list[torch.Tensor]:
             arguments = copy.deepcopy(sample)
-            versions = {x: x._version for x in arguments if isinstance(x, torch.Tensor)}
+            versions = {x: compat.version_of(x) for x in arguments if isinstance(x, torch.Tensor)}
             results = module(*arguments)
-            return tensors_in(([x for x, v in versions.items() if x._version != v], results))
+            return tensors_in(([x for x, v in versions.items() if compat.version_of(x) != v], results))
 
         return call
 
     def keeps_state(self, sample: Sequence[Any]) -> bool:
+        """Returns whether a call on this sample writes one of the model's buffers."""
         module = self.module()
-        versions = {buffer: buffer._version for buffer in module.buffers()}
+        versions = {buffer: compat.version_of(buffer) for buffer in module.buffers()}
         with torch.no_grad():
             module(*copy.deepcopy(sample))
-        return any(buffer._version != version for buffer, version in versions.items())
+        return any(compat.version_of(buffer) != version for buffer, version in versions.items())

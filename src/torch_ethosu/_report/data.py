@@ -1,4 +1,4 @@
-"""What a report holds. The fields are the keys of its JSON, so none may change within a version."""
+"""What a report holds. The fields are the keys of its JSON: a new one needs a default."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import types
 import typing
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, MISSING
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ POOR_DB, POOR_AGREEMENT = 20.0, 0.9
 
 @dataclass(frozen=True)
 class System:
+    """The system around the NPU, as Vela was told of it."""
+
     system_config: str
     memory_mode: str
     clock_hz: float
@@ -31,7 +33,7 @@ class System:
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. ``sram_peak`` is whichever kind of scratch the memory mode puts in SRAM."""
+    """Sizes in bytes. ``sram_peak`` is whichever kind of scratch the memory mode puts in SRAM."""
 
     sram_peak: int
     scratch: int
@@ -60,12 +62,16 @@ class ModuleCost:
 
 @dataclass(frozen=True)
 class Fallback:
+    """An operator that runs on the CPU, with the reason and what to try."""
+
     operator: str
     module: str
     source: str
     count: int
     reason: str
     advice: str
+    #: The kind of reason, as docs/partitioning.md lists them. Empty in older reports.
+    code: str = ""
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,10 @@ class OutputAccuracy:
 
 @dataclass(frozen=True)
 class LayerAccuracy:
-    """``sqnr_db`` counts all error so far; ``noise_share`` is what it adds to the worst output."""
+    """One quantized tensor's accuracy.
+
+    ``sqnr_db`` counts all error so far. ``noise_share`` is its part of the worst output's noise.
+    """
 
     operator: str
     module: str
@@ -119,7 +128,7 @@ class Widening:
 
 @dataclass(frozen=True)
 class Report:
-    """``str()`` gives it as text. Cycles and times are Vela's estimates, for the NPU alone."""
+    """A program's figures; ``str()`` gives them as text. Cycles are Vela's estimates."""
 
     target: str
     system: System | None  # None for plain TOSA
@@ -151,7 +160,7 @@ class Report:
         return _parsed(Report, content)
 
     def to_html(self) -> str:
-        """One page, which loads nothing else and runs no script."""
+        """Returns one HTML page, which loads nothing else and runs no script."""
         from torch_ethosu._report import page
 
         return page.render(self)
@@ -162,7 +171,7 @@ class Report:
         return text.render(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As ``.json``, ``.html`` or ``.txt``, by the path's suffix."""
+        """Writes the report as ``.json``, ``.html`` or ``.txt``, by the path's suffix."""
         if (form := FORMS.get(Path(path).suffix.lower())) is None:
             raise ValueError(f"cannot save a report as {path}: name it .json, .html or .txt")
         write_atomically(path, form(self))
@@ -176,16 +185,26 @@ FORMS: dict[str, Callable[[Report], str]] = {
 
 
 def _parsed(kind: Any, value: Any) -> Any:
-    """Keys that it does not know are skipped: a later release may add some."""
+    """Builds a value of this type from JSON.
+
+    Unknown keys are skipped, as a later release may add some. A field with a default may be
+    missing, as an earlier release did not write it.
+    """
     if isinstance(kind, types.UnionType):
         return None if value is None else _parsed(typing.get_args(kind)[0], value)
     if typing.get_origin(kind) is list and isinstance(value, list):
         return [_parsed(typing.get_args(kind)[0], item) for item in value]
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
-        if missing := [field.name for field in fields(kind) if field.name not in value]:
+        required = [
+            field.name
+            for field in fields(kind)
+            if field.default is MISSING and field.default_factory is MISSING
+        ]
+        if missing := [name for name in required if name not in value]:
             raise ValueError(f"the report's {kind.__name__} lacks {', '.join(missing)}")
-        return kind(**{name: _parsed(hint, value[name]) for name, hint in hints.items()})
+        present = {name: hint for name, hint in hints.items() if name in value}
+        return kind(**{name: _parsed(hint, value[name]) for name, hint in present.items()})
     if type(value) is kind or (kind, type(value)) == (float, int):
         return value
     raise ValueError(f"the report has {value!r:.40} in place of a {kind.__name__}")

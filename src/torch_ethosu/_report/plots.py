@@ -12,7 +12,7 @@ _WIDEST_BAR, _RIGHT = 48, 12
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """At most six round numbers that span the range."""
+    """Returns at most six round numbers that span the range."""
     span = (high - low) or 1.0
     unit = 10 ** math.floor(math.log10(span / 4))
     step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 4)
@@ -27,7 +27,7 @@ def bars(
     label: Callable[[float], str],
     marked: Sequence[bool] = (),
 ) -> str:
-    """Marked bars get another colour. A bar's name and value show when it is pointed at."""
+    """Draws a bar chart. Marked bars get another colour, and each has a tooltip."""
     ticks = _ticks(min(0, *values), max(0, *values))
     floor = _HEIGHT - _BOTTOM
 

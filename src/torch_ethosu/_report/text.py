@@ -24,11 +24,13 @@ def _wrapped(text: str, indent: str) -> list[str]:
 
 
 def _heading(title: str, total: int, noun: str) -> list[str]:
-    shown = f" ({_MOST_ROWS} of {words.count(total, noun)})" * (total > _MOST_ROWS)
-    return ["", title + shown]
+    if total > _MOST_ROWS:
+        title += f" ({_MOST_ROWS} of {words.count(total, noun)})"
+    return ["", title]
 
 
 def _modules(report: Report) -> list[str]:
+    """Returns the table of the slowest modules."""
     rows = [("module", "operators", "cycles", "share", "time", "SRAM")]
     for each in sorted(report.modules, key=lambda each: -each.cycles)[:_MOST_ROWS]:
         operators = ", ".join(map(words.operator_name, each.operators))
@@ -47,6 +49,7 @@ def _modules(report: Report) -> list[str]:
 
 
 def _layers(layers: list[LayerAccuracy]) -> list[str]:
+    """Returns the table of the noisiest layers, in the order that they run."""
     worst = sorted(range(len(layers)), key=lambda i: -layers[i].noise_share)[:_MOST_ROWS]
     rows = [("module", "operator", "source", "bits", "SQNR", "share of noise")]
     rows += [
@@ -64,6 +67,7 @@ def _layers(layers: list[LayerAccuracy]) -> list[str]:
 
 
 def render(report: Report) -> str:
+    """Returns the report as text."""
     lines = words.columns(words.overview(report), "<<")
     if report.modules:
         lines += _modules(report)
@@ -72,8 +76,8 @@ def render(report: Report) -> str:
     if report.fallbacks:
         lines += ["", "On the CPU"]
     for each in report.fallbacks:
-        times = f" ({each.count} times)" * (each.count > 1)
-        where = f" at {each.source}" * bool(each.source)
+        times = f" ({each.count} times)" if each.count > 1 else ""
+        where = f" at {each.source}" if each.source else ""
         title = f"  {each.operator}{times} in {words.module_name(each.module)}{where}"
         lines += [words.printable(title), *_wrapped(f"Why: {each.reason}", "    ")]
         lines += _wrapped(f"Try: {each.advice}", "    ")

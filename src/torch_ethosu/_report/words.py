@@ -12,7 +12,7 @@ from torch_ethosu.runtime.summary import Port
 
 
 def printable(text: str) -> str:
-    """A name from a model or a file cannot move the cursor, or start a line of its own."""
+    """Escapes control characters, so that a user's name cannot move the cursor or start a line."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -39,7 +39,7 @@ def short_source(source: str) -> str:
 
 
 def operator_name(operator: str) -> str:
-    """``aten.conv2d.default`` is ``conv2d``."""
+    """Returns ``conv2d`` for ``aten.conv2d.default``."""
     parts = operator.split(".")
     return parts[1] if len(parts) == 3 and parts[0] == "aten" else operator
 
@@ -49,7 +49,10 @@ def layer_name(module: str, operator: str) -> str:
 
 
 def port(each: Port) -> str:
-    text = f"{each.name}: " * bool(each.name) + f"{each.dtype}{each.shape}"
+    """Describes an input or output by its type, shape, layout and quantization."""
+    text = f"{each.dtype}{each.shape}"
+    if each.name:
+        text = f"{each.name}: {text}"
     if each.dim_order != sorted(each.dim_order):
         last = each.dim_order == [0, 2, 3, 1]
         text += ", channels last" if last else f", dim order {each.dim_order}"
@@ -71,6 +74,7 @@ def accuracy(output: OutputAccuracy) -> str:
 
 
 def widening(done: Widening, cycles: int) -> str:
+    """Describes what ``min_sqnr`` did."""
     if done.cycles_all_16_bit is None:
         return f"{done.min_sqnr:g} dB is met as it is, with {done.sqnr_db:.1f} dB"
     return (
@@ -81,6 +85,7 @@ def widening(done: Widening, cycles: int) -> str:
 
 
 def overview(report: Report) -> list[tuple[str, str]]:
+    """Returns the first rows of a report, as labels and texts."""
     memory, system = report.memory, report.system
     on_cpu = sum(each.count for each in report.fallbacks)
     runs = f"{count(report.delegates, 'delegate')}, {count(on_cpu, 'operator')} on the CPU"
@@ -110,7 +115,7 @@ def overview(report: Report) -> list[tuple[str, str]]:
 
 
 def columns(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> list[str]:
-    """Lines of text. ``alignment`` has a ``<`` or ``>`` for each column."""
+    """Returns the rows as aligned lines. ``alignment`` has a ``<`` or ``>`` for each column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     formats = [f"{{:{side}{width}}}" for side, width in zip(alignment, widths, strict=False)]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def write_together(files: Mapping[Path, bytes | str]) -> None:
-    """No file is replaced until all are written, so a program and its header stay in step."""
+    """Writes several files. None is replaced until all are written, so they stay in step."""
     drafts: dict[Path, Path] = {}
     try:
         for path, content in files.items():
@@ -36,4 +36,5 @@ def write_together(files: Mapping[Path, bytes | str]) -> None:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
+    """Writes one file. A failure or an interrupt leaves an earlier file as it was."""
     write_together({Path(path): data})

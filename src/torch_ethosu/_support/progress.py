@@ -18,6 +18,7 @@ _display: contextvars.ContextVar[Progress | None] = contextvars.ContextVar("bars
 
 @contextlib.contextmanager
 def showing(wanted: bool = True) -> Iterator[None]:
+    """Shows the stages and bars of the block on standard error, if that is a terminal."""
     if not wanted or _display.get():
         yield
         return
@@ -46,6 +47,7 @@ def showing(wanted: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stage(description: str, total: int | None = None) -> Iterator[TaskID | None]:
+    """Shows a line with this description while the block runs."""
     if (bars := _display.get()) is None:
         yield None
         return
@@ -57,6 +59,7 @@ def stage(description: str, total: int | None = None) -> Iterator[TaskID | None]
 
 
 def track(items: Iterable[_T], description: str, total: int | None = None) -> Iterator[_T]:
+    """Yields the items, and shows how many are done."""
     bars = _display.get()
     with stage(description, total or operator.length_hint(items) or None) as task:
         for item in items:
