@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
-from torch_ethosu.passes.fx import state
-from torch_ethosu.passes.ir import Origin
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support import sqnr
-from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE, aten
+from torch_ethosu.passes.fx import state
+from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
+from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.legalize.qparams import int16_scale
 from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
 from torch_ethosu.quantizer.algorithms import sensitivity
@@ -225,7 +225,9 @@ class _Search:
                 return built
             for downstream in (False, True):
                 lost = [self.by_name[name] for name in refused if name in self.by_name]
-                suspects = {layer for node in lost for layer in self.layers_next_to(node, downstream)}
+                suspects = {
+                    layer for node in lost for layer in self.layers_next_to(node, downstream)
+                }
                 if not suspects.isdisjoint(self.layers):
                     break
             kept = [layer for layer in self.layers if layer not in suspects]
@@ -243,7 +245,9 @@ class _Search:
         for name, cycles in extra.items():
             if (node := self.by_name.get(name)) is not None:
                 weighted = (rule := rule_of(node.target)) and rule.weights(node)
-                layers = self.layers_next_to(node, False) + ([] if weighted else self.layers_next_to(node, True))
+                layers = self.layers_next_to(node, False) + (
+                    [] if weighted else self.layers_next_to(node, True)
+                )
                 for layer in layers:
                     layer.cost += cycles / len(layers)
         least = _LEAST_COST * max(narrow.cycles, 1)

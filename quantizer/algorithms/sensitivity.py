@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from torch_ethosu.passes.fx import nodes, state
-from torch_ethosu.passes.ir import Origin
-from torch_ethosu.passes.legalize.registry import Role, role_of
 from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZERS, attribute
 from torch_ethosu.passes.fx.state import written_attributes
+from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.legalize.registry import Role, role_of
 
 _SEED = 0
 _BACKWARD_PASSES = 16  # at least, over all samples: each is one draw of the random sum
@@ -131,12 +131,18 @@ class FloatRun(Interpreter):
 
         That is, for each element, the noise power in ``output`` for one unit of noise power there.
         """
-        passes = -(-_BACKWARD_PASSES // samples) if output.requires_grad and self.after_rounding else 0
+        passes = (
+            -(-_BACKWARD_PASSES // samples) if output.requires_grad and self.after_rounding else 0
+        )
         totals: dict[Node, Any] = defaultdict(float)
         for _ in range(passes):
             signs = torch.randint(2, output.shape, generator=random) * 2.0 - 1
             gradients = torch.autograd.grad(
-                output, list(self.after_rounding.values()), signs, retain_graph=True, allow_unused=True
+                output,
+                list(self.after_rounding.values()),
+                signs,
+                retain_graph=True,
+                allow_unused=True,
             )
             for node, gradient in zip(self.after_rounding, gradients, strict=True):
                 if gradient is not None:

@@ -48,7 +48,7 @@ class _Refuse(argparse.Action):
 
 
 class _Group:
-    """Returns a function that adds an option, in its spelling with underscores as well."""
+    """A group of options. Each is also accepted in its spelling with underscores."""
 
     def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
         self.group = parser.add_argument_group(title)

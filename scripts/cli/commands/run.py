@@ -42,14 +42,20 @@ def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
     inputs = []
     for index, port in enumerate(program.summary.inputs):
         dtype = getattr(torch, port.dtype)
-        own = {"dtype": torch.float32, "quantized_dtype": dtype} if port.holds_codes else {"dtype": dtype}
+        own = (
+            {"dtype": torch.float32, "quantized_dtype": dtype}
+            if port.holds_codes
+            else {"dtype": dtype}
+        )
         inputs.append(Input(f"input{index}", tuple(port.shape), **own))
     signature = Signature(inputs)
     results, rows = [], 0
     for sample in _progress.track(DataFiles(arguments.input, signature, arguments), "Running"):
         results.append(program(sample) if arguments.dequantize else program.raw_outputs(sample))
         rows += rows_in(sample, signature.batch)
-    outputs = [_concatenated(list(calls), signature.batch, rows) for calls in zip(*results, strict=True)]
+    outputs = [
+        _concatenated(list(calls), signature.batch, rows) for calls in zip(*results, strict=True)
+    ]
     return outputs, program.program.cycles
 
 

@@ -96,6 +96,7 @@ def _by_position(arrays: Mapping[Any, Any]) -> list[Any] | None:
 
 def read_example(path: Path, arguments: Namespace) -> Any:
     """Reads the file of ``--example-input``."""
+
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array.astype("f4") if array.dtype.kind == "f" else np.array(array))
 
