@@ -1,6 +1,8 @@
 """Runs compiled programs on the bit-exact emulator, on QEMU or on a Corstone FVP.
 
 Importing this package imports neither torch nor ExecuTorch.
+
+May import: _support.
 """
 
 from .adapter import register

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import torch_ethosu
+from torch_ethosu.backends.delegate import backend
+from torch_ethosu.passes.ir import to_text
 from torch_ethosu.scripts.cli.arguments import parse
 
 ROOT = Path(__file__).parent.parent
@@ -68,3 +70,19 @@ def test_the_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
+
+
+def test_the_architecture_page_shows_the_real_ir(monkeypatch):
+    page, graphs, compile_graph = ROOT / "docs" / "architecture.md", [], backend.compile_graph
+
+    def recording(graph, *arguments, **options):
+        compiled = compile_graph(graph, *arguments, **options)
+        graphs.extend([graph, compiled.graph])
+        return compiled
+
+    monkeypatch.setattr(backend, "compile_graph", recording)
+    exec(next(blocks(page, "python")), {})
+    shown = [block.strip() for block in blocks(page, "text") if block.strip().startswith("%0")]
+    # The page leaves out the nodes' names, and the numbers that depend on the weights.
+    texts = (re.sub(r"  # .*", "", to_text(graph)) for graph in graphs[-2:])
+    assert shown == [re.sub(r"(data|multiplier|shift)=\[.*?\]", r"\1=[...]", x) for x in texts]

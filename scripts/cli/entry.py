@@ -22,7 +22,7 @@ from torch_ethosu.scripts.cli.arguments import parse
 _MOST_LINES, _LONGEST_LINE = 12, 500
 _PACKAGE = os.path.dirname(torch_ethosu.__file__)
 _NOT_THE_USERS = (_PACKAGE, "<", *(sysconfig.get_path(k) for k in ("stdlib", "purelib", "platlib")))
-#: Python's spelling, in the library's messages, of what has a flag here.
+#: The arguments that the library's messages name, with their flags. This changes only spelling.
 _FLAGS = {
     "sram_limit": "--sram-limit",
     "extra_flags": "--vela-flag",
@@ -31,6 +31,7 @@ _FLAGS = {
 
 
 def tell(kind: str, message: str) -> None:
+    """Prints an error, a warning or a note on standard error, shortened and with flags' names."""
     for name, flag in _FLAGS.items():
         message = message.replace(name, flag)
     lines = [line.rstrip()[:_LONGEST_LINE] for line in message.splitlines() if line.strip()]
@@ -43,6 +44,7 @@ def tell(kind: str, message: str) -> None:
 
 
 def _described(error: BaseException) -> str:
+    """Returns an error's message: ours as it is, and others' in short, with the user's line."""
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, OSError) and error.filename and error.strerror:
         text = f"{os.fsdecode(error.filename)}: {error.strerror}"
@@ -61,10 +63,12 @@ def _described(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _only_our_warnings() -> Iterator[None]:
+    """Hides the dependencies' warnings and logs, and prints ours at the end."""
+
     def show(message: Any, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
         ours = category is UserWarning and filename.startswith(_PACKAGE)
         # The report has all else that our own categories say.
-        if ours or str(message).startswith("keep_on_cpu"):
+        if ours or category.__name__ == "UnmatchedSelectionWarning":  # importing it needs torch
             shown.setdefault(str(message))
 
     shown: dict[str, None] = {}
@@ -82,7 +86,7 @@ def _only_our_warnings() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 for a failure, 2 for wrong usage, 130 for an interrupt."""
+    """Runs the command, and returns 0, or 1 for a failure, 2 for wrong usage, 130 for an interrupt."""
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
     except SystemExit as stop:

@@ -13,7 +13,10 @@ from torch import nn
 
 import torch_ethosu
 from torch_ethosu import Report
+from torch_ethosu._report import costs
 from torch_ethosu._support.sqnr import sqnr_db
+from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.ir.refusal import Reason, Refusal
 
 STORED = Path(__file__).with_name("report_v1.json")
 HOSTILE = "</td><script>alert(1)</script>\x1b[2J"
@@ -84,7 +87,7 @@ def test_a_fallback_has_its_line_reason_and_advice():
     (fallback,) = report.fallbacks
     assert fallback.operator == "aten.topk.default"
     assert fallback.source == f"{__file__}:{Model.forward.__code__.co_firstlineno + 1}"
-    assert "rules.expands" in fallback.advice
+    assert fallback.code == "no_rule" and "rules.expands" in fallback.advice
     assert fallback.source in str(report) and fallback.reason in " ".join(str(report).split())
     assert report.accuracy.outputs[1].agreement > 0.7
     assert report.accuracy.layers[-1].sqnr_db > 30
@@ -109,10 +112,19 @@ def test_json_reads_back(poor, tmp_path):
         poor[-1].save(tmp_path / "report.pdf")
 
 
+def with_keys_of(stored, written):
+    """Leaves out the keys that were added since the report was stored."""
+    if isinstance(stored, dict):
+        return {key: with_keys_of(value, written[key]) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [with_keys_of(*pair) for pair in zip(stored, written, strict=True)]
+    return written
+
+
 def test_a_stored_report_of_version_1_still_reads():
     stored = json.loads(STORED.read_text())
     report = Report.from_json(json.dumps(stored | {"a_later_key": 1}))
-    assert json.loads(report.to_json()) == stored
+    assert with_keys_of(stored, json.loads(report.to_json())) == stored
     assert report.fallbacks and report.accuracy.layers and report.widening.layers
     for change, message in [({"format_version": 2}, "is 2"), ({"memory": {}}, "lacks sram_peak")]:
         with pytest.raises(ValueError, match=message):
@@ -140,3 +152,10 @@ def test_the_page_is_self_contained_and_names_stay_text():
     assert "script" not in tags
     assert (tags.count("svg"), tags.count("rect")) == (4, 2 * len(report.modules + layers))
     assert "\x1b" not in str(report)
+
+
+def test_every_reason_code_has_its_own_advice_whatever_the_text():
+    origin = Origin("node", "aten.add.Tensor")
+    found = costs.fallbacks((origin, Refusal(code, "no such operation")) for code in Reason)
+    assert [each.code for each in found] == [code.value for code in Reason]
+    assert len({each.advice for each in found}) == len(Reason)

@@ -26,7 +26,7 @@ from torch_ethosu._report.data import Widening
 from torch_ethosu._report.words import layer_name
 from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu._api.source import Source
-from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
 from torch_ethosu.backends.delegate.partitioner import AccuracyWarning
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
 from torch_ethosu.quantizer import config as configs
@@ -180,7 +180,7 @@ def compile(
     for dtype in (input_dtype, output_dtype):
         if dtype not in _IO_TYPES:
             raise ValueError(f"inputs and outputs can be one of {_IO_TYPES}, not {dtype!r}")
-    if min_sqnr is not None and not (math.isfinite(min_sqnr) and spec._settings.vela):
+    if min_sqnr is not None and not (math.isfinite(min_sqnr) and settings_of(spec).vela):
         raise ValueError("min_sqnr needs a finite number of dB, and an NPU as the target")
     if not isinstance(keep_on_cpu, str | Sized) and not callable(keep_on_cpu):
         keep_on_cpu = list(keep_on_cpu)

@@ -23,6 +23,7 @@ from torch_ethosu.backends.delegate.build import Options
 from torch_ethosu._api.execute import RealProgram
 from torch_ethosu._api.samples import Sample
 from torch_ethosu._support.warnings import without_torch_warnings
+from torch_ethosu.backends.compile_spec import settings_of
 from torch_ethosu._api.source import Source
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu.passes.fx.state import written_inputs
@@ -169,7 +170,7 @@ class CompiledModel:
         if accuracy not in ("none", "outputs", "layers"):
             raise ValueError(f"accuracy is {accuracy!r}, and must be 'none', 'outputs' or 'layers'")
         built, summary = self._built, summarize(self.pte)
-        config = self._options.spec._settings.vela
+        config = settings_of(self._options.spec).vela
         notes = [
             *self._quantized.caveats,
             *dict.fromkeys(f"{o}: {text}" for o, text in built.notes),

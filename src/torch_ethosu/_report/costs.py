@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,23 +10,33 @@ from torch_ethosu._report.data import Fallback
 from torch_ethosu._report.data import ModuleCost
 from torch_ethosu.backends.vela.run import Layer
 from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.ir.refusal import Reason, Refusal
 
 _UNKNOWN = Origin("", "copy")
-#: What to try, by words of the reason. The first that matches counts.
 _ADVICE = {
-    "keep_on_cpu": "take it out of keep_on_cpu",
-    "keep it in float|not quantized": "give it a quantization config",
-    "quantized as one with": "deal with that operator, and this one follows it to the NPU",
-    "U[56]5 has no": "an Ethos-U85, which has more operations, or write this step without it",
-    "dynamic": "give its result a fixed shape, for example by masking in place of selecting",
-    "no such operation|no rule": "write it with operators that the NPU has, or define it in those "
-    "with torch_ethosu.rules.expands. At either end of the model it splits no delegate",
-    "": "change the arguments, shapes or types that the reason names",
+    Reason.KEPT_ON_CPU: "take it out of keep_on_cpu, or give it a quantization config",
+    Reason.REJECTED_BY_CHECK: "remove the partitioner's check or switch that rejects it",
+    Reason.NOT_QUANTIZED: "give it a quantization config",
+    Reason.REFUSED_NEIGHBOUR: "deal with that operator, and this one follows it to the NPU",
+    Reason.NO_RULE: "write it with operators that the NPU has, or define it in those with "
+    "torch_ethosu.rules.expands. At either end of the model it splits no delegate",
+    Reason.NEEDS_U85: "an Ethos-U85, which has more operations, or write this step without it",
+    Reason.DYNAMIC_SHAPE: "give its result a fixed shape, for example by masking in place of "
+    "selecting",
+    Reason.DATA_TYPE: "compute it in a type that the NPU has: quantized float32, or integers of "
+    "at most 32 bits",
+    Reason.ARGUMENTS: "change the arguments, shapes or types that the reason names",
+    Reason.SIZE_LIMIT: "make the tensor that the reason names smaller, or work on it in parts",
+    Reason.VELA_DEFECT: "write this step with other operators or shapes",
+    Reason.NO_WORK: "nothing: on the CPU it costs at most a copy",
 }
 
 
 def layers_with_origins(delegates: Iterable[Compiled]) -> Iterator[tuple[Layer, Origin]]:
-    """Work that Vela adds of its own counts toward the operator before it."""
+    """Yields each of Vela's layers with the PyTorch operator that it computes.
+
+    Work that Vela adds of its own counts toward the operator before it.
+    """
     for delegate in delegates:
         origin = _UNKNOWN
         for layer in delegate.stream.layers if delegate.stream else ():
@@ -37,6 +46,7 @@ def layers_with_origins(delegates: Iterable[Compiled]) -> Iterator[tuple[Layer, 
 
 
 def by_module(delegates: Sequence[Compiled], clock_hz: float) -> list[ModuleCost]:
+    """Returns the cycles and the peak SRAM of each of the user's modules."""
     found: dict[str, list[tuple[Layer, Origin]]] = defaultdict(list)
     for layer, origin in layers_with_origins(delegates):
         if layer.cycles:
@@ -44,21 +54,18 @@ def by_module(delegates: Sequence[Compiled], clock_hz: float) -> list[ModuleCost
     costs = []
     for module, work in found.items():
         cycles = sum(layer.cycles for layer, _ in work)
-        dearest = [origin for _, origin in sorted(work, key=lambda pair: -pair[0].cycles)]
-        operators = list(dict.fromkeys(origin.operator for origin in dearest))
+        slowest = [origin for _, origin in sorted(work, key=lambda pair: -pair[0].cycles)]
+        operators = list(dict.fromkeys(origin.operator for origin in slowest))
         sram = max(layer.sram for layer, _ in work)
         milliseconds = 1000 * cycles / clock_hz
-        costs.append(ModuleCost(module, operators, dearest[0].source, cycles, milliseconds, sram))
+        costs.append(ModuleCost(module, operators, slowest[0].source, cycles, milliseconds, sram))
     return costs
 
 
-def _advice(reason: str) -> str:
-    return next(advice for words, advice in _ADVICE.items() if re.search(words, reason))
-
-
-def fallbacks(refusals: Iterable[tuple[Origin, object]]) -> list[Fallback]:
-    counted = Counter((o.operator, o.module, o.source, str(reason)) for o, reason in refusals)
+def fallbacks(refusals: Iterable[tuple[Origin, Refusal]]) -> list[Fallback]:
+    """Returns one entry for each operator, source line and reason, with the advice for its code."""
+    counted = Counter((o.operator, o.module, o.source, refusal) for o, refusal in refusals)
     return [
-        Fallback(operator, module, source, count, reason, _advice(reason))
-        for (operator, module, source, reason), count in counted.items()
+        Fallback(operator, module, source, count, text, _ADVICE[code], code.value)
+        for (operator, module, source, (code, text)), count in counted.items()
     ]
