@@ -68,7 +68,7 @@ def _only_our_warnings() -> Iterator[None]:
     def show(message: Any, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
         ours = category is UserWarning and filename.startswith(_PACKAGE)
         # The report has all else that our own categories say.
-        if ours or category.__name__ == "UnmatchedSelectionWarning":  # importing it needs torch
+        if ours or category.__name__ == "UnmatchedSelectionWarning":
             shown.setdefault(str(message))
 
     shown: dict[str, None] = {}
