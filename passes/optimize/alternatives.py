@@ -6,7 +6,7 @@ Each proposer gives the operand that its alternatives start from, and the altern
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,11 +22,11 @@ from torch_ethosu.passes.optimize.predicates import (
     is_per_channel,
     is_pointwise_convolution,
     is_widening,
-    viewed,
+    reshape_operand,
 )
+from torch_ethosu.passes.optimize.rewrite import Readers, inexact
 from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
 
-Readers = Mapping[Value, Sequence[Value | None]]
 Proposal = tuple[Value, list[Value]] | None
 _LONGEST_PIECE, _FEW_SLICES = 96, 4
 _MOST_SCALES = 512  # each channel of a convolution takes ten bytes of flash
@@ -75,7 +75,7 @@ def _after_activation(v: Value, readers: Readers) -> Value:
     return first if first is not None and first.op in ACTIVATIONS and not others else v
 
 
-def fuller_lanes(v: Value, readers: Readers) -> Proposal:
+def pack_pixels_into_channels(v: Value, readers: Readers) -> Proposal:
     """A convolution over few channels, with pixels of a row taken as more channels."""
     conv = convolution_of(v)
     if conv is None or conv.op is not ops.CONV2D or conv.dilation != (1, 1):
@@ -216,6 +216,7 @@ def _as_image(x: Value) -> Value:
     return x if x.rank == 4 and x.shape[0] == 1 else build.reshape(x, (1, 1, -1, x.shape[-1]))
 
 
+@inexact(steps=1, when=lambda v: v.inputs[0].dtype is DType.INT16)
 def rescale_by_convolution(v: Value, readers: Readers) -> Proposal:
     """A RESCALE that fuses with nothing runs as a pool, which is slower than a depthwise 1x1."""
     x = v.inputs[0]
@@ -246,13 +247,18 @@ def sum_in_two_steps(v: Value, readers: Readers) -> Proposal:
     piece = largest_divisor(length, _LONGEST_PIECE)
     if piece < _LANES or piece == length or rows > MAX_AXIS:
         return None
-    pieces = ops.REDUCE_SUM(viewed(terms, (1, rows, length // piece, piece)), axis=3)
+    pieces = ops.REDUCE_SUM(reshape_operand(terms, (1, rows, length // piece, piece)), axis=3)
     total = ops.REDUCE_SUM(build.reshape(pieces, (1, 1, rows, -1)), axis=3)
     return x, [build.reshape(total, v.shape)]
 
 
 #: Each round is priced in one call to Vela, and sees the choices of the rounds before it.
 ROUNDS: list[list[Callable[[Value, Readers], Proposal]]] = [
-    [fuller_lanes, heads_as_kernel_rows, one_projection_for_each_head, rescale_by_convolution],
+    [
+        pack_pixels_into_channels,
+        heads_as_kernel_rows,
+        one_projection_for_each_head,
+        rescale_by_convolution,
+    ],
     [other_transposes, sum_in_two_steps],
 ]

@@ -17,7 +17,7 @@ from torch_ethosu.passes.optimize.predicates import (
     is_per_channel,
     is_unary,
 )
-from torch_ethosu.passes.optimize.rewrite import Rules, Site
+from torch_ethosu.passes.optimize.rewrite import Rules, Sweep
 from torch_ethosu.passes.optimize.shuffle import Factor, Shuffle, shuffle_of
 from torch_ethosu.passes.optimize.simplify import simplify
 
@@ -37,7 +37,7 @@ def _in_memory_order(factors: list[Factor]) -> list[Factor]:
 
 
 @find_channel_shuffles.on(ops.RESHAPE, ops.TRANSPOSE)
-def shuffle_as_take(v: Value, _: Site) -> Value | None:
+def shuffle_as_take(v: Value, _: Sweep) -> Value | None:
     """Moves that end by interleaving the parts of one axis. Unlike them, a TAKE has any layout."""
     source, shuffle, chain = shuffle_of(v)
     axes = shuffle.axes() if chain else None
@@ -79,7 +79,7 @@ def _is_plain_depthwise(conv: Value) -> bool:
 
 
 @fold_channels.on(ops.CONV2D)
-def read_channels_in_memory_order(v: Value, _: Site) -> Value | None:
+def read_channels_in_memory_order(v: Value, _: Sweep) -> Value | None:
     """After a flatten or a patch embedding, for example."""
     source, shuffle, _chain = shuffle_of(v.inputs[0])
     axes = shuffle.axes()
@@ -90,7 +90,7 @@ def read_channels_in_memory_order(v: Value, _: Site) -> Value | None:
 
 
 @fold_channels.on(ops.RESCALE)
-def read_taken_channels_in_order(v: Value, _: Site) -> Value | None:
+def read_taken_channels_in_order(v: Value, _: Sweep) -> Value | None:
     conv = convolution_of(v)
     found = conv and _sorted_take(conv.inputs[0])
     if not conv or not found or conv.inputs[0].axis != 3:
@@ -106,13 +106,13 @@ def read_taken_channels_in_order(v: Value, _: Site) -> Value | None:
 
 
 @fold_channels.on(ops.RESCALE, *ACTIVATIONS)
-def reorder_after_applying(v: Value, _: Site) -> Value | None:
+def reorder_after_applying(v: Value, _: Sweep) -> Value | None:
     found = _sorted_take(v.inputs[0]) if is_unary(v) and v.dtype in NARROW else None
     return found and build.take(v.rebuilt(found[0]), v.inputs[0].axis, np.argsort(found[1]))
 
 
 @fold_channels.on(ops.CONCAT)
-def reorder_after_joining(v: Value, _: Site) -> Value | None:
+def reorder_after_concat(v: Value, _: Sweep) -> Value | None:
     """The order is passed on until a convolution takes it into its weights."""
     found = [
         _sorted_take(x) if x.attrs.get("axis") == v.axis == v.rank - 1 else None for x in v.inputs
@@ -129,7 +129,7 @@ def reorder_after_joining(v: Value, _: Site) -> Value | None:
 
 
 @fold_channels.on(ops.TAKE)
-def take_from_the_parts(v: Value, _: Site) -> Value | None:
+def take_from_the_parts(v: Value, _: Sweep) -> Value | None:
     x, indices = v.inputs[0], np.array(v.indices)
     if x.op is not ops.CONCAT or x.axis != v.axis or (np.diff(indices) <= 0).any():
         return None
@@ -164,23 +164,23 @@ def _constant_channels(x: Value) -> np.ndarray:
     return np.where(fixed, compute(row, [total]), np.nan)
 
 
-def _with_only(x: Value, kept: np.ndarray, site: Site) -> Value | None:
+def _with_only(x: Value, kept: np.ndarray, sweep: Sweep) -> Value | None:
     """``x`` computed for these channels alone, if nothing else reads the others."""
-    if not site.only_use(x):
+    if not sweep.only_use(x):
         return None
     if x.op in (*ACTIVATIONS, ops.MAX_POOL2D):
-        inner = _with_only(x.inputs[0], kept, site)
+        inner = _with_only(x.inputs[0], kept, sweep)
         return inner and x.rebuilt(inner)
-    if not (conv := convolution_of(x)) or not site.only_use(conv):
+    if not (conv := convolution_of(x)) or not sweep.only_use(conv):
         return None
     if conv.op is ops.CONV2D:
         return of_channels(x, conv, conv.inputs[0], kept)
-    inner = _with_only(conv.inputs[0], kept, site) if _is_plain_depthwise(conv) else None
+    inner = _with_only(conv.inputs[0], kept, sweep) if _is_plain_depthwise(conv) else None
     return inner and of_channels(x, conv, inner, kept)
 
 
 @fold_channels.on(ops.CONV2D)
-def drop_idle_channels(v: Value, site: Site) -> Value | None:
+def drop_idle_channels(v: Value, sweep: Sweep) -> Value | None:
     """Training with weight decay leaves channels that are constant, or that nothing reads."""
     x, weights, bias = v.inputs
     if not weights.op is bias.op is ops.CONST:
@@ -190,7 +190,7 @@ def drop_idle_channels(v: Value, site: Site) -> Value | None:
     kept = np.flatnonzero(weights.data.any(axis=(0, 1, 2)) & ~fixed)
     kept = kept if kept.size else np.arange(1)
     fixed[kept] = False
-    if kept.size == x.shape[3] or (fewer := _with_only(x, kept, site)) is None:
+    if kept.size == x.shape[3] or (fewer := _with_only(x, kept, sweep)) is None:
         return None
     total = bias.data + weights.data[..., fixed].sum((1, 2), np.int64) @ level[fixed].astype(
         np.int64

@@ -8,8 +8,8 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS
-from torch_ethosu.passes.optimize.predicates import NARROW, is_widening, viewed
-from torch_ethosu.passes.optimize.rewrite import Rules, Site
+from torch_ethosu.passes.optimize.predicates import NARROW, is_widening, reshape_operand
+from torch_ethosu.passes.optimize.rewrite import Rules, Sweep, inexact
 
 merge_reductions, fit_reductions = Rules(), Rules()
 _TALLEST_KERNEL, _LARGEST_KERNEL = 64, 4096
@@ -22,9 +22,9 @@ def largest_divisor(number: int, at_most: int) -> int:
 
 
 @merge_reductions.on(ops.REDUCE_SUM, ops.REDUCE_MAX, ops.REDUCE_MIN)
-def merge_neighbouring_axes(v: Value, site: Site) -> Value | None:
+def merge_neighbouring_axes(v: Value, sweep: Sweep) -> Value | None:
     inner = v.inputs[0].inputs[0] if v.inputs[0].op is ops.RESHAPE else v.inputs[0]
-    if inner.op is not v.op or not site.only_use(inner) or not site.only_use(v.inputs[0]):
+    if inner.op is not v.op or not sweep.only_use(inner) or not sweep.only_use(v.inputs[0]):
         return None
     x = inner.inputs[0]
     (before, length, after), first = (
@@ -33,7 +33,9 @@ def merge_neighbouring_axes(v: Value, site: Site) -> Value | None:
     )
     if first[0] not in (before, before * length):
         return None
-    return build.reshape(v.rebuilt(viewed(x, (before, length * first[1], after)), axis=1), v.shape)
+    return build.reshape(
+        v.rebuilt(reshape_operand(x, (before, length * first[1], after)), axis=1), v.shape
+    )
 
 
 def has_short_scale(v: Value) -> bool:
@@ -43,7 +45,8 @@ def has_short_scale(v: Value) -> bool:
 
 
 @merge_reductions.on(ops.RESCALE)
-def sum_shared_image(v: Value, site: Site) -> Value | None:
+@inexact(steps=1)
+def sum_shared_image(v: Value, sweep: Sweep) -> Value | None:
     """Down the columns and then along the row. Merging the two axes would make Vela copy it."""
     x = v.inputs[0]
     x = x.inputs[0] if x.op is ops.RESHAPE else x
@@ -57,7 +60,7 @@ def sum_shared_image(v: Value, site: Site) -> Value | None:
     if x.op is not ops.REDUCE_SUM or not has_short_scale(v):
         return None
     image = terms.inputs[0].inputs[0]
-    if image.rank != 4 or image.dtype is not DType.INT8 or site.only_use(image):
+    if image.rank != 4 or image.dtype is not DType.INT8 or sweep.only_use(image):
         return None
     batch, height, width, depth = image.shape
     if terms.shape != (batch, height * width, depth) or x.axis != 1 or max(height, width) > 128:
@@ -100,13 +103,14 @@ def _partial_sums(x: Value, zero_point: int) -> Value | None:
 
 
 @fit_reductions.on(ops.RESCALE)
-def sum_with_ones(v: Value, site: Site) -> Value | None:
+@inexact(steps=1)
+def sum_with_ones(v: Value, sweep: Sweep) -> Value | None:
     """Across rows, REDUCE_SUM needs a 32-bit transpose, and a depthwise convolution does not.
 
     Over 16-bit data the scale then has 15 bits, which can move a result by one step.
     """
     total = v.inputs[0]
-    if total.op is not ops.REDUCE_SUM or not has_short_scale(v) or not site.only_use(total):
+    if total.op is not ops.REDUCE_SUM or not has_short_scale(v) or not sweep.only_use(total):
         return None
     terms = total.inputs[0]
     if (
@@ -128,7 +132,7 @@ def sum_with_ones(v: Value, site: Site) -> Value | None:
 
 
 @fit_reductions.on(ops.REDUCE_SUM, ops.REDUCE_MAX, ops.REDUCE_MIN)
-def halve_long_axes(v: Value, _: Site) -> Value | None:
+def halve_long_axes(v: Value, _: Sweep) -> Value | None:
     x = v.inputs[0]
     before, length, after = build.around(x.shape, v.axis)
     if length <= MAX_AXIS:
@@ -140,17 +144,17 @@ def halve_long_axes(v: Value, _: Site) -> Value | None:
             v.op
         ]
         x = build.pad_axis(x, v.axis, 0, -length % inner, neutral)
-    partial = v.rebuilt(viewed(x, (-1, inner, after)), axis=1)
+    partial = v.rebuilt(reshape_operand(x, (-1, inner, after)), axis=1)
     return build.reshape(v.rebuilt(build.reshape(partial, (before, -1, after)), axis=1), v.shape)
 
 
 @fit_reductions.on(ops.REDUCE_SUM)
-def sum_the_last_axis(v: Value, _: Site) -> Value | None:
+def sum_the_last_axis(v: Value, _: Sweep) -> Value | None:
     """Unit axes after it would make Vela transpose."""
     x = v.inputs[0]
     before, length, after = build.around(x.shape, v.axis)
     if after == 1 and (v.axis < x.rank - 1 or math.prod(x.shape[:-3]) > 1):
-        return build.reshape(v.rebuilt(viewed(x, (1, before, length)), axis=2), v.shape)
+        return build.reshape(v.rebuilt(reshape_operand(x, (1, before, length)), axis=2), v.shape)
     return None
 
 
@@ -160,9 +164,9 @@ def _inverted(x: Value) -> Value:
 
 
 @fit_reductions.on(ops.REDUCE_MIN)
-def minimum_as_maximum(v: Value, site: Site) -> Value | None:
+def minimum_as_maximum(v: Value, sweep: Sweep) -> Value | None:
     """The U55 has no minimum pool, and Vela's own rewrite breaks next to a reshape."""
-    if v.dtype not in NARROW or not site.target.is_u55:
+    if v.dtype not in NARROW or not sweep.target.is_u55:
         return None
     return _inverted(ops.REDUCE_MAX(_inverted(v.inputs[0]), axis=v.axis))
 
@@ -180,9 +184,9 @@ def _folded(x: Value, axis: int, width: int) -> Value:
 
 
 @fit_reductions.on(ops.REDUCE_MAX)
-def maximum_by_pooling(v: Value, site: Site) -> Value | None:
+def maximum_by_pooling(v: Value, sweep: Sweep) -> Value | None:
     """A pool over single channels wastes the NPU's lanes, so a row is first folded into columns."""
-    x, u55 = v.inputs[0], site.target.is_u55
+    x, u55 = v.inputs[0], sweep.target.is_u55
     before, length, after = build.around(x.shape, v.axis)
     if x.dtype not in NARROW or max(before, after) > MAX_AXIS:
         return None

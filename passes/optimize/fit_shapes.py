@@ -8,8 +8,8 @@ import math
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS, Target
 from torch_ethosu.passes.optimize.fit_reductions import largest_divisor
-from torch_ethosu.passes.optimize.layout import free_values
-from torch_ethosu.passes.optimize.predicates import is_widening, viewed
+from torch_ethosu.passes.optimize.layout import layout_free_values
+from torch_ethosu.passes.optimize.predicates import is_widening, reshape_operand
 from torch_ethosu.passes.optimize.rewrite import connected, substitute
 
 _LANES = 16
@@ -63,13 +63,13 @@ def fit_shapes(graph: Graph, _: Target) -> Graph:
         staged = is_widening(v) or (v.op is ops.RESCALE and v.inputs[0].op is ops.REDUCE_SUM)
         return v.op.layout is Layout.ANY and not staged
 
-    regions = connected(dict.fromkeys(filter(is_member, free_values(readers))))
+    regions = connected(dict.fromkeys(filter(is_member, layout_free_values(readers))))
     plans = {v: plan for region in regions if (plan := _better_shapes(region)) for v in region}
 
     def reshaped(old: Value, new: Value) -> Value:
         if old not in plans:
             return new
-        operands = [viewed(x, plans[old][x.shape]) for x in new.inputs]
+        operands = [reshape_operand(x, plans[old][x.shape]) for x in new.inputs]
         return build.reshape(new.rebuilt(*operands), old.shape)
 
     return substitute(graph, reshaped)

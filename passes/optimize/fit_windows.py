@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.optimize.predicates import WINDOWS, convolution_of, kernel_of
-from torch_ethosu.passes.optimize.rewrite import Rules, Site
+from torch_ethosu.passes.optimize.rewrite import Rules, Sweep
 
 fit_windows = Rules()
 LONGEST_STRIDE, LONGEST_DILATION = 3, 2
@@ -24,7 +24,7 @@ def with_weights(conv: Value, x: Value, weights: np.ndarray, **changes: object) 
     return conv.rebuilt(x, build.const(weights, DType.INT8), conv.inputs[2], **changes)
 
 
-def filled_out(conv: Value, axis: int, dilation: int) -> Value:
+def with_dilation(conv: Value, axis: int, dilation: int) -> Value:
     """With a smaller dilation, and zeros between the taps."""
     weights, at, gap = (
         conv.inputs[1].data,
@@ -40,7 +40,7 @@ def filled_out(conv: Value, axis: int, dilation: int) -> Value:
 
 def stride_into_channels(conv: Value, axis: int) -> Value:
     """A CONV2D with stride 1 along this axis, on an input with that many times the channels."""
-    conv = filled_out(conv, axis, 1)
+    conv = with_dilation(conv, axis, 1)
     x, weights, step = conv.inputs[0], conv.inputs[1].data, conv.stride[axis]
     lead, size = -conv.pad[2 * axis] % step, x.shape[axis + 1]
     amounts = [(0, 0)] * 4
@@ -121,7 +121,7 @@ def _dilated_image(v: Value, conv: Value) -> Value:
 
 
 @fit_windows.on(*WINDOWS)
-def drop_unused_steps(v: Value, _: Site) -> Value | None:
+def drop_unused_steps(v: Value, _: Sweep) -> Value | None:
     """A stride with one output, and a dilation with one tap, mean nothing."""
     changes = {
         "stride": tuple(s if n > 1 else 1 for s, n in zip(v.stride, v.shape[1:3], strict=True))
@@ -136,7 +136,7 @@ def drop_unused_steps(v: Value, _: Site) -> Value | None:
 
 
 @fit_windows.on(ops.RESCALE)
-def merge_batch_into_rows(v: Value, _: Site) -> Value | None:
+def merge_batch_into_rows(v: Value, _: Sweep) -> Value | None:
     """Vela runs each batch entry on its own, and reads the weights each time."""
     conv = convolution_of(v)
     if (
@@ -154,7 +154,7 @@ def merge_batch_into_rows(v: Value, _: Site) -> Value | None:
 
 
 @fit_windows.on(ops.RESCALE)
-def shorten_strides(v: Value, _: Site) -> Value | None:
+def shorten_strides(v: Value, _: Sweep) -> Value | None:
     conv = convolution_of(v)
     if conv is None or max(conv.stride) <= LONGEST_STRIDE:
         return None
@@ -164,7 +164,7 @@ def shorten_strides(v: Value, _: Site) -> Value | None:
 
 
 @fit_windows.on(ops.RESCALE)
-def shorten_dilations(v: Value, _: Site) -> Value | None:
+def shorten_dilations(v: Value, _: Sweep) -> Value | None:
     conv = convolution_of(v)
     if conv is None or max(conv.dilation) <= LONGEST_DILATION:
         return None
@@ -180,6 +180,6 @@ def shorten_dilations(v: Value, _: Site) -> Value | None:
         return _dilated_row(v, conv)
     filled = conv
     for axis, gap in enumerate(conv.dilation):
-        filled = filled_out(filled, axis, 2 - gap % 2)
+        filled = with_dilation(filled, axis, 2 - gap % 2)
     few_zeros = filled.inputs[1].size <= _WORTHWHILE_ZEROS * conv.inputs[1].size
     return v.rebuilt(filled) if few_zeros else _dilated_image(v, conv)

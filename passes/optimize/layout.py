@@ -7,35 +7,34 @@ permutation is allowed, and transposes are seen through the reshapes beside them
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
-    MOVES,
+    SHUFFLE_OPS,
     is_per_channel,
     is_pointwise_convolution,
     is_widening,
 )
-from torch_ethosu.passes.optimize.rewrite import connected, substitute
+from torch_ethosu.passes.optimize.rewrite import Readers, connected, substitute
 from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
 from torch_ethosu.passes.optimize.simplify import simplify
 
-Readers = Mapping[Value, Sequence[Value | None]]
 _ROUNDS = 3
 _CHANNELS_AT_ONCE = 8  # a shorter last axis leaves the NPU's lanes idle
 _PER_AXIS = ("start", "shape", "before", "after", "multiples")
 
 
-def free_values(readers: Readers) -> dict[Value, None]:
+def layout_free_values(readers: Readers) -> dict[Value, None]:
     """Those that work in any order, less the output stage of an operator that does not."""
     free: dict[Value, None] = {}
     for value in readers:
         if value.op.layout is Layout.FIXED or is_per_channel(value):
             continue
         x = value.inputs[0]
-        computed = x not in free and x.inputs and x.op not in MOVES and len(readers[x]) == 1
+        computed = x not in free and x.inputs and x.op not in SHUFFLE_OPS and len(readers[x]) == 1
         output_stage = value.op in ACTIVATIONS or (
             value.op is ops.RESCALE and not is_widening(value)
         )
@@ -44,7 +43,7 @@ def free_values(readers: Readers) -> dict[Value, None]:
     return free
 
 
-def _price(shuffle: Shuffle | None, value: Value, reader: Value | None = None) -> float:
+def _transpose_cost(shuffle: Shuffle | None, value: Value, reader: Value | None = None) -> float:
     if shuffle is None:
         return 4 * value.nbytes
     if reader is not None and is_pointwise_convolution(reader) and (axes := shuffle.axes()):
@@ -55,7 +54,7 @@ def _price(shuffle: Shuffle | None, value: Value, reader: Value | None = None) -
     return 0 if shuffle.is_reshape else value.nbytes * (1 + shuffle.moves_innermost)
 
 
-class _Region:
+class _Component:
     def __init__(self, members: list[Value], readers: Readers) -> None:
         self.members, self.readers, self.inside = members, readers, set(members)
         operands = dict.fromkeys(x for v in members for x in v.inputs)
@@ -65,7 +64,7 @@ class _Region:
     def _ends(self, value: Value, chain: list[Value]) -> Iterator[tuple[list[Value], Value | None]]:
         """Each chain of moves that leads out of the region, and who reads its end."""
         for reader in self.readers[value]:
-            if reader is not None and reader.op in MOVES:
+            if reader is not None and reader.op in SHUFFLE_OPS:
                 yield from self._ends(reader, [*chain, reader])
             elif chain or reader not in self.inside:
                 yield chain, reader
@@ -85,14 +84,14 @@ class _Region:
             moved = arriving.transposed(perm)
             shared = any(reader not in self.inside for reader in self.readers[entry])
             if not (shared and moved and moved.factors == arriving.factors):
-                total += _price(moved, entry)
+                total += _transpose_cost(moved, entry)
         for value, ends in self.exits.items():
-            prices = {}
+            costs = {}
             for chain, reader in ends:
                 shuffle = self._leaving(value, chain, perm)
-                prices[shuffle and shuffle.factors] = _price(shuffle, value, reader)
-            total += sum(prices.values())
-            if value.op is ops.SLICE and any(prices.values()):
+                costs[shuffle and shuffle.factors] = _transpose_cost(shuffle, value, reader)
+            total += sum(costs.values())
+            if value.op is ops.SLICE and any(costs.values()):
                 total += value.nbytes  # Vela folds a slice into any reader but a transpose
             depth = value.shape[perm[-1]]
             total += 0.1 * value.size * max(_CHANNELS_AT_ONCE / depth - 1, 0)
@@ -118,11 +117,11 @@ def _permuted(value: Value, operands: Sequence[Value], perm: Shape) -> Value:
     return value.rebuilt(*operands, **changes, **axis)
 
 
-def _regions_to_turn(graph: Graph) -> dict[Value, Shape]:
+def _components_to_permute(graph: Graph) -> dict[Value, Shape]:
     readers = graph.readers()
     perms: dict[Value, Shape] = {}
-    for members in connected(free_values(readers)):
-        region = _Region(members, readers)
+    for members in connected(layout_free_values(readers)):
+        region = _Component(members, readers)
         # Two neighbours that both turned to suit each other would only swap their orders.
         busy = any(shuffle_of(entry)[0] in perms for entry in region.entries)
         busy |= any(reader in perms for ends in region.exits.values() for _, reader in ends)
@@ -133,7 +132,7 @@ def _regions_to_turn(graph: Graph) -> dict[Value, Shape]:
 
 def assign_layouts(graph: Graph, target: Target) -> Graph:
     for _ in range(_ROUNDS):
-        if not (perms := _regions_to_turn(graph)):
+        if not (perms := _components_to_permute(graph)):
             break
 
         def turned(old: Value, new: Value, perms: dict[Value, Shape] = perms) -> Value:

@@ -6,7 +6,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.optimize.predicates import NARROW
-from torch_ethosu.passes.optimize.rewrite import Rules, Site
+from torch_ethosu.passes.optimize.rewrite import Rules, Sweep
 
 lower_takes = Rules()
 _FEW_COPIES, _MANY_COPIES = 6, 24
@@ -55,7 +55,7 @@ def _periodic(x: Value, group: np.ndarray, step: int, count: int) -> Value | Non
 
 
 @lower_takes.on(ops.TAKE)
-def lower_take(v: Value, site: Site) -> Value:
+def lower_take(v: Value, sweep: Sweep) -> Value:
     (x,), axis, indices = v.inputs, v.axis, np.array(v.indices)
     runs, flat = _runs(indices), build.reshape(x, build.around(x.shape, axis))
     (before, length, after), narrow = flat.shape, x.dtype in NARROW
@@ -63,7 +63,7 @@ def lower_take(v: Value, site: Site) -> Value:
         return _by_copies(x, axis, runs)
     if after == 1 and narrow and max(length, len(indices)) <= _SHORT_ROW:
         return build.reshape(pick_channels(build.reshape(x, x.shape[: axis + 1]), indices), v.shape)
-    if (np.diff(indices) == -1).all() and (narrow or not site.target.is_u55):
+    if (np.diff(indices) == -1).all() and (narrow or not sweep.target.is_u55):
         part = build.narrow(flat, 1, int(indices[-1]), len(indices))
         return build.reshape(ops.REVERSE(build.with_rank(part, 4), axis=2), v.shape)
     if period := _period(indices):
@@ -77,7 +77,7 @@ def lower_take(v: Value, site: Site) -> Value:
     if len(runs) > _MANY_COPIES:
         if narrow and length * len(indices) <= _LARGEST_MATRIX:
             return build.move_axis(pick_channels(build.move_axis(x, axis, -1), indices), -1, axis)
-        if not site.target.is_u55:
+        if not sweep.target.is_u55:
             places = build.const(np.tile(indices, (before, 1)), DType.INT32)
             return build.reshape(ops.GATHER(flat, places), v.shape)
     return _by_copies(x, axis, runs)

@@ -1,4 +1,4 @@
-"""Convolutions whose results are joined or added, and those whose result is cut apart."""
+"""Convolutions whose results are concatenated or added, and those whose result is cut apart."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from torch_ethosu.passes.optimize.predicates import (
     is_per_channel,
     is_widening,
 )
-from torch_ethosu.passes.optimize.rewrite import Rules, Site, substitute
+from torch_ethosu.passes.optimize.rewrite import Rules, Sweep, inexact, substitute
 
-merge_siblings = Rules()
+merge_convs = Rules()
 _LANES = 8
 _UNNOTICED = 0.1  # of an output step, at the far end of an input's range
 
 
-@merge_siblings.on(ops.CONCAT)
-def one_convolution_for_all_parts(v: Value, site: Site) -> Value | None:
+@merge_convs.on(ops.CONCAT)
+def one_convolution_for_all_parts(v: Value, sweep: Sweep) -> Value | None:
     """As the phases of a transposed convolution are. A join inside a join would be copied."""
-    convs = [conv for x in v.inputs if (conv := convolution_of(x)) and site.only_use(x)]
+    convs = [conv for x in v.inputs if (conv := convolution_of(x)) and sweep.only_use(x)]
     if v.axis != 3 or len(convs) < len(v.inputs):
         return None
     kinds = {
@@ -94,8 +94,9 @@ def split_convolutions(graph: Graph, _: Target) -> Graph:
     return substitute(graph, split)
 
 
-@merge_siblings.on(ops.RESCALE)
-def add_fresh_results(v: Value, site: Site) -> Value | None:
+@merge_convs.on(ops.RESCALE)
+@inexact(steps=1)
+def add_by_depthwise_convolution(v: Value, sweep: Sweep) -> Value | None:
     """Two convolutions can write one tensor, whose two rows a depthwise one adds.
 
     The U55 does that in less than half the time of an ADD. The ratio of the two scales becomes a
@@ -103,17 +104,17 @@ def add_fresh_results(v: Value, site: Site) -> Value | None:
     """
     total = v.inputs[0]
     if (
-        not site.target.is_u55
+        not sweep.target.is_u55
         or total.op is not ops.ADD
         or v.dtype not in NARROW
         or is_per_channel(v)
     ):
         return None
-    if not all(is_widening(x) and len(x.shift) == 1 and site.only_use(x) for x in total.inputs):
+    if not all(is_widening(x) and len(x.shift) == 1 and sweep.only_use(x) for x in total.inputs):
         return None
     parts = [x.inputs[0] for x in total.inputs]
     fresh = all(
-        convolution_of(x.inputs[0] if x.op in ACTIVATIONS else x) and site.only_use(x)
+        convolution_of(x.inputs[0] if x.op in ACTIVATIONS else x) and sweep.only_use(x)
         for x in parts
     )
     alike = (
@@ -122,7 +123,7 @@ def add_fresh_results(v: Value, site: Site) -> Value | None:
     if not (
         fresh
         and alike
-        and site.only_use(total)
+        and sweep.only_use(total)
         and v.shape[0] == 1
         and 1 < v.shape[1] * v.shape[2] <= MAX_AXIS
     ):

@@ -12,7 +12,7 @@ from torch_ethosu.passes.optimize.fit_shapes import fit_shapes
 from torch_ethosu.passes.optimize.fit_windows import fit_windows
 from torch_ethosu.passes.optimize.layout import assign_layouts
 from torch_ethosu.passes.optimize.lower_take import lower_takes
-from torch_ethosu.passes.optimize.merge_convs import merge_siblings, split_convolutions
+from torch_ethosu.passes.optimize.merge_convs import merge_convs, split_convolutions
 from torch_ethosu.passes.optimize.rewrite import Rules, substitute
 from torch_ethosu.passes.optimize.simplify import simplify
 from torch_ethosu.passes.optimize.slice_propagation import compute_only_what_is_read
@@ -33,7 +33,7 @@ _BEFORE_CHOOSING: dict[str, Pass] = {
     "fit_windows": fit_windows,
     "fold_channels": fold_channels,
     "split_convolutions": split_convolutions,
-    "merge_siblings": merge_siblings,
+    "merge_convs": merge_convs,
     "fit_reductions": Rules(simplify, fit_reductions, lower_takes),
     "fit_shapes": fit_shapes,
     "simplify_shapes": simplify,

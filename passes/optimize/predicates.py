@@ -7,8 +7,8 @@ from torch_ethosu.passes.ir import DType, Shape, Value, build, ops
 NARROW = (DType.INT8, DType.INT16)
 CONVOLUTIONS = (ops.CONV2D, ops.DEPTHWISE_CONV2D)
 WINDOWS = (*CONVOLUTIONS, ops.MAX_POOL2D, ops.AVG_POOL2D)
-MOVES = (ops.RESHAPE, ops.TRANSPOSE)
-JOINS = (ops.CONCAT, ops.PAD, ops.TILE)
+SHUFFLE_OPS = (ops.RESHAPE, ops.TRANSPOSE)
+CONCAT_LIKE = (ops.CONCAT, ops.PAD, ops.TILE)
 ACTIVATIONS = (ops.CLAMP, ops.TABLE)
 
 
@@ -26,7 +26,7 @@ def is_unary(v: Value) -> bool:
     return v.op in ACTIVATIONS or (v.op is ops.RESCALE and not is_per_channel(v))
 
 
-def viewed(x: Value, shape: Shape) -> Value:
+def reshape_operand(x: Value, shape: Shape) -> Value:
     """A reshape, before the widening if there is one, so that it stays next to its reader."""
     staged = is_widening(x) and is_unary(x)
     return x.rebuilt(build.reshape(x.inputs[0], shape)) if staged else build.reshape(x, shape)

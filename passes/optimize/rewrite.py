@@ -5,22 +5,74 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from torch_ethosu.passes.ir import Graph, Op, Value, coming_from, ops
 from torch_ethosu.passes.ir.graph import ancestors
 from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.optimize.rewrite_trace import TRACE_VARIABLE, record
 
-Rewrite = Callable[[Value, "Site"], Value | None]
-_MOST_ROUNDS = 8
+Rewrite = Callable[[Value, "Sweep"], Value | None]
+#: The values that read each value, as ``Graph.readers`` returns them.
+Readers = Mapping[Value, Sequence[Value | None]]
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+_SPARE_SWEEPS = 32
 _digests: weakref.WeakKeyDictionary[Value, Hashable] = weakref.WeakKeyDictionary()
+_error_bounds: dict[Callable[..., Any], Callable[[Value], int]] = {}
+
+
+class NotConverging(RuntimeError):
+    """Rewrites keep changing a graph, which is a fault in one of them."""
+
+    def __init__(self, sweeps: int, last_matches: Counter[str]) -> None:
+        super().__init__(sweeps, last_matches)
+
+    def __str__(self) -> str:
+        sweeps, last_matches = self.args
+        rules = ", ".join(f"{name} ({count})" for name, count in last_matches.most_common())
+        return (
+            f"the graph was still changing after {sweeps} sweeps of rewriting, which is a fault in "
+            f"torch_ethosu. Matches in the last sweep: {rules or 'none'}. "
+            f"Set {TRACE_VARIABLE}=1 to print every match."
+        )
+
+
+def sweep_limit(graph: Graph) -> int:
+    """Returns the number of sweeps after which rewriting counts as not converging.
+
+    Most graphs take two or three. A change that travels towards the inputs may advance by only one
+    operator in each sweep, so the limit grows with the graph.
+    """
+    return _SPARE_SWEEPS + len(graph.values())
+
+
+def inexact(steps: int, when: Callable[[Value], bool] = lambda _: True) -> Callable[[_Rule], _Rule]:
+    """Marks a rule or proposer whose result can be off by up to ``steps`` quantization steps.
+
+    It is exact for the values that ``when`` rejects. Every unmarked one is always exact.
+    """
+
+    def mark(rule: _Rule) -> _Rule:
+        _error_bounds[rule] = lambda value: steps if when(value) else 0
+        return rule
+
+    return mark
+
+
+def error_bound(rule: Callable[..., Any], value: Value) -> int:
+    """Returns by how many quantization steps a rule or proposer may change this value."""
+    return _error_bounds[rule](value) if rule in _error_bounds else 0
 
 
 class Rules:
-    """Rewrites, indexed by operator. Each gives a value equal to its argument, or None."""
+    """A set of rewrite rules. Calling it applies them to a graph until none matches.
+
+    A rule returns a replacement for the value that it is given, or None. For each operator, the
+    rules are tried in the order in which they were added.
+    """
 
     def __init__(self, *others: Rules) -> None:
         self.by_op: dict[Op, list[Rewrite]] = defaultdict(list)
@@ -29,6 +81,8 @@ class Rules:
                 self.by_op[op] += rewrites
 
     def on(self, *operators: Op) -> Callable[[Rewrite], Rewrite]:
+        """Returns a decorator that adds a rule for the values of these operators."""
+
         def register(rule: Rewrite) -> Rewrite:
             for op in operators:
                 self.by_op[op].append(rule)
@@ -37,12 +91,13 @@ class Rules:
         return register
 
     def __call__(self, graph: Graph, target: Target) -> Graph:
-        for _ in range(_MOST_ROUNDS):
-            site = Site(self, graph, target)
-            graph = Graph(graph.inputs, tuple(site.done[output] for output in graph.outputs))
-            if not site.changed:
-                break
-        return graph
+        limit = sweep_limit(graph)
+        for _ in range(limit):
+            sweep = Sweep(self, graph, target)
+            graph = Graph(graph.inputs, tuple(sweep.done[output] for output in graph.outputs))
+            if not sweep.changed:
+                return graph
+        raise NotConverging(limit, sweep.matches)
 
 
 def _hashable(attribute: Any) -> Hashable:
@@ -59,12 +114,13 @@ def _key(value: Value) -> Hashable:
     return value if value.op is ops.INPUT else (value.op, value.inputs, _digests[value])
 
 
-class Site:
+class Sweep:
     """One round over a graph, operands first, and what a rewrite may ask about it."""
 
     def __init__(self, rules: Rules, graph: Graph, target: Target) -> None:
         self.rules, self.target, self.changed = rules, target, False
-        self.done: dict[Value, Value] = {}
+        self.matches: Counter[str] = Counter()  # by the name of the rule
+        self.done: dict[Value, Value] = {}  # what each value has become
         self._first: dict[Hashable, Value] = {}
         self._uses: Counter[Value] = Counter()
         for value, readers in graph.readers().items():
@@ -78,8 +134,9 @@ class Site:
         operands = tuple(self.done[operand] for operand in value.inputs)
         current = value if operands == value.inputs else value.rebuilt(*operands)
         if (key := _key(current)) in self._first:
-            self.changed |= self._first[key] is not current and bool(operands)
             result = self._first[key]
+            if result is not current and operands:
+                self.changed = True
         else:
             result = self._first[key] = self._rewritten(current, uses)
             if result is not current:
@@ -94,6 +151,8 @@ class Site:
                 new = rule(value, self)
             if new is not None and new is not value:
                 self.changed = True
+                self.matches[rule.__name__] += 1
+                record(rule, value, new)
                 fresh = ancestors([new], self.done)
                 inner = Counter(operand for each in fresh for operand in each.inputs)
                 for each in fresh:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch_ethosu.passes.ir import Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_RANK
-from torch_ethosu.passes.optimize.predicates import MOVES
+from torch_ethosu.passes.optimize.predicates import SHUFFLE_OPS
 
 _LONGEST_CHAIN = 12
 Factor = tuple[int, int]  # a count, and the stride of that count in the source
@@ -119,7 +119,7 @@ class Shuffle:
 def shuffle_of(value: Value) -> tuple[Value, Shuffle, list[Value]]:
     """The longest chain of moves that ends in ``value``: its source, its effect and its members."""
     chain: list[Value] = []
-    while value.op in MOVES and not value.attrs.get("pinned") and len(chain) < _LONGEST_CHAIN:
+    while value.op in SHUFFLE_OPS and not value.attrs.get("pinned") and len(chain) < _LONGEST_CHAIN:
         chain.insert(0, value)
         value = value.inputs[0]
     while True:

@@ -8,14 +8,14 @@ from torch_ethosu.passes.ir import DType, Layout, Op, Value, build, ops
 from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.optimize.predicates import (
     CONVOLUTIONS,
-    MOVES,
     NARROW,
+    SHUFFLE_OPS,
     is_per_channel,
     is_unary,
     is_widening,
     kernel_of,
 )
-from torch_ethosu.passes.optimize.rewrite import Rules, Site
+from torch_ethosu.passes.optimize.rewrite import Rules, Sweep
 from torch_ethosu.passes.optimize.shuffle import shuffle_of
 
 simplify = Rules()
@@ -23,38 +23,38 @@ _FOLDABLE = [
     op for op in vars(ops).values() if isinstance(op, Op) and op.layout is not Layout.FIXED
 ]
 _UNARY = (ops.CLAMP, ops.TABLE, ops.RESCALE)
-_CODES = np.arange(-128, 128).astype(np.int8)
+_ALL_INT8 = np.arange(-128, 128).astype(np.int8)
 
 
-@simplify.on(*_FOLDABLE, *MOVES)
-def fold_constants(v: Value, _: Site) -> Value | None:
+@simplify.on(*_FOLDABLE, *SHUFFLE_OPS)
+def fold_constants(v: Value, _: Sweep) -> Value | None:
     if all(x.op is ops.CONST for x in v.inputs) and not is_widening(v):
         return build.const(compute(v, [x.data for x in v.inputs]), v.dtype)
     return None
 
 
 @simplify.on(ops.IDENTITY, ops.SLICE, ops.PAD, ops.TILE, ops.CONCAT, ops.RESHAPE)
-def drop_what_changes_nothing(v: Value, _: Site) -> Value | None:
+def drop_what_changes_nothing(v: Value, _: Sweep) -> Value | None:
     return v.inputs[0] if v.shape == v.inputs[0].shape else None
 
 
 @simplify.on(ops.RESHAPE)
-def merge_reshapes(v: Value, _: Site) -> Value | None:
+def merge_reshapes(v: Value, _: Sweep) -> Value | None:
     return build.reshape(v.inputs[0], v.shape) if v.inputs[0].op is ops.RESHAPE else None
 
 
 @simplify.on(ops.TRANSPOSE)
-def merge_transposes(v: Value, _: Site) -> Value | None:
+def merge_transposes(v: Value, _: Sweep) -> Value | None:
     source, shuffle, chain = shuffle_of(v)
     several = sum(move.op is ops.TRANSPOSE for move in chain) > 1
     return shuffle.apply(source) if several or shuffle.is_reshape else None
 
 
 @simplify.on(ops.SLICE)
-def slice_the_source(v: Value, site: Site) -> Value | None:
+def slice_the_source(v: Value, sweep: Sweep) -> Value | None:
     """Through a slice, a pad or a join, to the parts that hold the elements."""
     x = v.inputs[0]
-    if x.op is ops.TAKE and (site.only_use(x) or x.size <= x.inputs[0].size):
+    if x.op is ops.TAKE and (sweep.only_use(x) or x.size <= x.inputs[0].size):
         inside = v.rebuilt(
             x.inputs[0],
             start=build.replaced(v.start, x.axis, 0),
@@ -66,7 +66,7 @@ def slice_the_source(v: Value, site: Site) -> Value | None:
     if x.op is ops.PAD:
         start = np.subtract(v.start, x.before)
         low, high = np.maximum(start, 0), np.minimum(start + v.shape, x.inputs[0].shape)
-        if (low < high).all() and (site.only_use(x) or (high - low == v.shape).all()):
+        if (low < high).all() and (sweep.only_use(x) or (high - low == v.shape).all()):
             inside = v.rebuilt(x.inputs[0], start=low.tolist(), shape=(high - low).tolist())
             return x.rebuilt(
                 inside, before=(low - start).tolist(), after=(start + v.shape - high).tolist()
@@ -82,13 +82,13 @@ def slice_the_source(v: Value, site: Site) -> Value | None:
                 }
                 parts.append(v.rebuilt(part, **where))
             at -= part.shape[axis]
-        if len(parts) == 1 or (site.only_use(x) and v.shape[axis] < x.shape[axis]):
+        if len(parts) == 1 or (sweep.only_use(x) and v.shape[axis] < x.shape[axis]):
             return build.concat(parts, axis)
     return None
 
 
 @simplify.on(ops.TAKE)
-def merge_takes(v: Value, _: Site) -> Value | None:
+def merge_takes(v: Value, _: Sweep) -> Value | None:
     x = v.inputs[0]
     if x.op is ops.TAKE and x.axis == v.axis:
         return build.take(x.inputs[0], v.axis, np.take(x.indices, v.indices))
@@ -96,8 +96,8 @@ def merge_takes(v: Value, _: Site) -> Value | None:
 
 
 @simplify.on(ops.CONCAT)
-def flatten_joins(v: Value, site: Site) -> Value | None:
-    nested = [x.op is ops.CONCAT and x.axis == v.axis and site.only_use(x) for x in v.inputs]
+def flatten_concats(v: Value, sweep: Sweep) -> Value | None:
+    nested = [x.op is ops.CONCAT and x.axis == v.axis and sweep.only_use(x) for x in v.inputs]
     parts = [
         part
         for x, inner in zip(v.inputs, nested, strict=True)
@@ -107,9 +107,9 @@ def flatten_joins(v: Value, site: Site) -> Value | None:
 
 
 @simplify.on(ops.PAD)
-def merge_pads(v: Value, site: Site) -> Value | None:
+def merge_pads(v: Value, sweep: Sweep) -> Value | None:
     x = v.inputs[0]
-    if x.op is ops.PAD and x.fill == v.fill and site.only_use(x):
+    if x.op is ops.PAD and x.fill == v.fill and sweep.only_use(x):
         return x.rebuilt(
             before=np.add(v.before, x.before).tolist(), after=np.add(v.after, x.after).tolist()
         )
@@ -118,7 +118,7 @@ def merge_pads(v: Value, site: Site) -> Value | None:
 
 def _as_pad(x: Value) -> Value | None:
     """``x`` as a PAD, if it is one behind transposes, or reshapes that add or drop unit axes."""
-    if x.op not in MOVES:
+    if x.op not in SHUFFLE_OPS:
         return x if x.op is ops.PAD else None
     if (pad := _as_pad(x.inputs[0])) is None:
         return None
@@ -138,7 +138,7 @@ def _as_pad(x: Value) -> Value | None:
 
 
 @simplify.on(*CONVOLUTIONS, ops.MAX_POOL2D)
-def pad_in_the_window(v: Value, _: Site) -> Value | None:
+def pad_in_the_window(v: Value, _: Sweep) -> Value | None:
     """The NPU pads for free, by less than a kernel."""
     pad = _as_pad(v.inputs[0])
     if pad is None or pad.fill != v.attrs.get("input_zp", v.dtype.min):
@@ -151,15 +151,15 @@ def pad_in_the_window(v: Value, _: Site) -> Value | None:
 
 
 @simplify.on(*_UNARY)
-def apply_before_moving(v: Value, site: Site) -> Value | None:
+def apply_before_moving(v: Value, sweep: Sweep) -> Value | None:
     """Next to the operation that made its input, an activation is fused into it."""
     x = v.inputs[0]
-    if not is_unary(v) or is_widening(v) or not site.only_use(x):
+    if not is_unary(v) or is_widening(v) or not sweep.only_use(x):
         return None
     reorders = x.op is ops.TRANSPOSE or (x.op is ops.TAKE and x.size >= x.inputs[0].size)
     if x.op is ops.RESHAPE or (reorders and v.dtype.bits <= x.dtype.bits):
         return x.rebuilt(v.rebuilt(x.inputs[0]))
-    if x.op is ops.CONCAT and v.dtype in NARROW and all(map(site.only_use, x.inputs)):
+    if x.op is ops.CONCAT and v.dtype in NARROW and all(map(sweep.only_use, x.inputs)):
         return x.rebuilt(*(v.rebuilt(part) for part in x.inputs))
     return None
 
@@ -167,11 +167,11 @@ def apply_before_moving(v: Value, site: Site) -> Value | None:
 def _as_table(v: Value) -> np.ndarray | None:
     if not is_unary(v) or not v.dtype is v.inputs[0].dtype is DType.INT8:
         return None
-    return np.asarray(v.op.compute(v, _CODES)).astype(np.int8)
+    return np.asarray(v.op.compute(v, _ALL_INT8)).astype(np.int8)
 
 
 @simplify.on(*_UNARY)
-def merge_int8_functions(v: Value, site: Site) -> Value | None:
+def merge_int8_functions(v: Value, sweep: Sweep) -> Value | None:
     """Exactly. An operation fuses one activation, and any other is a pass of its own."""
     x, table = v.inputs[0], _as_table(v)
     if table is None:
@@ -180,10 +180,10 @@ def merge_int8_functions(v: Value, site: Site) -> Value | None:
     if (
         not fuses
         and (inner := _as_table(x)) is not None
-        and (site.only_use(x) or x.inputs[0].op is ops.INPUT)
+        and (sweep.only_use(x) or x.inputs[0].op is ops.INPUT)
     ):
         return ops.TABLE(x.inputs[0], table=table[inner.astype(int) + 128])
-    if np.array_equal(table, _CODES.clip(table[0], table[-1])) and table[0] <= table[-1]:
+    if np.array_equal(table, _ALL_INT8.clip(table[0], table[-1])) and table[0] <= table[-1]:
         return (
             None
             if v.op is ops.CLAMP and (table[0], table[-1]) != (-128, 127)
@@ -193,15 +193,15 @@ def merge_int8_functions(v: Value, site: Site) -> Value | None:
 
 
 @simplify.on(ops.CLAMP)
-def merge_clamps(v: Value, site: Site) -> Value | None:
+def merge_clamps(v: Value, sweep: Sweep) -> Value | None:
     x = v.inputs[0]
-    if x.op is ops.CLAMP and site.only_use(x):
+    if x.op is ops.CLAMP and sweep.only_use(x):
         return build.clamp(x.inputs[0], *np.clip([x.low, x.high], v.low, v.high))
     return None
 
 
 @simplify.on(ops.RESCALE)
-def skip_exact_widening(v: Value, _: Site) -> Value | None:
+def skip_exact_widening(v: Value, _: Sweep) -> Value | None:
     """A first rescale that neither rounds nor saturates can be part of the second."""
     x = v.inputs[0]
     if x.op is not ops.RESCALE or is_per_channel(x) or x.multiplier != (1 << 30,):

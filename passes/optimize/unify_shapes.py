@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
 
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.optimize.predicates import is_per_channel, is_unary, is_widening, viewed
-from torch_ethosu.passes.optimize.rewrite import substitute
+from torch_ethosu.passes.optimize.predicates import (
+    is_per_channel,
+    is_unary,
+    is_widening,
+    reshape_operand,
+)
+from torch_ethosu.passes.optimize.rewrite import Readers, substitute
 from torch_ethosu.passes.optimize.shuffle import shuffle_of
 
-Readers = Mapping[Value, Sequence[Value | None]]
 _LANES, _TINY = 8, 64
 
 
@@ -89,10 +92,12 @@ def one_shape_for_all_readers(graph: Graph, _: Target) -> Graph:
             return new
         if old.op is ops.REDUCE_SUM:
             return build.reshape(
-                new.rebuilt(viewed(new.inputs[0], plans[old]), axis=len(plans[old]) - 1), old.shape
+                new.rebuilt(reshape_operand(new.inputs[0], plans[old]), axis=len(plans[old]) - 1),
+                old.shape,
             )
         operands = [
-            viewed(x, _operand_shape(x.shape, old.shape, plans[old]) or ()) for x in new.inputs
+            reshape_operand(x, _operand_shape(x.shape, old.shape, plans[old]) or ())
+            for x in new.inputs
         ]
         return build.reshape(new.rebuilt(*operands), old.shape)
 

@@ -18,13 +18,13 @@ OPERATORS = frozenset(op for op in vars(ops).values() if isinstance(op, Op))
 ELEMENTWISE = frozenset(op for op in OPERATORS if op.layout is Layout.ANY) - {
     *(ops.RESCALE, ops.IDENTITY, *ACTIVATIONS)
 }
-EXTREMES = (ops.REDUCE_MAX, ops.REDUCE_MIN, ops.REDUCE_ANY, ops.REDUCE_ALL)
+MIN_MAX_REDUCTIONS = (ops.REDUCE_MAX, ops.REDUCE_MIN, ops.REDUCE_ANY, ops.REDUCE_ALL)
 VIEWS = (ops.RESHAPE, ops.IDENTITY)
 # The U55 adds operands of any scale only if the larger scale is exactly this.
 ADD_MULTIPLIER = {DType.INT8: 2**19, DType.INT16: 2**14}
 
 
-def unviewed(x: Value, *through: Op) -> Value:
+def skip_views(x: Value, *through: Op) -> Value:
     """Vela removes reshapes before it does anything else."""
     while x.op in VIEWS or x.op in through:
         x = x.inputs[0]
@@ -32,7 +32,7 @@ def unviewed(x: Value, *through: Op) -> Value:
 
 
 def source(v: Value, *through: Op) -> Value:
-    return unviewed(v.inputs[0], *through)
+    return skip_views(v.inputs[0], *through)
 
 
 def is_unit(v: Value) -> bool:
@@ -45,7 +45,7 @@ def multiplies_depth(v: Value) -> bool:
     return v.op is ops.DEPTHWISE_CONV2D and min(v.inputs[1].shape[2:]) > 1
 
 
-class Scene:
+class FusionModel:
     """The graph as it was before the workaround, and what Vela will fuse in it."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
@@ -87,7 +87,7 @@ class Scene:
         return self._takes_narrow_operands(reader)
 
     def _takes_narrow_operands(self, v: Value) -> bool:
-        operands = [unviewed(x) for x in v.inputs]
+        operands = [skip_views(x) for x in v.inputs]
         if v.op not in (ops.ADD, ops.SUB, ops.MUL, ops.MAXIMUM, ops.MINIMUM):
             return False
         if not all(map(is_widening, operands)) or len({x.inputs[0].dtype for x in operands}) > 1:
@@ -130,19 +130,36 @@ class Scene:
         return shifts or (x.op is not ops.MUL and not self.target.is_u55)
 
 
-Cure = Callable[[Value, Value, Scene], Value | None]
+Apply = Callable[[Value, Value, FusionModel], Value | None]
 
 
 class Workaround(NamedTuple):
-    """``cure(old, new, scene)`` looks at ``old`` and replaces ``new``, whose operands are cured."""
+    """A rewrite that avoids one defect of Vela.
+
+    ``apply(old, new, fusion)`` matches ``old``, a value of the graph that ``fusion`` describes. It
+    returns a replacement for ``new``, which is ``old`` on operands already rewritten, or None.
+    """
 
     families: tuple[str, ...]
-    at: Collection[Op]
-    cure: Cure
+    operators: Collection[Op]
+    apply: Apply
+
+    @property
+    def name(self) -> str:
+        return self.apply.__name__
 
 
-def cures(families: tuple[str, ...], *at: Op) -> Callable[[Cure], Workaround]:
-    return lambda cure: Workaround(families, frozenset(at), cure)
+def workaround(families: tuple[str, ...], *operators: Op) -> Callable[[Apply], Workaround]:
+    """Returns a decorator that makes a workaround for these NPU families and operators."""
+    return lambda apply: Workaround(families, frozenset(operators), apply)
+
+
+def is_copy(v: Value) -> bool:
+    """Returns whether ``v`` is the multiplication by one with which ``copy`` copies narrow data."""
+    if v.op is not ops.MUL:
+        return False
+    factor = skip_views(v.inputs[1], ops.RESCALE)
+    return factor.op is ops.CONST and bool((factor.data == 1).all())
 
 
 def copy(x: Value) -> Value:
@@ -164,14 +181,14 @@ def kernel_copy(x: Value) -> Value:
     return build.reshape(build.exact_convolution(image, ones, ops.DEPTHWISE_CONV2D), x.shape)
 
 
-def fenced(
+def with_copied_operands(
     old: Value,
     new: Value,
-    exposed: Callable[[Value], object],
+    needs_copy: Callable[[Value], object],
     fence: Callable[[Value], Value] = copy,
 ) -> Value | None:
-    """With a copy of each operand that is exposed."""
-    marks = [bool(exposed(x)) for x in old.inputs]
+    """With a copy of each operand that is needs_copy."""
+    marks = [bool(needs_copy(x)) for x in old.inputs]
     if not any(marks):
         return None
     return new.rebuilt(

@@ -18,24 +18,25 @@ from torch_ethosu.passes.optimize.predicates import (
 from torch_ethosu.passes.vela_workarounds.fusion_model import (
     BOTH,
     ELEMENTWISE,
-    EXTREMES,
+    MIN_MAX_REDUCTIONS,
     U55,
     U85,
     VIEWS,
-    Scene,
+    FusionModel,
     copy,
-    cures,
-    fenced,
+    is_copy,
     kernel_copy,
+    skip_views,
     source,
-    unviewed,
+    with_copied_operands,
+    workaround,
 )
 
 _LONGEST_RESIZE = 16_384
 
 
-@cures(U55, ops.ARITHMETIC_RIGHT_SHIFT)
-def shift_without_rounding(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(U55, ops.ARITHMETIC_RIGHT_SHIFT)
+def shift_without_rounding(old: Value, new: Value, _: FusionModel) -> Value | None:
     """It always rounds, so take off the last bit that was shifted out."""
     if old.round:
         return None
@@ -45,8 +46,8 @@ def shift_without_rounding(old: Value, new: Value, _: Scene) -> Value | None:
     return ops.ADD(new.rebuilt(round=True), build.clamp(as_sign, -1, 0))
 
 
-@cures(U55, *ELEMENTWISE)
-def scalar_first_operand_above_rank_4(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(U55, *ELEMENTWISE)
+def scalar_first_operand_above_rank_4(old: Value, new: Value, _: FusionModel) -> Value | None:
     """The wrong operand is broadcast."""
     if len(old.inputs) != 2 or old.inputs[0].size > 1 or math.prod(old.shape[:-4]) == 1:
         return None
@@ -59,21 +60,21 @@ def scalar_first_operand_above_rank_4(old: Value, new: Value, _: Scene) -> Value
     return build.reshape(new.rebuilt(*map(flat, new.inputs)), old.shape)
 
 
-@cures(U55, *ELEMENTWISE)
-def view_into_two_way_broadcast(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(U55, *ELEMENTWISE)
+def view_into_two_way_broadcast(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Vela first expands the first operand, and reads it in the shape in which it is stored."""
     if len(old.inputs) != 2 or any(x.shape == old.shape for x in old.inputs):
         return None
     staged = is_widening(old.inputs[0])
-    x = unviewed(old.inputs[0].inputs[0] if staged else old.inputs[0])
-    if len(scene.uses(x)) == 1 or not any(r and r.op in VIEWS for r in scene.readers[x]):
+    x = skip_views(old.inputs[0].inputs[0] if staged else old.inputs[0])
+    if len(fusion.uses(x)) == 1 or not any(r and r.op in VIEWS for r in fusion.readers[x]):
         return None
     first, second = new.inputs
     return new.rebuilt(first.rebuilt(copy(first.inputs[0])) if staged else copy(first), second)
 
 
-@cures(U55, ops.RESIZE)
-def resize_of_a_batch(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(U55, ops.RESIZE)
+def resize_of_a_batch(old: Value, new: Value, _: FusionModel) -> Value | None:
     """Vela refuses it. Where rows are only repeated, a batch can be one tall image."""
     (x,), (batch, height, width, depth) = new.inputs, old.inputs[0].shape
     factor = old.shape[1] // height
@@ -95,8 +96,8 @@ def _pieces(x: Value, axis: int) -> list[Value]:
     return [build.narrow(x, axis, at, min(MAX_AXIS, x.shape[axis] - at)) for at in starts]
 
 
-@cures(U55, ops.TRANSPOSE, ops.REDUCE_SUM)
-def transpose_of_a_long_axis(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(U55, ops.TRANSPOSE, ops.REDUCE_SUM)
+def transpose_of_a_long_axis(old: Value, new: Value, _: FusionModel) -> Value | None:
     """Vela refuses it, and a sum across rows starts with a transpose."""
     (x,) = new.inputs
     if old.op is ops.TRANSPOSE:
@@ -120,8 +121,8 @@ def transpose_of_a_long_axis(old: Value, new: Value, _: Scene) -> Value | None:
     return build.reshape(build.concat(sums, axis), old.shape)
 
 
-@cures(BOTH, *CONVOLUTIONS, ops.MAX_POOL2D)
-def padding_beyond_the_register(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(BOTH, *CONVOLUTIONS, ops.MAX_POOL2D)
+def padding_beyond_the_register(old: Value, new: Value, _: FusionModel) -> Value | None:
     """The registers for a window's padding have 7 bits, and Vela drops any others."""
     if max(old.pad) < 128:
         return None
@@ -132,10 +133,10 @@ def padding_beyond_the_register(old: Value, new: Value, _: Scene) -> Value | Non
     return new.rebuilt(padded if padded.fill else copy(padded), *new.inputs[1:], pad=(0,) * 4)
 
 
-@cures(BOTH, *CONVOLUTIONS)
-def same_weights_with_another_bias(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, *CONVOLUTIONS)
+def same_weights_with_another_bias(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Vela finds encoded weights and biases by weights and scales. Zeros set these apart."""
-    if not (extra := scene.bias_numbers.get(old)):
+    if not (extra := fusion.bias_numbers.get(old)):
         return None
     x, weights, bias = new.inputs
     wider = build.const(
@@ -145,40 +146,42 @@ def same_weights_with_another_bias(old: Value, new: Value, scene: Scene) -> Valu
     return new.rebuilt(x, wider, bias, pad=(*old.pad[:3], old.pad[3] + extra * old.dilation[1]))
 
 
-@cures(BOTH, ops.DEPTHWISE_CONV2D)
-def weights_that_are_also_data(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, ops.DEPTHWISE_CONV2D)
+def weights_that_are_also_data(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Vela reshapes depthwise weights in place, for every reader of that constant."""
     x, weights, bias = new.inputs
-    readers = scene.readers[old.inputs[1]]
+    readers = fusion.readers[old.inputs[1]]
     if weights.op is not ops.CONST or all(r and r.op is old.op for r in readers):
         return None
     return new.rebuilt(x, weights.rebuilt(), bias)
 
 
-@cures(BOTH, *WINDOWS)
-def short_rolling_buffer(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(BOTH, *WINDOWS)
+def short_rolling_buffer(old: Value, new: Value, _: FusionModel) -> Value | None:
     """In a cascade, between an in-place operation and a padded window that skips rows."""
     if not old.pad[0] or kernel_of(old)[0] > old.stride[0]:
         return None
     x = source(old, ops.RESCALE, *ACTIVATIONS)
+    if old.inputs[0].shape[3] > MAX_AXIS and is_copy(x):
+        return None  # at this depth ``kernel_copy`` is elementwise, and would match again
     if x.op in ELEMENTWISE or x.attrs.get("kernel") == (1, 1):
         return new.rebuilt(kernel_copy(new.inputs[0]), *new.inputs[1:])
     return None
 
 
-@cures(U85, *EXTREMES)
-def sum_into_maximum(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(U85, *MIN_MAX_REDUCTIONS)
+def sum_into_maximum(old: Value, new: Value, _: FusionModel) -> Value | None:
     """The sum is written in bricks, in another shape than the one that was allocated."""
     x = source(old, ops.RESCALE)
-    return fenced(old, new, lambda _: x.op is ops.REDUCE_SUM and x.axis < x.rank - 1)
+    return with_copied_operands(old, new, lambda _: x.op is ops.REDUCE_SUM and x.axis < x.rank - 1)
 
 
-@cures(U85, ops.COND_IF, ops.WHILE_LOOP)
-def shared_control_flow_operand(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(U85, ops.COND_IF, ops.WHILE_LOOP)
+def shared_control_flow_operand(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """It is kept in bricks for its other reader, and the region reads it in rows."""
 
-    def exposed(x: Value) -> bool:
-        shared = len(scene.uses(unviewed(x))) > 1
-        return shared and bool(unviewed(x).inputs) and x.dtype is not DType.BOOL
+    def needs_copy(x: Value) -> bool:
+        shared = len(fusion.uses(skip_views(x))) > 1
+        return shared and bool(skip_views(x).inputs) and x.dtype is not DType.BOOL
 
-    return fenced(old, new, exposed, copy)
+    return with_copied_operands(old, new, needs_copy, copy)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch_ethosu.passes.ir import DType, Graph, Value, build, coming_from, ops
-from torch_ethosu.passes.vela_workarounds.fusion_model import copy, unviewed
+from torch_ethosu.passes.vela_workarounds.fusion_model import copy, skip_views
 
 
 def _computed(constant: Value, any_input: Value) -> Value:
@@ -23,7 +23,7 @@ def with_plain_outputs(graph: Graph) -> Graph:
     It may also lose one that is reshaped, and the bytes are the same without the reshape.
     """
     seen, outputs = set(graph.inputs), []
-    for output in map(unviewed, graph.outputs):
+    for output in map(skip_views, graph.outputs):
         with coming_from(output.origin):
             if output.op is ops.CONST and graph.inputs:
                 output = _computed(output, graph.inputs[0])

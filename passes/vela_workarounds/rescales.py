@@ -8,8 +8,8 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Op, Value, build, ops
 from torch_ethosu.passes.optimize.predicates import (
+    CONCAT_LIKE,
     CONVOLUTIONS,
-    JOINS,
     NARROW,
     is_per_channel,
     is_widening,
@@ -18,84 +18,86 @@ from torch_ethosu.passes.vela_workarounds.fusion_model import (
     ADD_MULTIPLIER,
     BOTH,
     ELEMENTWISE,
-    EXTREMES,
+    MIN_MAX_REDUCTIONS,
     U55,
     U85,
-    Scene,
+    FusionModel,
     copy,
-    cures,
     is_unit,
+    skip_views,
     source,
-    unviewed,
+    workaround,
 )
 
 
-def _final_readers(v: Value, scene: Scene) -> Iterator[tuple[Value | None, set[Op]]]:
+def _final_readers(v: Value, fusion: FusionModel) -> Iterator[tuple[Value | None, set[Op]]]:
     """Who reads it once Vela has removed reshapes and folded slices, and which of those it was."""
-    for reader in scene.readers[v]:
+    for reader in fusion.readers[v]:
         if reader and reader.op in (ops.RESHAPE, ops.SLICE):
-            yield from ((use, way | {reader.op}) for use, way in _final_readers(reader, scene))
+            yield from ((use, way | {reader.op}) for use, way in _final_readers(reader, fusion))
         else:
             yield reader, set()
 
 
-def _is_copied_wrongly(rescale: Value, scene: Scene) -> bool:
+def _is_copied_wrongly(rescale: Value, fusion: FusionModel) -> bool:
     """Vela makes a RESCALE for each reader, which reads in one shape and writes in another."""
-    uses = list(_final_readers(rescale, scene))
-    if len(uses) < 2 or scene.is_output_stage(rescale):
+    uses = list(_final_readers(rescale, fusion))
+    if len(uses) < 2 or fusion.is_output_stage(rescale):
         return False
-    if not all(use and (use.op in ELEMENTWISE or scene.is_input_stage(use)) for use, _ in uses):
+    if not all(use and (use.op in ELEMENTWISE or fusion.is_input_stage(use)) for use, _ in uses):
         return False
-    reader, *others = scene.readers[rescale]
+    reader, *others = fusion.readers[rescale]
     reshaped = not others and reader is not None and reader.op is ops.RESHAPE
-    multiplies = scene.target.is_u55 and DType.INT32 in (rescale.dtype, rescale.inputs[0].dtype)
+    multiplies = fusion.target.is_u55 and DType.INT32 in (rescale.dtype, rescale.inputs[0].dtype)
     return reshaped or (multiplies and any(ops.SLICE in way for _, way in uses))
 
 
-def _can_follow_its_reshape(rescale: Value, scene: Scene) -> bool:
-    reader, *others = scene.readers[rescale]
+def _can_follow_its_reshape(rescale: Value, fusion: FusionModel) -> bool:
+    reader, *others = fusion.readers[rescale]
     movable = not is_per_channel(rescale) and rescale.inputs[0].dtype is not DType.INT48
     return movable and not others and reader is not None and reader.op is ops.RESHAPE
 
 
-@cures(BOTH, ops.RESCALE, ops.RESHAPE)
-def rescale_with_two_readers_beyond_a_view(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, ops.RESCALE, ops.RESHAPE)
+def rescale_with_two_readers_beyond_a_view(
+    old: Value, new: Value, fusion: FusionModel
+) -> Value | None:
     """Putting the reshape first costs nothing. Otherwise the readers get a copy."""
     rescale = old if old.op is ops.RESCALE else old.inputs[0]
-    if rescale.op is not ops.RESCALE or not _is_copied_wrongly(rescale, scene):
+    if rescale.op is not ops.RESCALE or not _is_copied_wrongly(rescale, fusion):
         return None
-    if not _can_follow_its_reshape(rescale, scene):
+    if not _can_follow_its_reshape(rescale, fusion):
         return copy(new) if rescale is old else None
     x = new.inputs[0]
     return None if rescale is old else x.rebuilt(build.reshape(x.inputs[0], old.shape))
 
 
-@cures(BOTH, *ELEMENTWISE, ops.REDUCE_SUM)
-def shared_widening(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, *ELEMENTWISE, ops.REDUCE_SUM)
+def shared_widening(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Vela fuses a RESCALE with one reader. Its own copies come late, after slices are folded."""
-    shared = [is_widening(x) and len(scene.uses(x)) > 1 for x in old.inputs]
+    shared = [is_widening(x) and len(fusion.uses(x)) > 1 for x in old.inputs]
     operands = (x.rebuilt() if mark else x for x, mark in zip(new.inputs, shared, strict=True))
     return new.rebuilt(*operands) if any(shared) else None
 
 
-@cures(BOTH, ops.RESCALE)
-def shared_accumulator(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, ops.RESCALE)
+def shared_accumulator(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Two RESCALEs of one accumulator fuse with neither. No tensor can hold 48 bits, and to store
     32 costs more than a second depthwise convolution."""
     x = old.inputs[0]
-    if (x.dtype is DType.INT48 or x.op is ops.DEPTHWISE_CONV2D) and len(scene.uses(x)) > 1:
+    if (x.dtype is DType.INT48 or x.op is ops.DEPTHWISE_CONV2D) and len(fusion.uses(x)) > 1:
         return new.rebuilt(new.inputs[0].rebuilt())
     return None
 
 
-@cures(BOTH, ops.RESCALE)
-def channel_scales_without_weights(old: Value, new: Value, _: Scene) -> Value | None:
+@workaround(BOTH, ops.RESCALE)
+def channel_scales_without_weights(old: Value, new: Value, _: FusionModel) -> Value | None:
     """After a join, a matrix product or run-time weights, channel 0's scale is used for all."""
     if not is_per_channel(old) or old.inputs[0].dtype is DType.INT48:
         return None
     x = source(old, ops.RESCALE) if source(old).op is ops.RESCALE else source(old)
     run_time_weights = x.op in CONVOLUTIONS and x.inputs[1].op is not ops.CONST
-    if x.op in (*JOINS, ops.MATMUL) or run_time_weights:
+    if x.op in (*CONCAT_LIKE, ops.MATMUL) or run_time_weights:
         return new.rebuilt(copy(new.inputs[0]))
     return None
 
@@ -115,21 +117,26 @@ def _detached(rescale: Value) -> Value:
     return rescale.rebuilt(ops.ADD(build.widen(x), build.widen(build.scalar(0, x))))
 
 
-def _takes_a_second_rescale(v: Value, scene: Scene) -> bool:
+def _takes_a_second_rescale(v: Value, fusion: FusionModel) -> bool:
     """Whether Vela may fuse a RESCALE of narrow data into the operation that made the data."""
     x = source(v)
-    if v.input_zp or len(scene.uses(x)) > 1 or not x.inputs:
+    if v.input_zp or len(fusion.uses(x)) > 1 or not x.inputs:
         return False
     if x.op is ops.RESCALE:
         return is_unit(x) and not x.output_zp
-    return not scene.target.is_u55 and x.op in (ops.MAX_POOL2D, ops.RESIZE, *EXTREMES, *ELEMENTWISE)
+    return not fusion.target.is_u55 and x.op in (
+        ops.MAX_POOL2D,
+        ops.RESIZE,
+        *MIN_MAX_REDUCTIONS,
+        *ELEMENTWISE,
+    )
 
 
-@cures(BOTH, ops.RESCALE)
-def widening_rescale_is_clamped(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, ops.RESCALE)
+def widening_rescale_is_clamped(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Fused into an output stage, it clamps its scaled result to the type of its input."""
     widens = old.dtype.bits > old.inputs[0].dtype.bits and build.factors(old).max() > 1 + 2**-20
-    if widens and not scene.is_input_stage(old) and _takes_a_second_rescale(old, scene):
+    if widens and not fusion.is_input_stage(old) and _takes_a_second_rescale(old, fusion):
         return _detached(new)
     return None
 
@@ -140,14 +147,14 @@ def _may_saturate(unit: Value) -> bool:
     if unit.dtype.bits >= x.dtype.bits:
         return bool(unit.input_zp != unit.output_zp and unit.dtype is x.dtype)
 
-    def is_code(operand: Value) -> bool:
+    def is_narrow_value(operand: Value) -> bool:
         fits = is_widening(operand) and operand.inputs[0].dtype.bits <= unit.dtype.bits
         return fits and is_unit(operand) and not operand.input_zp
 
     if x.op in (ops.MAXIMUM, ops.MINIMUM):
-        return not all(map(is_code, x.inputs))
-    if x.op is ops.MUL and (factor := unviewed(x.inputs[1], ops.RESCALE)).op is ops.CONST:
-        return not (all(map(is_code, x.inputs)) and (factor.data == 1).all())
+        return not all(map(is_narrow_value, x.inputs))
+    if x.op is ops.MUL and (factor := skip_views(x.inputs[1], ops.RESCALE)).op is ops.CONST:
+        return not (all(map(is_narrow_value, x.inputs)) and (factor.data == 1).all())
     if x.op in CONVOLUTIONS and x.inputs[1].op is ops.CONST and x.inputs[0].dtype is unit.dtype:
         weights = x.inputs[1].data
         taps = np.count_nonzero(weights, (1, 2, 3) if x.op is ops.CONV2D else (0, 1))
@@ -156,51 +163,53 @@ def _may_saturate(unit: Value) -> bool:
     return True
 
 
-@cures(BOTH, ops.RESCALE)
-def saturation_between_rescales(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, ops.RESCALE)
+def saturation_between_rescales(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """A RESCALE by one is fused with the next, which then sees what should have saturated."""
     x = source(old)
-    if not is_unit(x) or x.dtype not in NARROW or len(scene.uses(x)) > 1 or not _may_saturate(x):
+    if not is_unit(x) or x.dtype not in NARROW or len(fusion.uses(x)) > 1 or not _may_saturate(x):
         return None
-    if x.output_zp or old.input_zp or scene.is_input_stage(old):
+    if x.output_zp or old.input_zp or fusion.is_input_stage(old):
         return None
     ends = np.outer([x.dtype.min, x.dtype.max], build.factors(old)) + old.output_zp
     saturates_anyway = ends[0].max() <= old.dtype.min and ends[1].min() >= old.dtype.max
     return None if saturates_anyway else _detached(new)
 
 
-@cures(U85, ops.RESCALE)
-def long_multiplier_on_48_bits(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(U85, ops.RESCALE)
+def long_multiplier_on_48_bits(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Fused past a RESCALE by one, 31 bits reach an output stage that has room for 15."""
     x = source(old)
-    if not is_unit(x) or x.inputs[0].dtype is not DType.INT48 or len(scene.uses(x)) > 1:
+    if not is_unit(x) or x.inputs[0].dtype is not DType.INT48 or len(fusion.uses(x)) > 1:
         return None
-    if scene.is_input_stage(old) or not any(m % (1 << 16) for m in old.multiplier):
+    if fusion.is_input_stage(old) or not any(m % (1 << 16) for m in old.multiplier):
         return None
     return _detached(new)
 
 
-@cures(BOTH, ops.RESCALE)
-def unit_rescale_where_types_are_not_checked(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(BOTH, ops.RESCALE)
+def unit_rescale_where_types_are_not_checked(
+    old: Value, new: Value, fusion: FusionModel
+) -> Value | None:
     """Vela fuses it into the U55's RESIZE, or the U85's 16-bit convolution, which cannot do it."""
-    if not is_unit(old) or scene.is_input_stage(old):
+    if not is_unit(old) or fusion.is_input_stage(old):
         return None
-    reader = use.op if (use := scene.only_use(old)) else None
+    reader = use.op if (use := fusion.only_use(old)) else None
     if old.inputs[0].dtype is DType.INT48:
-        unchecked = reader is (ops.RESIZE if scene.target.is_u55 else ops.BITWISE_NOT)
+        unchecked = reader is (ops.RESIZE if fusion.target.is_u55 else ops.BITWISE_NOT)
         return copy(new) if unchecked else None
-    if scene.target.is_u55:
+    if fusion.target.is_u55:
         unchecked = ops.RESIZE in (reader, source(old).op) and old.inputs[0].dtype in NARROW
     else:
         unchecked = reader in CONVOLUTIONS and old.dtype.bits > old.inputs[0].dtype.bits
     return _nearly_one(new) if unchecked else None
 
 
-@cures(U55, ops.ADD, ops.SUB)
-def add_with_unequal_whole_scales(old: Value, new: Value, scene: Scene) -> Value | None:
+@workaround(U55, ops.ADD, ops.SUB)
+def add_with_unequal_whole_scales(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Vela accepts the two scales, and then replaces one with its fixed shift."""
-    operands = [unviewed(x) for x in old.inputs]
-    if not all(map(scene.is_input_stage, operands)):
+    operands = [skip_views(x) for x in old.inputs]
+    if not all(map(fusion.is_input_stage, operands)):
         return None
     low, high = sorted(float(build.factors(x)[0]) for x in operands)
     if low == high or high == ADD_MULTIPLIER[operands[0].inputs[0].dtype]:

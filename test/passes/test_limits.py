@@ -21,6 +21,7 @@ from property.streams import problems
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, InvalidGraph, build, evaluate, ops
 from torch_ethosu.passes.ir.refusal import Unsupported
+from torch_ethosu.passes.ir.support import check_supported, check_trusted
 from torch_ethosu.passes.ir.target import NPUS, Target
 from torch_ethosu.passes.optimize.pipeline import optimize
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
@@ -83,7 +84,7 @@ ANY_AXIS = {
     "argmax": lambda x, axis: ops.ARGMAX(x, axis=axis),
     "slice": lambda x, axis: build.narrow(x, axis, 1, x.shape[axis] - 1),
     "pad": lambda x, axis: build.pad_axis(x, axis, 1, 2, 5),
-    "join": lambda x, axis: build.concat([x, new(x.dtype, *x.shape)], axis),
+    "concat": lambda x, axis: build.concat([x, new(x.dtype, *x.shape)], axis),
     "flip": lambda x, axis: build.take(x, axis, np.arange(x.shape[axis])[::-1]),
     "stride": lambda x, axis: build.take(x, axis, np.arange(0, x.shape[axis], 2)),
 }
@@ -165,9 +166,8 @@ def graphs(sweep):
 
 def is_allowed(graph, target):
     try:
-        target.check(graph.values())
-        for value in graph.values():
-            target.check_trusted(value)
+        check_supported(graph.values(), target)
+        check_trusted(graph.values(), target)
     except Unsupported:
         return False
     return True

@@ -34,6 +34,7 @@ from torch_ethosu.passes.ir.build import (
     widen,
 )
 from torch_ethosu.passes.ir.refusal import Unsupported
+from torch_ethosu.passes.ir.support import check_trusted
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.pipeline import optimize
 from torch_ethosu.passes.vela_workarounds import WORKAROUNDS, apply_workarounds
@@ -222,13 +223,15 @@ EXAMPLES = {
         (BOTH, ops.REDUCE_SUM(widen(narrow(new(I8, 1, 5, 6, 8), 1, 1, 3)), axis=3)),
         (U85, ops.REDUCE_MAX(narrow(new(I32, 1, 5, 6, 4), 3, 1, 3), axis=3)),
     ],
-    "split_operation_into_join": [
+    "split_operation_into_concat": [
         (U85, concat([new(I8, 1, 4, 5, 1), ops.REDUCE_MAX(new(I8, 1, 4, 5, 3), axis=3)], 2)),
         (BOTH, pad_axis(depthwise(new(I8, 1, 8, 10, 20), multiple=2), 2, 2, 3)),
         (U55, pad_axis(build.with_rank(matmul(new(I8, 1, 6, 20), new(I8, 1, 20, 7)), 4), 1, 1, 2)),
     ],
-    "chained_unary_into_join": [(U85, pad_axis(ops.CLZ(ops.ABS(new(I32, 1, 11, 7, 10))), 2, 0, 1))],
-    "rescale_between_joins": [
+    "chained_unary_into_concat": [
+        (U85, pad_axis(ops.CLZ(ops.ABS(new(I32, 1, 11, 7, 10))), 2, 0, 1))
+    ],
+    "rescale_between_concats": [
         (
             BOTH,
             pad_axis(
@@ -239,11 +242,11 @@ EXAMPLES = {
             ),
         ),
     ],
-    "int32_rescale_into_join": [
+    "int32_rescale_into_concat": [
         (U55, concat([new(I8, 2, 7, 6, 5), rescale(new(I32, 1, 7, 6, 5), I8, 3e-5)], 0)),
         (U55, pad_axis(rescale(rescale(new(I32, 1, 7, 6, 5), I16, 3e-5), I8), 1, 2, 0)),
     ],
-    "int32_rescale_after_slice_or_join": [
+    "int32_rescale_after_slice_or_concat": [
         (U55, rescale(concat([new(I32, 4, 2, 8), new(I32, 5, 2, 8)], 0), I8, 3e-5)),
         (U55, rescale(narrow(new(I16, 14), 0, 2, 11), I32, 0.5)),
     ],
@@ -298,12 +301,12 @@ def as_case(outputs):
 @pytest.mark.parametrize(("name", "npu", "outputs"), list(examples()))
 def test_wrong_without_the_workaround_and_right_with_it(name, npu, outputs):
     (graph, inputs), config = as_case(outputs), config_for(npu)
-    cured, exposed = (apply_workarounds(graph, config.target, skip) for skip in ((), [name]))
+    applied, skipped = (apply_workarounds(graph, config.target, skip) for skip in ((), [name]))
     want = evaluate(graph, inputs)
-    cured.verify()
-    assert mismatch(evaluate(cured, inputs), want) is None
-    assert len(apply_workarounds(cured, config.target).values()) <= len(cured.values())
-    with_it, without_it = problems([(each, config, inputs, want) for each in (cured, exposed)])
+    applied.verify()
+    assert mismatch(evaluate(applied, inputs), want) is None
+    assert len(apply_workarounds(applied, config.target).values()) <= len(applied.values())
+    with_it, without_it = problems([(each, config, inputs, want) for each in (applied, skipped)])
     assert with_it is None
     assert without_it is not None
 
@@ -374,7 +377,7 @@ def known_defects():
         sys.path.remove(str(folder))
 
 
-# Vela's memory planning inside a region depends on its options, which the compiler sets.
+# Vela's memory planning inside a loop depends on its options, which the compiler sets.
 PLANNING = ("buffered_weights_in_control_flow", "dedicated_sram_in_control_flow")
 REFUSED = {
     *("double_rounding_after_negate", "double_rounding_after_bilinear_resize"),
@@ -393,8 +396,7 @@ def test_every_known_defect_is_refused_or_compiled_right(name):
     (graph, inputs), config = as_case(outputs), config_for(" ".join(setup))
     if name in REFUSED:
         with pytest.raises(Unsupported, match="which Vela may miscompile"):
-            for value in graph.values():
-                config.target.check_trusted(value)
+            check_trusted(graph.values(), config.target)
     else:
         ready = apply_workarounds(optimize(graph, config.target), config.target)
         assert problems([(ready, config, inputs, evaluate(graph, inputs))]) == [None]

@@ -10,6 +10,7 @@ from random_ir.builder import INTEGERS, NARROW, Builder, divisors
 
 from torch_ethosu.passes.ir import build, ops
 from torch_ethosu.passes.ir.graph import ancestors, require
+from torch_ethosu.passes.ir.support import check_trusted
 
 
 class RuleLikeBuilder(Builder):
@@ -25,8 +26,7 @@ class RuleLikeBuilder(Builder):
 def _trusted(step):
     def checked(b):
         result = step(b)
-        for value in ancestors([result], b.results):
-            b.target.check_trusted(value)
+        check_trusted(ancestors([result], b.results), b.target)
         require(result.op not in (ops.CONV2D, ops.DEPTHWISE_CONV2D), "rules rescale accumulators")
         return result
 
