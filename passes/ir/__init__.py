@@ -1,4 +1,9 @@
-"""A small typed IR of integer TOSA operators. It needs numpy and nothing else."""
+"""A small typed IR of integer TOSA operators, its evaluator, and the targets that run it.
+
+It needs only numpy.
+
+May import: nothing.
+"""
 
 from torch_ethosu.passes.ir.evaluate import evaluate, trace
 from torch_ethosu.passes.ir.graph import (

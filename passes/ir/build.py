@@ -1,4 +1,4 @@
-"""Shorthands that build nothing where an operator would do nothing."""
+"""Helpers that build IR values. Where an operator would do nothing, they return its operand."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch_ethosu.passes.ir.graph import DType, Op, Shape, Value, require
 
 
 def const(data: Any, dtype: DType) -> Value:
+    """Returns a CONST. Raises ``InvalidGraph`` if the data does not fit the type."""
     data = np.asarray(data)
     if data.dtype != dtype.numpy and data.size:
         require(dtype.min <= data.min() and data.max() <= dtype.max, f"constant exceeds {dtype}")
@@ -20,27 +21,29 @@ def const(data: Any, dtype: DType) -> Value:
 
 
 def scalar(number: int, like: Value, dtype: DType | None = None) -> Value:
-    """A constant that broadcasts against ``like``."""
+    """Returns a constant of one element that broadcasts against ``like``."""
     return const(np.full((1,) * like.rank, number), dtype or like.dtype)
 
 
 def replaced(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
-    """``shape`` with one axis replaced by any number of others."""
+    """Returns ``shape`` with one axis replaced by any number of others."""
     axis %= len(shape)
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def around(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
-    """The number of elements before, along and after an axis."""
+    """Returns the numbers of elements before, along and after an axis."""
     axis %= len(shape)
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 def inverse(perm: Sequence[int]) -> Shape:
+    """Returns the permutation that undoes ``perm``."""
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """Reshapes ``x``. One size may be -1. Folds a constant, and merges with a reshape before."""
     shape = tuple(int(n) if n != -1 else x.size // -math.prod(shape) for n in shape)
     if x.op is ops.CONST:
         return const(x.data.reshape(shape), x.dtype)
@@ -49,6 +52,7 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 
 def with_rank(x: Value, rank: int) -> Value:
+    """Adds leading axes of size one up to this rank."""
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
@@ -66,6 +70,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def narrow(x: Value, axis: int, start: int, length: int) -> Value:
+    """Slices one axis, as ``torch.narrow`` does."""
     if (start, length) == (0, x.shape[axis]):
         return x
     begin = replaced((0,) * x.rank, axis, start)
@@ -85,6 +90,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 
 def take(x: Value, axis: int, indices: Any) -> Value:
+    """Picks constant indices along an axis, by a slice if they are consecutive."""
     picked = tuple(np.asarray(indices).ravel().tolist())
     if picked == tuple(range(picked[0], picked[0] + len(picked))):
         return narrow(x, axis, picked[0], len(picked))
@@ -98,13 +104,14 @@ def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
 
 
 def binary(op: Op, a: Value, b: Value | int, **attrs: Any) -> Value:
-    """An elementwise operator on operands of any rank, or on a tensor and a number."""
+    """Builds an elementwise operator on operands of any rank, or on a tensor and a number."""
     b = b if isinstance(b, Value) else scalar(b, a)
     rank = max(a.rank, b.rank)
     return op(with_rank(a, rank), with_rank(b, rank), **attrs)
 
 
 def clamp(x: Value, low: int, high: int) -> Value:
+    """Clamps ``x``. For int32, which CLAMP does not take, it uses MAXIMUM and MINIMUM."""
     low, high = (int(min(max(bound, x.dtype.min), x.dtype.max)) for bound in (low, high))
     if x.dtype is DType.INT32:
         x = binary(ops.MAXIMUM, x, low) if low > x.dtype.min else x
@@ -113,7 +120,7 @@ def clamp(x: Value, low: int, high: int) -> Value:
 
 
 def fixed_point(factor: Any, bits: int = 31) -> tuple[Shape, Shape]:
-    """Multipliers and shifts such that each factor is about multiplier / 2**shift."""
+    """Returns multipliers and shifts such that each factor is about multiplier / 2**shift."""
     factor = np.minimum(np.asarray(factor, np.float64).ravel(), 2.0 ** (bits - 3))
     shift = np.clip(bits - np.frexp(factor)[1], 2, 62)
     multiplier = np.rint(np.ldexp(factor, shift)).astype(np.int64)
@@ -125,14 +132,14 @@ def fixed_point(factor: Any, bits: int = 31) -> tuple[Shape, Shape]:
 
 
 def factors(rescaled: Value) -> np.ndarray:
-    """What a RESCALE multiplies by."""
+    """Returns the real numbers that a RESCALE multiplies by: one, or one for each channel."""
     return np.ldexp(np.array(rescaled.multiplier, np.float64), -np.array(rescaled.shift))
 
 
 def rescale(
     x: Value, dtype: DType, factor: Any = 1.0, input_zp: int = 0, output_zp: int = 0, **attrs: bool
 ) -> Value:
-    """``(x - input_zp) * factor + output_zp``, rounded once and saturated."""
+    """Returns ``(x - input_zp) * factor + output_zp``, rounded once and saturated."""
     multiplier, shift = fixed_point(factor, 15 if x.dtype is DType.INT48 else 31)
     unit = (multiplier, shift) == ((1 << 30,), (30,))
     if unit and x.dtype is dtype and input_zp == output_zp and not attrs:
@@ -142,17 +149,17 @@ def rescale(
 
 
 def widen(x: Value, zero_point: int = 0, factor: float = 1.0) -> Value:
-    """To int32. Vela fuses a RESCALE into the reader, where a CAST would be a pass of its own."""
+    """Converts to int32 by a RESCALE, which Vela fuses into its reader, unlike a CAST."""
     return rescale(x, DType.INT32, factor, zero_point)
 
 
 def accumulate(x: Value, weights: np.ndarray, op: Op = ops.CONV2D, **attrs: Any) -> Value:
-    """A convolution with small whole weights and no bias."""
+    """Returns the accumulator of a convolution with these int8 weights and no bias."""
     channels = len(weights) if op is ops.CONV2D else math.prod(weights.shape[2:])
     bias = const(np.zeros(channels), DType.INT32 if x.dtype is DType.INT8 else DType.INT48)
     return op(x, const(weights, DType.INT8), bias, **attrs)
 
 
 def exact_convolution(x: Value, weights: np.ndarray, op: Op = ops.CONV2D, **attrs: Any) -> Value:
-    """One that only moves elements."""
+    """Returns an unscaled convolution in the type of ``x``, to move its elements."""
     return rescale(accumulate(x, weights, op, **attrs), x.dtype)

@@ -1,4 +1,4 @@
-"""Runs a graph with each operator's evaluator: what TOSA says the result is."""
+"""Evaluates a graph with numpy, to the exact result that TOSA specifies."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch_ethosu.passes.ir.graph import Graph, Value
 
 
 def compute(value: Value, operands: Sequence[Any]) -> Any:
+    """Returns the result of one value, given the arrays of its operands."""
     result = value.op.compute(value, *operands)
     if isinstance(result, list):  # control flow has several results
         return result
@@ -19,7 +20,7 @@ def compute(value: Value, operands: Sequence[Any]) -> Any:
 
 
 def trace(graph: Graph, inputs: Sequence[np.ndarray]) -> Iterator[tuple[Value, Any]]:
-    """Every value with its result, keeping only what is still to be read."""
+    """Yields every value with its result. It keeps only the results that are still needed."""
     values = graph.values()
     unread = Counter(operand for value in values for operand in value.inputs)
     live: dict[Value, Any] = {
@@ -37,6 +38,7 @@ def trace(graph: Graph, inputs: Sequence[np.ndarray]) -> Iterator[tuple[Value, A
 
 
 def evaluate(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns the graph's outputs for these inputs."""
     wanted = set(graph.outputs)
     results = {value: array for value, array in trace(graph, inputs) if value in wanted}
     return [results[output] for output in graph.outputs]

@@ -58,7 +58,7 @@ class Layout(enum.Enum):
 
 
 class Origin(NamedTuple):
-    """The PyTorch operator that a value computes, or helps to."""
+    """The PyTorch operator that a value was lowered from."""
 
     node: str
     operator: str
@@ -76,7 +76,7 @@ current_origin = _ORIGIN.get
 
 @contextlib.contextmanager
 def coming_from(origin: Origin | None) -> Iterator[None]:
-    """Give this origin to every value built inside the block."""
+    """Gives this origin to every value that is built inside the block."""
     token = _ORIGIN.set(origin)
     try:
         yield
@@ -111,7 +111,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """The result of one operator. Its attributes read as fields: ``value.perm``."""
+    """The result of one operator. Its attributes can be read as fields, as in ``value.perm``."""
 
     op: Op
     inputs: tuple[Value, ...]
@@ -139,7 +139,7 @@ class Value:
         return self.size * self.dtype.numpy.itemsize
 
     def rebuilt(self, *inputs: Value, **changes: Any) -> Value:
-        """The same operator and origin, on other operands or with other attributes."""
+        """Returns a value of the same operator and origin, with other operands or attributes."""
         with coming_from(self.origin):
             return self.op(*(inputs or self.inputs), **{**self.attrs, **changes})
 
@@ -148,7 +148,7 @@ class Value:
 
 
 def ancestors(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
-    """The roots and all that they read, operands first, without passing through ``known``."""
+    """Returns the roots and all that they depend on, operands first, stopping at ``known``."""
     order: list[Value] = []
     seen: set[Value] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -165,16 +165,17 @@ def ancestors(roots: Iterable[Value], known: Container[Value] = ()) -> list[Valu
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Inputs and outputs, in order. Whatever the outputs do not read is not in the graph."""
+    """A function, given by its inputs and outputs. It holds only what the outputs depend on."""
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
     def values(self) -> list[Value]:
+        """Returns the inputs, and then every other value after its operands."""
         return [*self.inputs, *ancestors(self.outputs, set(self.inputs))]
 
     def readers(self) -> dict[Value, list[Value | None]]:
-        """Who reads each value, once per operand. ``None`` stands for a graph output."""
+        """Returns the readers of each value, once for each use. None is a graph output."""
         readers: dict[Value, list[Value | None]] = {}
         for value in self.values():
             readers[value] = []
@@ -185,7 +186,7 @@ class Graph:
         return readers
 
     def verify(self) -> None:
-        """Raise ``InvalidGraph`` unless every value is well typed and every input is declared."""
+        """Raises ``InvalidGraph`` unless every value is well typed and every input is declared."""
         if len(set(self.inputs)) != len(self.inputs):
             raise InvalidGraph("an input is declared twice")
         for value in self.values():
@@ -200,6 +201,7 @@ class Graph:
 
 
 def require(condition: object, message: str) -> None:
+    """Raises ``InvalidGraph`` with the message unless the condition holds."""
     if not condition:
         raise InvalidGraph(message)
 
@@ -207,5 +209,9 @@ def require(condition: object, message: str) -> None:
 def operator(
     infer: Callable[..., tuple[Shape, DType]], layout: Layout = Layout.FIXED, **defaults: Any
 ) -> Callable[[Callable[..., Any]], Op]:
-    """Define an operator by its type rule and its evaluator, ``compute(value, *arrays)``."""
+    """Returns a decorator that defines an operator from its evaluator.
+
+    The evaluator is ``compute(value, *arrays)``, and ``infer(*operands, **attributes)`` is the type
+    rule.
+    """
     return lambda compute: Op(compute.__name__.upper(), infer, compute, layout, defaults)

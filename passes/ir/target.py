@@ -78,6 +78,8 @@ U55_MAX_ARGMAX_CHANNELS = 127
 U85_ARGMAX_AXIS_LIMIT = 32_768
 #: The longest int32 axis that is reversed on the U55, which takes one copy for each element.
 U55_MAX_INT32_REVERSE = 1024
+#: The most elementwise operations that the U85 chains without storing their results.
+U85_MAX_CHAIN_LENGTH = 4
 
 # Costs that Vela's estimate leaves out.
 #: The cycles that it takes to start one NPU operation.

@@ -1,4 +1,4 @@
-"""The IR as text, for people and for tests."""
+"""Prints the IR as text."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _attribute(item: Any) -> str:
 
 
 def to_text(graph: Graph) -> str:
-    """One line a value. Attributes that have their default, or repeat the type, are left out."""
+    """Returns one line for each value, without attributes that are defaults or repeat the type."""
     names = {value: f"%{index}" for index, value in enumerate(graph.values())}
     lines = []
     for value, name in names.items():

@@ -1,6 +1,7 @@
-"""Other ways to compute a value, which are quicker for some shapes and NPUs and slower for others.
+"""Other ways to compute a value, which are quicker on some shapes and NPUs and slower on others.
 
-Each proposer gives the operand that its alternatives start from, and the alternatives.
+A proposer takes a value, and returns None, or the operand that its alternatives start from and the
+alternatives. The autotuner asks Vela for the cost of each, and keeps the cheapest.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Layout, Value, build, ops
-from torch_ethosu.passes.ir.target import MAX_AXIS
+from torch_ethosu.passes.ir.target import BRICK_CHANNELS, MAX_AXIS
 from torch_ethosu.passes.optimize.channels import of_channels
 from torch_ethosu.passes.optimize.fit_reductions import has_short_scale, largest_divisor
 from torch_ethosu.passes.optimize.fit_windows import stride_into_channels, with_weights
@@ -28,13 +29,19 @@ from torch_ethosu.passes.optimize.rewrite import Readers, inexact
 from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
 
 Proposal = tuple[Value, list[Value]] | None
-_LONGEST_PIECE, _FEW_SLICES = 96, 4
+_LONGEST_PIECE = 96  # of a row that is summed in two steps
+_FEW_SLICES = 4  # the most that may replace a transpose
 _MOST_SCALES = 512  # each channel of a convolution takes ten bytes of flash
-_LANES, _FEW_PLANES, _SHALLOW, _MOST_HEADS = 16, 8, 32, 16
+_FEW_PLANES = 8  # the longest axis that a convolution may transpose
+_SHALLOW = 32  # the most input channels for which packing pixels can pay
+_MOST_HEADS = 16
 
 
 def _side_by_side(v: Value, conv: Value, count: int) -> Value:
-    """``count`` neighbouring outputs as the channels of one: [H, W, C] is [H, W / n, n * C]."""
+    """Returns the convolution with ``count`` neighbouring outputs as the channels of one.
+
+    It writes [H, W / count, count * C], which has the same bytes as [H, W, C].
+    """
     weights, step = conv.inputs[1].data, conv.stride[1]
     shifted = [
         np.pad(weights, [(0, 0), (0, 0), (i * step, (count - 1 - i) * step), (0, 0)])
@@ -51,7 +58,10 @@ def _side_by_side(v: Value, conv: Value, count: int) -> Value:
 
 
 def _on_gathered_rows(v: Value, conv: Value) -> Value:
-    """A first convolution copies each window's rows into channels, a stride of rows at a time."""
+    """Returns the convolution as two, of which the first only moves data.
+
+    The first copies each window's rows into channels, one stride of rows at a time.
+    """
     x, weights, step = conv.inputs[0], conv.inputs[1].data, conv.stride[0]
     lead = -conv.pad[0] % step
     weights = np.pad(weights, [(0, 0), (lead, -(lead + weights.shape[1]) % step), (0, 0), (0, 0)])
@@ -71,12 +81,17 @@ def _on_gathered_rows(v: Value, conv: Value) -> Value:
 
 
 def _after_activation(v: Value, readers: Readers) -> Value:
+    """Returns the activation that is the only reader of ``v``, or else ``v``."""
     (first, *others) = readers[v]
     return first if first is not None and first.op in ACTIVATIONS and not others else v
 
 
 def pack_pixels_into_channels(v: Value, readers: Readers) -> Proposal:
-    """A convolution over few channels, with pixels of a row taken as more channels."""
+    """Proposes to run a convolution over few channels on wider pixels.
+
+    conv(x: [H, W, C]) -> reshape(conv(reshape(x, [H, W / n, n * C])))
+    conv(x)            -> conv(gather_rows(x))
+    """
     conv = convolution_of(v)
     if conv is None or conv.op is not ops.CONV2D or conv.dilation != (1, 1):
         return None
@@ -89,24 +104,26 @@ def pack_pixels_into_channels(v: Value, readers: Readers) -> Proposal:
     counts = [
         n for n in (2, 4) if v.shape[2] % n == 0 and n * x.shape[3] <= 2 * _SHALLOW and not chained
     ]
-    options = [_side_by_side(v, conv, n) for n in [1] * (conv.stride[1] > 1) + counts]
+    if conv.stride[1] > 1:  # moving the stride into the channels may be enough
+        counts.insert(0, 1)
+    options = [_side_by_side(v, conv, n) for n in counts]
     _, height, width, depth = conv.inputs[1].shape
-    if min(height, width) > 1 and conv.stride[0] * width * depth <= _LANES:
+    if min(height, width) > 1 and conv.stride[0] * width * depth <= BRICK_CHANNELS:
         options.append(_on_gathered_rows(v, conv))
     return x, options
 
 
-def _interleaving(x: Value, planes: int, lanes: int) -> Value:
-    """[planes, pixels] to [pixels, planes], as a convolution down the planes."""
-    weights = np.eye(lanes * planes).reshape(-1, lanes, planes).transpose(0, 2, 1)[:, :, None]
-    return build.exact_convolution(build.reshape(x, (1, planes, -1, lanes)), weights)
+def _interleaving(x: Value, planes: int, pixels: int) -> Value:
+    """Transposes [planes, N] to [N, planes] by a convolution, ``pixels`` at a time."""
+    weights = np.eye(pixels * planes).reshape(-1, pixels, planes).transpose(0, 2, 1)[:, :, None]
+    return build.exact_convolution(build.reshape(x, (1, planes, -1, pixels)), weights)
 
 
-def _separating(x: Value, planes: int, lanes: int) -> Value:
-    """[pixels, planes] to [planes, pixels], as one convolution for each plane."""
+def _separating(x: Value, planes: int, pixels: int) -> Value:
+    """Transposes [N, planes] to [planes, N] by one convolution for each plane."""
     rows, picks = (
-        build.reshape(x, (1, 1, -1, lanes * planes)),
-        np.eye(lanes * planes)[:, None, None],
+        build.reshape(x, (1, 1, -1, pixels * planes)),
+        np.eye(pixels * planes)[:, None, None],
     )
     return build.concat(
         [build.exact_convolution(rows, picks[plane::planes]) for plane in range(planes)], 1
@@ -114,7 +131,7 @@ def _separating(x: Value, planes: int, lanes: int) -> Value:
 
 
 def _by_rotations(x: Value, shuffle: Shuffle) -> Value:
-    """As swaps of two blocks of axes, which need no more than three dimensions."""
+    """Returns the shuffle as swaps of two blocks of axes, each in three dimensions."""
     order, wanted, inner = sorted(shuffle.factors, key=lambda f: -f[1]), list(shuffle.factors), 1
     while wanted:
         cut = order.index(wanted.pop()) + 1
@@ -132,20 +149,37 @@ def _by_rotations(x: Value, shuffle: Shuffle) -> Value:
 
 
 def _by_slices(x: Value, shuffle: Shuffle) -> list[Value]:
-    """[outer, a, b, inner] to [outer, b, a, inner] where a or b is short, as in a pixel shuffle."""
+    """Returns the shuffle as a concat of slices in a list, which is empty if there is none.
+
+    It applies to [outer, a, b, inner] -> [outer, b, a, inner] with a short a or b, as in a pixel
+    shuffle.
+    """
     factors = list(shuffle.factors)
     outer = factors.pop(0)[0] if math.prod(factors[0]) == x.size else 1
     inner = factors.pop()[0] if factors[-1][1] == 1 else 1
     if inner == 1 or len(factors) != 2 or min(size for size, _ in factors) > _FEW_SLICES:
         return []
     (b, _), (a, _) = factors
-    shape, cut, join = ((1, outer, a, -1), 3, 2) if b < a else ((1, outer, -1, inner), 2, 3)
+    shape, slice_axis, concat_axis = (
+        ((1, outer, a, -1), 3, 2) if b < a else ((1, outer, -1, inner), 2, 3)
+    )
     x, count = build.reshape(x, shape), min(a, b)
-    width = x.shape[cut] // count
-    return [build.concat([build.narrow(x, cut, i * width, width) for i in range(count)], join)]
+    width = x.shape[slice_axis] // count
+    return [
+        build.concat(
+            [build.narrow(x, slice_axis, i * width, width) for i in range(count)], concat_axis
+        )
+    ]
 
 
 def other_transposes(v: Value, readers: Readers) -> Proposal:
+    """Proposes other forms of a chain of reshapes and transposes.
+
+    transpose(x) -> transpose(transpose(x)), each in three dimensions
+    transpose(x) -> concat(slice(x), ...)
+    transpose(x) -> conv(x), with weights of 0 and 1
+    transpose(x) -> transpose(reshape(x)), which Vela does not fuse into the producer
+    """
     if v.op is not ops.TRANSPOSE or v.pinned:
         return None
     x, shuffle, chain = shuffle_of(v)
@@ -154,21 +188,29 @@ def other_transposes(v: Value, readers: Readers) -> Proposal:
     options = [_by_rotations(x, shuffle), *_by_slices(x, shuffle)]
     if len(shuffle.factors) == 2 and v.dtype in NARROW:
         (columns, _), (rows, _) = shuffle.factors
-        if rows <= _FEW_PLANES and (lanes := largest_divisor(columns, _LANES)) >= _LANES // 4:
-            options.append(_interleaving(x, rows, lanes))
-        if columns <= _FEW_PLANES and (lanes := largest_divisor(rows, _LANES)) >= _LANES // 2:
-            options.append(_separating(x, columns, lanes))
-        if columns % _LANES == 0 and columns > _LANES:  # behind a reshape, it is not fused
-            split = build.reshape(x, (1, rows, -1, _LANES))
+        if (
+            rows <= _FEW_PLANES
+            and (pixels := largest_divisor(columns, BRICK_CHANNELS)) >= BRICK_CHANNELS // 4
+        ):
+            options.append(_interleaving(x, rows, pixels))
+        if (
+            columns <= _FEW_PLANES
+            and (pixels := largest_divisor(rows, BRICK_CHANNELS)) >= BRICK_CHANNELS // 2
+        ):
+            options.append(_separating(x, columns, pixels))
+        if (
+            columns % BRICK_CHANNELS == 0 and columns > BRICK_CHANNELS
+        ):  # behind a reshape, it is not fused
+            split = build.reshape(x, (1, rows, -1, BRICK_CHANNELS))
             options.append(ops.TRANSPOSE(split, perm=(0, 2, 3, 1), pinned=True))
-    # The U85 fuses a transpose into a convolution, for nothing or at great cost: price the two.
+    # The U85 fuses a transpose into a convolution, for free or at great cost, so cost both at once.
     scaled = x.inputs[0] if x.op in ACTIVATIONS else x
     conv = convolution_of(scaled) if len(readers[x]) == len(readers[scaled]) == 1 else None
     return conv.inputs[0] if conv else x, [build.reshape(each, v.shape) for each in options]
 
 
 def _swaps_heads(shuffle: Shuffle) -> tuple[int, int, int] | None:
-    """The sizes (a, b, depth) if the shuffle turns [b, a, depth] into [a, b, depth]."""
+    """Returns (a, b, depth) if the shuffle turns [b, a, depth] into [a, b, depth]."""
     if len(shuffle.factors) != 3:
         return None
     (a, a_stride), (b, _), (depth, depth_stride) = shuffle.factors
@@ -176,7 +218,10 @@ def _swaps_heads(shuffle: Shuffle) -> tuple[int, int, int] | None:
 
 
 def heads_as_kernel_rows(v: Value, readers: Readers) -> Proposal:
-    """Attention's output projection merges the heads itself, with a kernel as tall as they are."""
+    """Proposes that attention's output projection merge the heads itself.
+
+    conv_1x1(merge_heads(x)) -> conv(x), with one kernel row for each head
+    """
     conv = convolution_of(v)
     if conv is None or not is_pointwise_convolution(conv):
         return None
@@ -196,7 +241,10 @@ def heads_as_kernel_rows(v: Value, readers: Readers) -> Proposal:
 
 
 def one_projection_for_each_head(v: Value, readers: Readers) -> Proposal:
-    """Each writes its own block of the result, so nothing is left to transpose."""
+    """Proposes one projection for each head, which leaves no transpose.
+
+    split_heads(conv(x)) -> concat(conv(x), conv(x), ...)
+    """
     projected, shuffle, chain = shuffle_of(v)
     sizes, conv = _swaps_heads(shuffle), convolution_of(projected)
     if v.op is not ops.TRANSPOSE or not sizes or not conv or not is_pointwise_convolution(conv):
@@ -218,7 +266,12 @@ def _as_image(x: Value) -> Value:
 
 @inexact(steps=1, when=lambda v: v.inputs[0].dtype is DType.INT16)
 def rescale_by_convolution(v: Value, readers: Readers) -> Proposal:
-    """A RESCALE that fuses with nothing runs as a pool, which is slower than a depthwise 1x1."""
+    """Proposes a convolution for a lone RESCALE, which Vela runs as a slower pool.
+
+        rescale(x) -> depthwise_1x1(x)
+
+    For int16 data the multiplier then has 15 bits.
+    """
     x = v.inputs[0]
     if v.op is not ops.RESCALE or is_per_channel(v) or not {v.dtype, x.dtype} <= set(NARROW):
         return None
@@ -238,21 +291,24 @@ def rescale_by_convolution(v: Value, readers: Readers) -> Proposal:
 
 
 def sum_in_two_steps(v: Value, readers: Readers) -> Proposal:
-    """A few long rows keep few lanes busy. Their pieces are summed side by side first."""
+    """Proposes to sum long rows in pieces, which the NPU does in parallel.
+
+    sum(x: [rows, n * piece]) -> sum(sum(reshape(x, [rows, n, piece])))
+    """
     if v.op is not ops.REDUCE_SUM or v.axis < v.rank - 1:
         return None
     (terms,) = v.inputs
     x = terms.inputs[0] if is_widening(terms) and not is_per_channel(terms) else terms
     rows, length = v.size, terms.shape[-1]
     piece = largest_divisor(length, _LONGEST_PIECE)
-    if piece < _LANES or piece == length or rows > MAX_AXIS:
+    if piece < BRICK_CHANNELS or piece == length or rows > MAX_AXIS:
         return None
     pieces = ops.REDUCE_SUM(reshape_operand(terms, (1, rows, length // piece, piece)), axis=3)
     total = ops.REDUCE_SUM(build.reshape(pieces, (1, 1, rows, -1)), axis=3)
     return x, [build.reshape(total, v.shape)]
 
 
-#: Each round is priced in one call to Vela, and sees the choices of the rounds before it.
+#: Each round is costed in one call to Vela, and sees the choices of the rounds before it.
 ROUNDS: list[list[Callable[[Value, Readers], Proposal]]] = [
     [
         pack_pixels_into_channels,

@@ -9,6 +9,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import Value, build, ops
 from torch_ethosu.passes.ir.evaluate import compute
+from torch_ethosu.passes.ir.target import BIAS_FIELD_BITS
 from torch_ethosu.passes.optimize.fit_windows import with_weights
 from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
@@ -26,6 +27,7 @@ _LONGEST_SHUFFLED_AXIS = 4096
 
 
 def _offsets(factors: list[Factor]) -> np.ndarray:
+    """Returns the source offset of each element that these nested loops visit."""
     offsets = np.zeros(1, np.int64)
     for size, stride in factors:
         offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
@@ -38,7 +40,10 @@ def _in_memory_order(factors: list[Factor]) -> list[Factor]:
 
 @find_channel_shuffles.on(ops.RESHAPE, ops.TRANSPOSE)
 def shuffle_as_take(v: Value, _: Sweep) -> Value | None:
-    """Moves that end by interleaving the parts of one axis. Unlike them, a TAKE has any layout."""
+    """Rewrites a channel shuffle as a TAKE, which works in any layout.
+
+    reshape(transpose(reshape(x))) -> take(x)
+    """
     source, shuffle, chain = shuffle_of(v)
     axes = shuffle.axes() if chain else None
     for axis, factors in enumerate(axes or ()):
@@ -52,7 +57,10 @@ def shuffle_as_take(v: Value, _: Sweep) -> Value | None:
 
 
 def _sorted_take(x: Value) -> tuple[Value, np.ndarray] | None:
-    """For a TAKE that reorders: the same elements in their old order, and where each one goes."""
+    """Returns a reordering TAKE with its indices sorted, and the argsort that sorts them.
+
+    Returns None for any other value.
+    """
     if x.op is not ops.TAKE or (np.diff(x.indices) >= 0).all():
         return None
     order = np.argsort(x.indices, kind="stable")
@@ -60,7 +68,7 @@ def _sorted_take(x: Value) -> tuple[Value, np.ndarray] | None:
 
 
 def of_channels(v: Value, conv: Value, x: Value, picked: np.ndarray) -> Value:
-    """``v``, the RESCALE of a convolution, for these output channels only."""
+    """Returns ``v``, the RESCALE of ``conv``, on input ``x`` and for these output channels."""
     weights, bias = (operand.data for operand in conv.inputs[1:])
     weights = weights[picked] if conv.op is ops.CONV2D else weights[:, :, picked]
     total = conv.rebuilt(
@@ -80,7 +88,12 @@ def _is_plain_depthwise(conv: Value) -> bool:
 
 @fold_channels.on(ops.CONV2D)
 def read_channels_in_memory_order(v: Value, _: Sweep) -> Value | None:
-    """After a flatten or a patch embedding, for example."""
+    """Folds a transpose within a convolution's channels into its weights.
+
+        conv(reshape(transpose(x)), w) -> conv(reshape(x), permuted w)
+
+    A flatten or a patch embedding leaves this pattern.
+    """
     source, shuffle, _chain = shuffle_of(v.inputs[0])
     axes = shuffle.axes()
     if axes is None or v.inputs[1].op is not ops.CONST or _in_memory_order(axes[-1]) == axes[-1]:
@@ -91,6 +104,11 @@ def read_channels_in_memory_order(v: Value, _: Sweep) -> Value | None:
 
 @fold_channels.on(ops.RESCALE)
 def read_taken_channels_in_order(v: Value, _: Sweep) -> Value | None:
+    """Folds a permutation of a convolution's channels into its weights.
+
+    conv(take(x), w)      -> conv(x, permuted w)
+    depthwise(take(x), w) -> take(depthwise(x, permuted w))
+    """
     conv = convolution_of(v)
     found = conv and _sorted_take(conv.inputs[0])
     if not conv or not found or conv.inputs[0].axis != 3:
@@ -98,22 +116,24 @@ def read_taken_channels_in_order(v: Value, _: Sweep) -> Value | None:
     x, order = found
     if conv.op is ops.CONV2D:
         return v.rebuilt(with_weights(conv, x, conv.inputs[1].data[..., order]))
-    return (
-        build.take(of_channels(v, conv, x, order), 3, np.argsort(order))
-        if _is_plain_depthwise(conv)
-        else None
-    )
+    if not _is_plain_depthwise(conv):
+        return None
+    return build.take(of_channels(v, conv, x, order), 3, np.argsort(order))
 
 
 @fold_channels.on(ops.RESCALE, *ACTIVATIONS)
-def reorder_after_applying(v: Value, _: Sweep) -> Value | None:
+def reorder_after_unary(v: Value, _: Sweep) -> Value | None:
+    """Moves a permutation towards the next convolution: ``f(take(x)) -> take(f(x))``."""
     found = _sorted_take(v.inputs[0]) if is_unary(v) and v.dtype in NARROW else None
     return found and build.take(v.rebuilt(found[0]), v.inputs[0].axis, np.argsort(found[1]))
 
 
 @fold_channels.on(ops.CONCAT)
 def reorder_after_concat(v: Value, _: Sweep) -> Value | None:
-    """The order is passed on until a convolution takes it into its weights."""
+    """Moves a permutation of channels towards the next convolution.
+
+    concat(take(a), b) -> take(concat(a, b))
+    """
     found = [
         _sorted_take(x) if x.attrs.get("axis") == v.axis == v.rank - 1 else None for x in v.inputs
     ]
@@ -130,6 +150,10 @@ def reorder_after_concat(v: Value, _: Sweep) -> Value | None:
 
 @fold_channels.on(ops.TAKE)
 def take_from_the_parts(v: Value, _: Sweep) -> Value | None:
+    """Moves a TAKE with rising indices before a concat.
+
+    take(concat(a, b)) -> concat(take(a), take(b))
+    """
     x, indices = v.inputs[0], np.array(v.indices)
     if x.op is not ops.CONCAT or x.axis != v.axis or (np.diff(indices) <= 0).any():
         return None
@@ -145,12 +169,12 @@ def take_from_the_parts(v: Value, _: Sweep) -> Value | None:
 
 
 def _constant_channels(x: Value) -> np.ndarray:
-    """The code that each channel always has, or NaN."""
+    """Returns the quantized value of each channel that is constant, and NaN elsewhere."""
     unknown = np.full(x.shape[-1], np.nan)
     if x.op in ACTIVATIONS and x.dtype is x.inputs[0].dtype:
         known = _constant_channels(x.inputs[0])
-        codes = x.op.compute(x, np.nan_to_num(known).astype(x.dtype.numpy))
-        return np.where(np.isnan(known), np.nan, codes)
+        results = x.op.compute(x, np.nan_to_num(known).astype(x.dtype.numpy))
+        return np.where(np.isnan(known), np.nan, results)
     if not (conv := convolution_of(x)) or not (conv.op is ops.CONV2D or _is_plain_depthwise(conv)):
         return unknown
     weights, total = conv.inputs[1].data, conv.inputs[2].data.astype(np.int64)
@@ -165,7 +189,7 @@ def _constant_channels(x: Value) -> np.ndarray:
 
 
 def _with_only(x: Value, kept: np.ndarray, sweep: Sweep) -> Value | None:
-    """``x`` computed for these channels alone, if nothing else reads the others."""
+    """Returns ``x`` computed for the kept channels alone, or None if others are needed."""
     if not sweep.only_use(x):
         return None
     if x.op in (*ACTIVATIONS, ops.MAX_POOL2D):
@@ -181,7 +205,12 @@ def _with_only(x: Value, kept: np.ndarray, sweep: Sweep) -> Value | None:
 
 @fold_channels.on(ops.CONV2D)
 def drop_idle_channels(v: Value, sweep: Sweep) -> Value | None:
-    """Training with weight decay leaves channels that are constant, or that nothing reads."""
+    """Removes a convolution's input channels that are constant or have zero weights.
+
+        conv(conv(x, w1), w2) -> conv(conv(x, w1[kept]), w2[..., kept])
+
+    The constant channels are folded into the bias. Training with weight decay leaves such channels.
+    """
     x, weights, bias = v.inputs
     if not weights.op is bias.op is ops.CONST:
         return None
@@ -195,7 +224,7 @@ def drop_idle_channels(v: Value, sweep: Sweep) -> Value | None:
     total = bias.data + weights.data[..., fixed].sum((1, 2), np.int64) @ level[fixed].astype(
         np.int64
     )
-    if np.abs(total).max() >= math.ldexp(1, min(bias.dtype.bits, 40) - 2):
+    if np.abs(total).max() >= math.ldexp(1, min(bias.dtype.bits, BIAS_FIELD_BITS) - 2):
         return None
     return v.rebuilt(
         fewer, build.const(weights.data[..., kept], weights.dtype), build.const(total, bias.dtype)

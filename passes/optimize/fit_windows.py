@@ -7,25 +7,31 @@ import math
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
+from torch_ethosu.passes.ir.target import (
+    MAX_DILATION,
+    MAX_KERNEL_AREA,
+    MAX_KERNEL_HEIGHT,
+    MAX_STRIDE,
+)
 from torch_ethosu.passes.optimize.predicates import WINDOWS, convolution_of, kernel_of
 from torch_ethosu.passes.optimize.rewrite import Rules, Sweep
 
 fit_windows = Rules()
-LONGEST_STRIDE, LONGEST_DILATION = 3, 2
-_LARGEST_KERNEL = 4096
 _WORTHWHILE_ZEROS = 3  # a kernel filled out with zeros may have so many times the taps
 
 
 def _kernel_axis(conv: Value, axis: int) -> int:
+    """Returns the axis of the weights for spatial axis 0 (height) or 1 (width)."""
     return axis + (conv.op is ops.CONV2D)
 
 
 def with_weights(conv: Value, x: Value, weights: np.ndarray, **changes: object) -> Value:
+    """Returns the convolution on another input, with other weights and the same bias."""
     return conv.rebuilt(x, build.const(weights, DType.INT8), conv.inputs[2], **changes)
 
 
 def with_dilation(conv: Value, axis: int, dilation: int) -> Value:
-    """With a smaller dilation, and zeros between the taps."""
+    """Returns an equal convolution with a smaller dilation, and zeros between its taps."""
     weights, at, gap = (
         conv.inputs[1].data,
         _kernel_axis(conv, axis),
@@ -39,7 +45,10 @@ def with_dilation(conv: Value, axis: int, dilation: int) -> Value:
 
 
 def stride_into_channels(conv: Value, axis: int) -> Value:
-    """A CONV2D with stride 1 along this axis, on an input with that many times the channels."""
+    """Returns an equal CONV2D with stride 1 along this axis, by space-to-depth.
+
+    Its input has the old stride times as many channels.
+    """
     conv = with_dilation(conv, axis, 1)
     x, weights, step = conv.inputs[0], conv.inputs[1].data, conv.stride[axis]
     lead, size = -conv.pad[2 * axis] % step, x.shape[axis + 1]
@@ -56,19 +65,19 @@ def stride_into_channels(conv: Value, axis: int) -> Value:
         *conv.pad[2 * axis + 2 :],
     )
 
-    def folded(t: Value) -> Value:
+    def into_channels(t: Value) -> Value:
         split = build.reshape(t, build.replaced(t.shape, axis + 1, -1, step))
         moved = build.move_axis(split, axis + 2, 3)
         return build.reshape(moved, (*moved.shape[:3], -1))
 
-    kernel = folded(build.const(weights, DType.INT8)).data
+    kernel = into_channels(build.const(weights, DType.INT8)).data
     return with_weights(
-        conv, folded(x), kernel, pad=pad, stride=build.replaced(conv.stride, axis, 1)
+        conv, into_channels(x), kernel, pad=pad, stride=build.replaced(conv.stride, axis, 1)
     )
 
 
 def _windows_as_rows(v: Value, conv: Value) -> Value:
-    """A depthwise convolution whose every window is a row of its own."""
+    """Returns an equal depthwise convolution whose every window is copied to one row."""
     kernel, x = kernel_of(conv), conv.inputs[0]
     for axis in range(2):
         x = build.pad_axis(x, axis + 1, conv.pad[2 * axis], conv.pad[2 * axis + 1], conv.input_zp)
@@ -84,7 +93,10 @@ def _windows_as_rows(v: Value, conv: Value) -> Value:
 
 
 def _dilated_row(v: Value, conv: Value) -> Value:
-    """[1, 1, L, C] is [1, L / d, d, C], where the taps are neighbours along the height."""
+    """Returns an equal convolution without dilation, for an input of one row.
+
+    With dilation d, [1, 1, L, C] is read as [1, L / d, d, C], where the taps are neighbouring rows.
+    """
     x, gap, taps = conv.inputs[0], conv.dilation[1], kernel_of(conv)[1]
     before, extra = divmod(conv.pad[2], gap)
     rows, outputs = -(-(x.shape[2] + extra) // gap), -(-conv.shape[2] // gap)
@@ -100,7 +112,10 @@ def _dilated_row(v: Value, conv: Value) -> Value:
 
 
 def _dilated_image(v: Value, conv: Value) -> Value:
-    """Each phase of the dilation is an image of its own. They are stacked into one tall image."""
+    """Returns an equal convolution without dilation, by space-to-batch.
+
+    Each phase of the dilation is an image of its own, and they are stacked into one tall image.
+    """
     x, (dy, dx), kernel = conv.inputs[0], conv.dilation, kernel_of(conv)
     rows, columns = (-(-conv.shape[a + 1] // conv.dilation[a]) + kernel[a] - 1 for a in range(2))
     for axis, length in ((1, rows * dy), (2, columns * dx)):
@@ -122,7 +137,7 @@ def _dilated_image(v: Value, conv: Value) -> Value:
 
 @fit_windows.on(*WINDOWS)
 def drop_unused_steps(v: Value, _: Sweep) -> Value | None:
-    """A stride with one output, and a dilation with one tap, mean nothing."""
+    """Sets to 1 a stride that has one output, and a dilation that has one tap."""
     changes = {
         "stride": tuple(s if n > 1 else 1 for s, n in zip(v.stride, v.shape[1:3], strict=True))
     }
@@ -137,7 +152,12 @@ def drop_unused_steps(v: Value, _: Sweep) -> Value | None:
 
 @fit_windows.on(ops.RESCALE)
 def merge_batch_into_rows(v: Value, _: Sweep) -> Value | None:
-    """Vela runs each batch entry on its own, and reads the weights each time."""
+    """Merges the batch into the height, if the kernel has one row.
+
+        conv(x: [N, H, W, C]) -> reshape(conv(reshape(x, [1, N * H, W, C])))
+
+    Vela would run each batch entry on its own, and read the weights each time.
+    """
     conv = convolution_of(v)
     if (
         conv is None
@@ -147,7 +167,7 @@ def merge_batch_into_rows(v: Value, _: Sweep) -> Value | None:
         or any(conv.pad[:2])
     ):
         return None
-    if conv.dilation[1] > LONGEST_DILATION:
+    if conv.dilation[1] > MAX_DILATION:
         return None
     rows = build.reshape(conv.inputs[0], (1, -1, *conv.inputs[0].shape[2:]))
     return build.reshape(v.rebuilt(conv.rebuilt(rows, *conv.inputs[1:])), v.shape)
@@ -155,18 +175,29 @@ def merge_batch_into_rows(v: Value, _: Sweep) -> Value | None:
 
 @fit_windows.on(ops.RESCALE)
 def shorten_strides(v: Value, _: Sweep) -> Value | None:
+    """Removes a stride that is too long for the NPU.
+
+    conv(x, stride=4)      -> conv(space_to_depth(x))
+    depthwise(x, stride=4) -> depthwise(one row for each window)
+    """
     conv = convolution_of(v)
-    if conv is None or max(conv.stride) <= LONGEST_STRIDE:
+    if conv is None or max(conv.stride) <= MAX_STRIDE:
         return None
     if conv.op is ops.DEPTHWISE_CONV2D:
-        return _windows_as_rows(v, conv) if math.prod(kernel_of(conv)) <= _LARGEST_KERNEL else None
-    return v.rebuilt(stride_into_channels(conv, int(conv.stride[1] > LONGEST_STRIDE)))
+        return _windows_as_rows(v, conv) if math.prod(kernel_of(conv)) <= MAX_KERNEL_AREA else None
+    return v.rebuilt(stride_into_channels(conv, int(conv.stride[1] > MAX_STRIDE)))
 
 
 @fit_windows.on(ops.RESCALE)
 def shorten_dilations(v: Value, _: Sweep) -> Value | None:
+    """Removes a dilation that is too long for the NPU.
+
+    conv(x, dilation=4, stride=2) -> take(conv(x, dilation=4))
+    conv(x, dilation=4)           -> conv(x, dilation=2), with zeros between the taps
+    conv(x, dilation=4)           -> batch_to_space(conv(space_to_batch(x)))
+    """
     conv = convolution_of(v)
-    if conv is None or max(conv.dilation) <= LONGEST_DILATION:
+    if conv is None or max(conv.dilation) <= MAX_DILATION:
         return None
     if conv.stride != (1, 1):
         dense = v.rebuilt(conv.rebuilt(stride=(1, 1)))
@@ -175,7 +206,7 @@ def shorten_dilations(v: Value, _: Sweep) -> Value | None:
         return dense
     if (
         conv.inputs[0].shape[1] == conv.shape[1] == kernel_of(conv)[0] == 1
-        and kernel_of(conv)[1] <= 64
+        and kernel_of(conv)[1] <= MAX_KERNEL_HEIGHT
     ):
         return _dilated_row(v, conv)
     filled = conv

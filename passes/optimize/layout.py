@@ -1,8 +1,12 @@
-"""Chooses the axis order of every region whose operators work in any order.
+"""Chooses the order of the axes wherever the operators work in any order.
 
-Rules put transposes around each convolution. A region between them is given the order that leaves
-the fewest bytes to transpose on its border, and ``simplify`` then cancels the pairs. Any
-permutation is allowed, and transposes are seen through the reshapes beside them.
+Legalization puts transposes around each convolution. The operators between them form connected
+components. Each component gets the order that leaves the fewest bytes to transpose at its boundary,
+and ``simplify`` then cancels the pairs:
+
+    conv(to_nhwc(add(to_nchw(a), to_nchw(b)))) -> conv(add(a, b))
+
+Any permutation is allowed, and a transpose is found even behind reshapes.
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import MICROBLOCK_CHANNELS, Target
 from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
     SHUFFLE_OPS,
@@ -22,13 +26,15 @@ from torch_ethosu.passes.optimize.rewrite import Readers, connected, substitute
 from torch_ethosu.passes.optimize.shuffle import Shuffle, shuffle_of
 from torch_ethosu.passes.optimize.simplify import simplify
 
-_ROUNDS = 3
-_CHANNELS_AT_ONCE = 8  # a shorter last axis leaves the NPU's lanes idle
+_ROUNDS = 3  # a search budget: every layout is correct, so it need not converge
 _PER_AXIS = ("start", "shape", "before", "after", "multiples")
 
 
 def layout_free_values(readers: Readers) -> dict[Value, None]:
-    """Those that work in any order, less the output stage of an operator that does not."""
+    """Returns the values that work in any order of the axes, as an ordered set.
+
+    An activation or RESCALE that Vela fuses into an operator with a fixed layout is left out.
+    """
     free: dict[Value, None] = {}
     for value in readers:
         if value.op.layout is Layout.FIXED or is_per_channel(value):
@@ -44,6 +50,10 @@ def layout_free_values(readers: Readers) -> dict[Value, None]:
 
 
 def _transpose_cost(shuffle: Shuffle | None, value: Value, reader: Value | None = None) -> float:
+    """Returns the cost of shuffling a value, in bytes moved.
+
+    A ``shuffle`` of None stands for one that takes several transposes.
+    """
     if shuffle is None:
         return 4 * value.nbytes
     if reader is not None and is_pointwise_convolution(reader) and (axes := shuffle.axes()):
@@ -51,10 +61,14 @@ def _transpose_cost(shuffle: Shuffle | None, value: Value, reader: Value | None 
         shuffle = Shuffle.of_axes(
             [*axes[:-1], sorted(axes[-1], key=lambda f: -f[1])], shuffle.shape
         )
-    return 0 if shuffle.is_reshape else value.nbytes * (1 + shuffle.moves_innermost)
+    if shuffle.is_reshape:
+        return 0
+    return 2 * value.nbytes if shuffle.moves_innermost else value.nbytes
 
 
 class _Component:
+    """Connected layout-free values, which all get the same permutation."""
+
     def __init__(self, members: list[Value], readers: Readers) -> None:
         self.members, self.readers, self.inside = members, readers, set(members)
         operands = dict.fromkeys(x for v in members for x in v.inputs)
@@ -62,7 +76,9 @@ class _Component:
         self.exits = {v: list(self._ends(v, [])) for v in members}
 
     def _ends(self, value: Value, chain: list[Value]) -> Iterator[tuple[list[Value], Value | None]]:
-        """Each chain of moves that leads out of the region, and who reads its end."""
+        """Yields each chain of reshapes and transposes that leaves the component, and its
+        reader.
+        """
         for reader in self.readers[value]:
             if reader is not None and reader.op in SHUFFLE_OPS:
                 yield from self._ends(reader, [*chain, reader])
@@ -70,6 +86,7 @@ class _Component:
                 yield chain, reader
 
     def _leaving(self, value: Value, chain: list[Value], perm: Shape) -> Shuffle | None:
+        """Returns the shuffle from a member, permuted by ``perm``, to the end of a chain."""
         shuffle = Shuffle.keeping(tuple(value.shape[axis] for axis in perm)).transposed(
             build.inverse(perm)
         )
@@ -78,6 +95,7 @@ class _Component:
         return shuffle
 
     def cost(self, perm: Shape) -> float:
+        """Returns the cost of the transposes and idle channels that this permutation leaves."""
         total = 0.0
         for entry in self.entries:
             arriving = shuffle_of(entry)[1]
@@ -92,12 +110,14 @@ class _Component:
                 costs[shuffle and shuffle.factors] = _transpose_cost(shuffle, value, reader)
             total += sum(costs.values())
             if value.op is ops.SLICE and any(costs.values()):
-                total += value.nbytes  # Vela folds a slice into any reader but a transpose
+                total += value.nbytes  # Vela fuses a slice into any reader but a transpose
+            # A last axis shorter than a microblock leaves part of the NPU idle.
             depth = value.shape[perm[-1]]
-            total += 0.1 * value.size * max(_CHANNELS_AT_ONCE / depth - 1, 0)
+            total += 0.1 * value.size * max(MICROBLOCK_CHANNELS / depth - 1, 0)
         return total
 
     def best(self) -> Shape | None:
+        """Returns the cheapest permutation, or None if the present order is the cheapest."""
         widest = max(self.members, key=lambda value: value.size)
         unchanged = tuple(range(widest.rank))
         options = [unchanged, tuple(sorted(unchanged, key=lambda axis: widest.shape[axis] > 1))]
@@ -110,6 +130,7 @@ class _Component:
 
 
 def _permuted(value: Value, operands: Sequence[Value], perm: Shape) -> Value:
+    """Returns the value's operator on permuted operands, with its attributes permuted too."""
     changes = {
         key: [value.attrs[key][axis] for axis in perm] for key in _PER_AXIS if key in value.attrs
     }
@@ -118,28 +139,30 @@ def _permuted(value: Value, operands: Sequence[Value], perm: Shape) -> Value:
 
 
 def _components_to_permute(graph: Graph) -> dict[Value, Shape]:
+    """Returns the permutation for each value whose component should change."""
     readers = graph.readers()
     perms: dict[Value, Shape] = {}
     for members in connected(layout_free_values(readers)):
-        region = _Component(members, readers)
-        # Two neighbours that both turned to suit each other would only swap their orders.
-        busy = any(shuffle_of(entry)[0] in perms for entry in region.entries)
-        busy |= any(reader in perms for ends in region.exits.values() for _, reader in ends)
-        if members[0].rank > 1 and not busy and (perm := region.best()):
+        component = _Component(members, readers)
+        # Two neighbours that were both permuted to suit each other would only swap their orders.
+        busy = any(shuffle_of(entry)[0] in perms for entry in component.entries)
+        busy |= any(reader in perms for ends in component.exits.values() for _, reader in ends)
+        if members[0].rank > 1 and not busy and (perm := component.best()):
             perms |= dict.fromkeys(members, perm)
     return perms
 
 
 def assign_layouts(graph: Graph, target: Target) -> Graph:
+    """Permutes each component into its cheapest order, and cancels the transposes."""
     for _ in range(_ROUNDS):
         if not (perms := _components_to_permute(graph)):
             break
 
-        def turned(old: Value, new: Value, perms: dict[Value, Shape] = perms) -> Value:
+        def permute(old: Value, new: Value, perms: dict[Value, Shape] = perms) -> Value:
             if (perm := perms.get(old)) is None:
                 return new
             operands = [build.transpose(x, perm) for x in new.inputs]
             return build.transpose(_permuted(new, operands, perm), build.inverse(perm))
 
-        graph = simplify(substitute(graph, turned), target)
+        graph = simplify(substitute(graph, permute), target)
     return graph

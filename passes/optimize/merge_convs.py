@@ -1,4 +1,4 @@
-"""Convolutions whose results are concatenated or added, and those whose result is cut apart."""
+"""Merges convolutions whose results are concatenated or added, and splits sliced ones."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Graph, Value, build, ops
-from torch_ethosu.passes.ir.target import MAX_AXIS, Target
+from torch_ethosu.passes.ir.target import MAX_AXIS, MICROBLOCK_CHANNELS, Target
 from torch_ethosu.passes.optimize.channels import of_channels
 from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
@@ -20,13 +20,18 @@ from torch_ethosu.passes.optimize.predicates import (
 from torch_ethosu.passes.optimize.rewrite import Rules, Sweep, inexact, substitute
 
 merge_convs = Rules()
-_LANES = 8
-_UNNOTICED = 0.1  # of an output step, at the far end of an input's range
+_MAX_SCALE_ERROR = 0.1  # in output steps, at the far end of an input's range
 
 
 @merge_convs.on(ops.CONCAT)
 def one_convolution_for_all_parts(v: Value, sweep: Sweep) -> Value | None:
-    """As the phases of a transposed convolution are. A join inside a join would be copied."""
+    """Merges convolutions of one input whose channels are concatenated.
+
+        concat(conv(x, w1), conv(x, w2)) -> conv(x, concat(w1, w2))
+
+    The phases of a transposed convolution have this form. Their concat feeds another, so Vela would
+    copy it.
+    """
     convs = [conv for x in v.inputs if (conv := convolution_of(x)) and sweep.only_use(x)]
     if v.axis != 3 or len(convs) < len(v.inputs):
         return None
@@ -54,6 +59,7 @@ def one_convolution_for_all_parts(v: Value, sweep: Sweep) -> Value | None:
 
 
 def _channels(x: Value, picked: np.ndarray) -> Value:
+    """Returns these channels of a convolution's result, through reshapes and activations."""
     if x.op is ops.RESHAPE:
         return build.reshape(_channels(x.inputs[0], picked), (*x.shape[:-1], len(picked)))
     if x.op in ACTIVATIONS:
@@ -62,7 +68,12 @@ def _channels(x: Value, picked: np.ndarray) -> Value:
 
 
 def split_convolutions(graph: Graph, _: Target) -> Graph:
-    """Each part of a ``chunk`` then has an output stage of its own, and can be written in place."""
+    """Splits a convolution whose channels are only read in disjoint slices.
+
+        y = conv(x, w); y[..., :n], y[..., n:] -> conv(x, w[:n]), conv(x, w[n:])
+
+    Each part of a ``chunk`` can then fuse its own activation, and be written in place.
+    """
     readers = graph.readers()
 
     def is_cut_apart(whole: Value) -> bool:
@@ -76,7 +87,7 @@ def split_convolutions(graph: Graph, _: Target) -> Graph:
         if (
             len(cuts) < len(readers[whole])
             or not apart
-            or any(cut.shape[-1] % _LANES for cut in cuts)
+            or any(cut.shape[-1] % MICROBLOCK_CHANNELS for cut in cuts)
         ):
             return False
         x = whole
@@ -97,14 +108,16 @@ def split_convolutions(graph: Graph, _: Target) -> Graph:
 @merge_convs.on(ops.RESCALE)
 @inexact(steps=1)
 def add_by_depthwise_convolution(v: Value, sweep: Sweep) -> Value | None:
-    """Two convolutions can write one tensor, whose two rows a depthwise one adds.
+    """Adds the results of two convolutions by a depthwise one, on the U55.
 
-    The U55 does that in less than half the time of an ADD. The ratio of the two scales becomes a
-    ratio of 8-bit weights, which can move a result by one step.
+        rescale(add(widen(a), widen(b))) -> depthwise_2x1(concat(a, b))
+
+    Both write straight into the concat, and the sum takes less than half the time of an ADD. The
+    ratio of the two scales becomes a ratio of 8-bit weights, which can move a result by one step.
     """
     total = v.inputs[0]
     if (
-        not sweep.target.is_u55
+        sweep.target.has_fast_elementwise
         or total.op is not ops.ADD
         or v.dtype not in NARROW
         or is_per_channel(v)
@@ -113,7 +126,7 @@ def add_by_depthwise_convolution(v: Value, sweep: Sweep) -> Value | None:
     if not all(is_widening(x) and len(x.shift) == 1 and sweep.only_use(x) for x in total.inputs):
         return None
     parts = [x.inputs[0] for x in total.inputs]
-    fresh = all(
+    from_convolutions = all(
         convolution_of(x.inputs[0] if x.op in ACTIVATIONS else x) and sweep.only_use(x)
         for x in parts
     )
@@ -121,7 +134,7 @@ def add_by_depthwise_convolution(v: Value, sweep: Sweep) -> Value | None:
         all((x.shape, x.dtype) == (v.shape, DType.INT8) for x in parts) and parts[0] is not parts[1]
     )
     if not (
-        fresh
+        from_convolutions
         and alike
         and sweep.only_use(total)
         and v.shape[0] == 1
@@ -134,7 +147,7 @@ def add_by_depthwise_convolution(v: Value, sweep: Sweep) -> Value | None:
     )
     weights = np.where(gains == gains.max(), ratio.denominator, ratio.numerator)
     unit = gains.max() / ratio.denominator
-    if np.abs(weights * unit - gains).max() * 255 > _UNNOTICED:
+    if np.abs(weights * unit - gains).max() * 255 > _MAX_SCALE_ERROR:
         return None
     stacked = build.reshape(build.concat(parts, 1), (1, 2, -1, v.shape[3]))
     kernel = np.broadcast_to(weights[:, None, None, None], (2, 1, v.shape[3], 1))

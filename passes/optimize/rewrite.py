@@ -1,4 +1,4 @@
-"""The one driver for local rewrites. It also merges equal values."""
+"""The driver for local rewrites, and helpers for passes that rebuild a whole graph."""
 
 from __future__ import annotations
 
@@ -107,6 +107,7 @@ def _hashable(attribute: Any) -> Hashable:
 
 
 def _key(value: Value) -> Hashable:
+    """Returns a key that is equal for values with the same operator, operands and attributes."""
     if value not in _digests:
         _digests[value] = tuple(
             (name, _hashable(item)) for name, item in sorted(value.attrs.items())
@@ -115,7 +116,10 @@ def _key(value: Value) -> Hashable:
 
 
 class Sweep:
-    """One round over a graph, operands first, and what a rewrite may ask about it."""
+    """One traversal of a graph, operands first, that applies rules and merges equal values.
+
+    Each rule receives the sweep, to ask for the target and for the number of a value's readers.
+    """
 
     def __init__(self, rules: Rules, graph: Graph, target: Target) -> None:
         self.rules, self.target, self.changed = rules, target, False
@@ -127,10 +131,15 @@ class Sweep:
             self._visit(value, len(readers))
 
     def only_use(self, value: Value) -> bool:
-        """Whether the value has a single reader. This guides cost, and never correctness."""
+        """Returns whether the value has at most one reader.
+
+        The count is an estimate while the graph changes, so it may guide cost but never
+        correctness.
+        """
         return self._uses[value] <= 1
 
     def _visit(self, value: Value, uses: int) -> Value:
+        """Returns what a value with ``uses`` readers becomes. Its operands have been visited."""
         operands = tuple(self.done[operand] for operand in value.inputs)
         current = value if operands == value.inputs else value.rebuilt(*operands)
         if (key := _key(current)) in self._first:
@@ -146,6 +155,7 @@ class Sweep:
         return result
 
     def _rewritten(self, value: Value, uses: int) -> Value:
+        """Applies the first rule that matches, and visits the values that the rule built."""
         for rule in self.rules.by_op.get(value.op, ()):
             with coming_from(value.origin):
                 new = rule(value, self)
@@ -167,7 +177,11 @@ class Sweep:
 
 
 def substitute(graph: Graph, change: Callable[[Value, Value], Value]) -> Graph:
-    """Rebuilds a graph once. ``change(old, new)`` sees each value, and it on its new operands."""
+    """Rebuilds a graph in one traversal, replacing each value by ``change(old, new)``.
+
+    ``old`` is the value in the given graph, and ``new`` is the same operator on the replaced
+    operands.
+    """
     done: dict[Value, Value] = {}
     for value in graph.values():
         operands = tuple(done[operand] for operand in value.inputs)
@@ -179,7 +193,7 @@ def substitute(graph: Graph, change: Callable[[Value, Value], Value]) -> Graph:
 
 
 def connected(members: Mapping[Value, object]) -> list[list[Value]]:
-    """The members in groups that read each other, each in the order given."""
+    """Returns the connected components of the members, each in the order given."""
     leader = {value: value for value in members}
 
     def find(value: Value) -> Value:

@@ -1,4 +1,4 @@
-"""A chain of reshapes and transposes as one thing, so that chains can be merged and priced."""
+"""Describes a chain of reshapes and transposes as one permutation, to merge or cost it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ Factor = tuple[int, int]  # a count, and the stride of that count in the source
 
 
 def _merged(factors: Iterable[Factor]) -> tuple[Factor, ...]:
+    """Merges neighbouring factors that are contiguous in the source, and drops counts of one."""
     result: list[Factor] = []
     for size, stride in factors:
         if result and result[-1][1] == size * stride:
@@ -26,17 +27,23 @@ def _merged(factors: Iterable[Factor]) -> tuple[Factor, ...]:
 
 @dataclass(frozen=True)
 class Shuffle:
-    """The result's elements in order, as nested loops over the source, and the result's shape."""
+    """The effect of a chain of reshapes and transposes.
+
+    ``factors`` are nested loops over the source, outermost first, that visit its elements in the
+    result's order. Transposing [2, 3] has the factors ((3, 1), (2, 3)) and the shape (3, 2).
+    """
 
     factors: tuple[Factor, ...]
     shape: Shape
 
     @staticmethod
     def keeping(shape: Shape) -> Shuffle:
+        """Returns the shuffle that leaves a tensor of this shape as it is."""
         return Shuffle(_merged([(math.prod(shape), 1)]), shape)
 
     @staticmethod
     def of_axes(axes: Iterable[Iterable[Factor]], shape: Shape) -> Shuffle:
+        """Returns the shuffle whose result has these factors for each of its axes."""
         return Shuffle(_merged(factor for axis in axes for factor in axis), shape)
 
     @property
@@ -48,7 +55,7 @@ class Shuffle:
         return bool(self.factors) and self.factors[-1][1] != 1
 
     def axes(self) -> list[list[Factor]] | None:
-        """The factors of each axis of the result, unless an axis cuts one unevenly."""
+        """Returns the factors of each axis of the result, or None if an axis cuts one unevenly."""
         waiting, axes = list(self.factors), []
         for length in self.shape:
             axis = []
@@ -65,6 +72,7 @@ class Shuffle:
         return axes
 
     def transposed(self, perm: Sequence[int]) -> Shuffle | None:
+        """Returns this shuffle followed by a transpose, or None if one transpose cannot do both."""
         shape = tuple(self.shape[axis] for axis in perm)
         order = [axis for axis in perm if self.shape[axis] > 1]
         if order == sorted(order):
@@ -74,6 +82,9 @@ class Shuffle:
         return result if result and len(result.factors) <= MAX_RANK else None
 
     def then(self, move: Value) -> Shuffle | None:
+        """Returns this shuffle followed by a RESHAPE or TRANSPOSE, or None as
+        ``transposed`` does.
+        """
         return (
             self.transposed(move.perm)
             if move.op is ops.TRANSPOSE
@@ -81,7 +92,7 @@ class Shuffle:
         )
 
     def source_order(self) -> Shape | None:
-        """The permutation that turns the result into a reshape of the source."""
+        """Returns the permutation that turns the result into a reshape of the source, if any."""
         axes = self.axes()
         if axes is None or any(len(axis) > 1 for axis in axes):
             return None
@@ -90,7 +101,9 @@ class Shuffle:
         )
 
     def perm_of(self, shape: Shape) -> Shape | None:
-        """The permutation of a source of this shape that the result is a reshape of."""
+        """Returns the permutation of a source of this shape that gives the result's
+        order, if any.
+        """
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         perm = [axis for axis, size in enumerate(shape) if size == 1]
         for size, stride in self.factors:
@@ -104,7 +117,11 @@ class Shuffle:
         return tuple(perm) if same else None
 
     def apply(self, source: Value) -> Value:
-        """Without a reshape before the transpose where possible: the U85 can then fuse it."""
+        """Builds the shuffle of ``source``, with at most one transpose.
+
+        Where possible no reshape precedes the transpose, so that the U85 can fuse it into its
+        producer.
+        """
         if self.is_reshape:
             return build.reshape(source, self.shape)
         if perm := self.perm_of(source.shape):
@@ -117,7 +134,7 @@ class Shuffle:
 
 
 def shuffle_of(value: Value) -> tuple[Value, Shuffle, list[Value]]:
-    """The longest chain of moves that ends in ``value``: its source, its effect and its members."""
+    """Returns the source, effect and members of the longest shuffle that ends in ``value``."""
     chain: list[Value] = []
     while value.op in SHUFFLE_OPS and not value.attrs.get("pinned") and len(chain) < _LONGEST_CHAIN:
         chain.insert(0, value)

@@ -1,4 +1,4 @@
-"""Rewrites that only ever remove work."""
+"""Rewrites that only remove work, and so may run at any point of the pipeline."""
 
 from __future__ import annotations
 
@@ -28,23 +28,33 @@ _ALL_INT8 = np.arange(-128, 128).astype(np.int8)
 
 @simplify.on(*_FOLDABLE, *SHUFFLE_OPS)
 def fold_constants(v: Value, _: Sweep) -> Value | None:
+    """Evaluates an operator on constants: ``op(const, ...) -> const``.
+
+    A widening stays, so that Vela still sees an operation on two narrow operands.
+    """
     if all(x.op is ops.CONST for x in v.inputs) and not is_widening(v):
         return build.const(compute(v, [x.data for x in v.inputs]), v.dtype)
     return None
 
 
 @simplify.on(ops.IDENTITY, ops.SLICE, ops.PAD, ops.TILE, ops.CONCAT, ops.RESHAPE)
-def drop_what_changes_nothing(v: Value, _: Sweep) -> Value | None:
+def drop_no_ops(v: Value, _: Sweep) -> Value | None:
+    """Removes data movement that keeps the shape: ``slice(x) -> x``, and the like."""
     return v.inputs[0] if v.shape == v.inputs[0].shape else None
 
 
 @simplify.on(ops.RESHAPE)
 def merge_reshapes(v: Value, _: Sweep) -> Value | None:
+    """Merges two reshapes: ``reshape(reshape(x)) -> reshape(x)``."""
     return build.reshape(v.inputs[0], v.shape) if v.inputs[0].op is ops.RESHAPE else None
 
 
 @simplify.on(ops.TRANSPOSE)
 def merge_transposes(v: Value, _: Sweep) -> Value | None:
+    """Merges a chain of transposes and reshapes into at most one transpose.
+
+    transpose(reshape(transpose(x))) -> reshape(transpose(x)), or reshape(x)
+    """
     source, shuffle, chain = shuffle_of(v)
     several = sum(move.op is ops.TRANSPOSE for move in chain) > 1
     return shuffle.apply(source) if several or shuffle.is_reshape else None
@@ -52,7 +62,13 @@ def merge_transposes(v: Value, _: Sweep) -> Value | None:
 
 @simplify.on(ops.SLICE)
 def slice_the_source(v: Value, sweep: Sweep) -> Value | None:
-    """Through a slice, a pad or a join, to the parts that hold the elements."""
+    """Moves a slice towards the tensors that hold its elements.
+
+    slice(take(x))         -> take(slice(x))
+    slice(slice(x))        -> slice(x)
+    slice(pad(x))          -> pad(slice(x))
+    slice(concat(a, b, c)) -> concat(slice(a), slice(b))
+    """
     x = v.inputs[0]
     if x.op is ops.TAKE and (sweep.only_use(x) or x.size <= x.inputs[0].size):
         inside = v.rebuilt(
@@ -89,6 +105,7 @@ def slice_the_source(v: Value, sweep: Sweep) -> Value | None:
 
 @simplify.on(ops.TAKE)
 def merge_takes(v: Value, _: Sweep) -> Value | None:
+    """Merges two TAKEs along one axis: ``take(take(x, i), j) -> take(x, i[j])``."""
     x = v.inputs[0]
     if x.op is ops.TAKE and x.axis == v.axis:
         return build.take(x.inputs[0], v.axis, np.take(x.indices, v.indices))
@@ -97,6 +114,7 @@ def merge_takes(v: Value, _: Sweep) -> Value | None:
 
 @simplify.on(ops.CONCAT)
 def flatten_concats(v: Value, sweep: Sweep) -> Value | None:
+    """Merges concats along one axis: ``concat(concat(a, b), c) -> concat(a, b, c)``."""
     nested = [x.op is ops.CONCAT and x.axis == v.axis and sweep.only_use(x) for x in v.inputs]
     parts = [
         part
@@ -108,6 +126,7 @@ def flatten_concats(v: Value, sweep: Sweep) -> Value | None:
 
 @simplify.on(ops.PAD)
 def merge_pads(v: Value, sweep: Sweep) -> Value | None:
+    """Merges two pads with the same fill value: ``pad(pad(x)) -> pad(x)``."""
     x = v.inputs[0]
     if x.op is ops.PAD and x.fill == v.fill and sweep.only_use(x):
         return x.rebuilt(
@@ -117,7 +136,10 @@ def merge_pads(v: Value, sweep: Sweep) -> Value | None:
 
 
 def _as_pad(x: Value) -> Value | None:
-    """``x`` as a PAD, if it is one behind transposes, or reshapes that add or drop unit axes."""
+    """Returns ``x`` rewritten to end in a PAD, or None.
+
+    A PAD is moved past transposes, and past reshapes that only add or drop axes of size one.
+    """
     if x.op not in SHUFFLE_OPS:
         return x if x.op is ops.PAD else None
     if (pad := _as_pad(x.inputs[0])) is None:
@@ -138,8 +160,13 @@ def _as_pad(x: Value) -> Value | None:
 
 
 @simplify.on(*CONVOLUTIONS, ops.MAX_POOL2D)
-def pad_in_the_window(v: Value, _: Sweep) -> Value | None:
-    """The NPU pads for free, by less than a kernel."""
+def fuse_pad_into_window(v: Value, _: Sweep) -> Value | None:
+    """Makes a PAD the padding of a convolution or max pool, which costs nothing.
+
+        conv(pad(x)) -> conv(x, pad=...)
+
+    The padding on each side must be shorter than the kernel.
+    """
     pad = _as_pad(v.inputs[0])
     if pad is None or pad.fill != v.attrs.get("input_zp", v.dtype.min):
         return None
@@ -151,8 +178,12 @@ def pad_in_the_window(v: Value, _: Sweep) -> Value | None:
 
 
 @simplify.on(*_UNARY)
-def apply_before_moving(v: Value, sweep: Sweep) -> Value | None:
-    """Next to the operation that made its input, an activation is fused into it."""
+def hoist_unary(v: Value, sweep: Sweep) -> Value | None:
+    """Moves a unary operator before data movement, so that Vela fuses it into its producer.
+
+    f(reshape(x))   -> reshape(f(x)), and the same for transpose and take
+    f(concat(a, b)) -> concat(f(a), f(b))
+    """
     x = v.inputs[0]
     if not is_unary(v) or is_widening(v) or not sweep.only_use(x):
         return None
@@ -165,6 +196,7 @@ def apply_before_moving(v: Value, sweep: Sweep) -> Value | None:
 
 
 def _as_table(v: Value) -> np.ndarray | None:
+    """Returns the lookup table of a unary operator from int8 to int8, or None."""
     if not is_unary(v) or not v.dtype is v.inputs[0].dtype is DType.INT8:
         return None
     return np.asarray(v.op.compute(v, _ALL_INT8)).astype(np.int8)
@@ -172,7 +204,11 @@ def _as_table(v: Value) -> np.ndarray | None:
 
 @simplify.on(*_UNARY)
 def merge_int8_functions(v: Value, sweep: Sweep) -> Value | None:
-    """Exactly. An operation fuses one activation, and any other is a pass of its own."""
+    """Composes int8 functions, since an NPU operation can fuse only one.
+
+    f(g(x)) -> table(x)
+    f(x)    -> clamp(x), or x, if f does no more than that
+    """
     x, table = v.inputs[0], _as_table(v)
     if table is None:
         return None
@@ -184,16 +220,15 @@ def merge_int8_functions(v: Value, sweep: Sweep) -> Value | None:
     ):
         return ops.TABLE(x.inputs[0], table=table[inner.astype(int) + 128])
     if np.array_equal(table, _ALL_INT8.clip(table[0], table[-1])) and table[0] <= table[-1]:
-        return (
-            None
-            if v.op is ops.CLAMP and (table[0], table[-1]) != (-128, 127)
-            else build.clamp(x, table[0], table[-1])
-        )
+        if v.op is ops.CLAMP and (table[0], table[-1]) != (-128, 127):
+            return None
+        return build.clamp(x, table[0], table[-1])
     return None
 
 
 @simplify.on(ops.CLAMP)
 def merge_clamps(v: Value, sweep: Sweep) -> Value | None:
+    """Merges two clamps: ``clamp(clamp(x)) -> clamp(x)``."""
     x = v.inputs[0]
     if x.op is ops.CLAMP and sweep.only_use(x):
         return build.clamp(x.inputs[0], *np.clip([x.low, x.high], v.low, v.high))
@@ -202,12 +237,15 @@ def merge_clamps(v: Value, sweep: Sweep) -> Value | None:
 
 @simplify.on(ops.RESCALE)
 def skip_exact_widening(v: Value, _: Sweep) -> Value | None:
-    """A first rescale that neither rounds nor saturates can be part of the second."""
+    """Merges two rescales if the first neither rounds nor saturates.
+
+    rescale(rescale(x, 2**n), s) -> rescale(x, s * 2**n)
+    """
     x = v.inputs[0]
     if x.op is not ops.RESCALE or is_per_channel(x) or x.multiplier != (1 << 30,):
         return None
     source, lift = x.inputs[0], 30 - x.shift[0]
-    needed = source.dtype.bits + bool(x.input_zp) + lift
+    needed = source.dtype.bits + (1 if x.input_zp else 0) + lift
     plain = not any(
         each.double_round or each.input_unsigned or each.output_unsigned for each in (v, x)
     )

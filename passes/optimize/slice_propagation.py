@@ -1,7 +1,7 @@
 """Computes only the part of each tensor that an output needs.
 
-A classifier that reads one token needs the last layer for that token alone. The demand on each
-value is one box, the hull of what its readers want, carried backwards through the graph.
+A classifier that reads one token needs the last layer for that token alone. What is needed of a
+value is one box, the bounding box of what its readers need, carried backwards through the graph.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, coming_fr
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.predicates import CONVOLUTIONS, is_per_channel, kernel_of
 
-Box = tuple[range, ...]
+Box = tuple[range, ...]  # a range of indices for each axis
 _REDUCTIONS = (ops.REDUCE_SUM, ops.REDUCE_MAX, ops.REDUCE_MIN)
 _ACCUMULATORS = (*CONVOLUTIONS, ops.CONV3D, ops.TRANSPOSE_CONV2D, ops.RESIZE)
 _WORTHWHILE = 0.5  # a smaller saving may not pay for the slices that it takes
@@ -30,7 +30,7 @@ def _sizes(box: Box) -> Shape:
 
 
 def _before_reshape(box: Box, shape: Shape, source: Shape) -> Box | None:
-    """The same elements as a box of the source, if they are one."""
+    """Returns the box of a reshape's source that has the same elements, or None."""
     cuts: list[tuple[int, int, range]] = []  # a flat stride, a length, and the range along it
     for axis, along in enumerate(box):
         if len(along) < shape[axis]:
@@ -53,7 +53,7 @@ def _before_reshape(box: Box, shape: Shape, source: Shape) -> Box | None:
 
 
 def _operand_boxes(v: Value, box: Box) -> list[Box] | None:
-    """What gives exactly this box of ``v``, or None if it cannot be computed alone."""
+    """Returns the box of each operand that gives this box of ``v``, or None if none do."""
     if v.op.layout is Layout.ANY:
         # An accumulator cannot be sliced, only computed smaller.
         if (
@@ -92,7 +92,7 @@ def _operand_boxes(v: Value, box: Box) -> list[Box] | None:
     return None
 
 
-def _hull(boxes: Sequence[Box]) -> Box:
+def _bounding_box(boxes: Sequence[Box]) -> Box:
     return tuple(
         range(min(r.start for r in each), max(r.stop for r in each))
         for each in zip(*boxes, strict=True)
@@ -100,6 +100,7 @@ def _hull(boxes: Sequence[Box]) -> Box:
 
 
 def _cropped(x: Value, have: Box, want: Box) -> Value:
+    """Returns box ``want`` of a tensor, given ``x``, which holds its box ``have``."""
     start = [w.start - h.start for h, w in zip(have, want, strict=True)]
     if have == want:
         return x
@@ -112,6 +113,7 @@ def _cropped(x: Value, have: Box, want: Box) -> Value:
 
 
 def _on_operands(v: Value, operands: list[Value], box: Box) -> Value:
+    """Returns this box of ``v``, computed from operands that are already cropped."""
     if v.op is ops.SLICE:
         return operands[0]
     if v.op is ops.RESHAPE:
@@ -125,13 +127,17 @@ def _on_operands(v: Value, operands: list[Value], box: Box) -> Value:
 
 
 def compute_only_what_is_read(graph: Graph, _: Target) -> Graph:
+    """Moves slices towards the inputs, where that at least halves the work.
+
+    slice(conv_1x1(add(a, b))) -> conv_1x1(add(slice(a), slice(b)))
+    """
     values = graph.values()
     wanted: dict[Value, list[Box]] = {value: [] for value in values}
     for output in graph.outputs:
         wanted[output].append(_whole(output.shape))
     plans: dict[Value, tuple[Box, list[Box] | None]] = {}
     for v in reversed(values):
-        box = _hull(wanted[v]) if wanted[v] and v.inputs else _whole(v.shape)
+        box = _bounding_box(wanted[v]) if wanted[v] and v.inputs else _whole(v.shape)
         small = math.prod(_sizes(box)) <= _WORTHWHILE * v.size or v.op is ops.SLICE
         needs = _operand_boxes(v, box) if small and v.inputs else None
         plans[v] = (box, needs) if needs else (_whole(v.shape), None)

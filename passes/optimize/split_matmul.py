@@ -1,4 +1,7 @@
-"""The U55 keeps a 32-bit copy of a MATMUL's first operand, often a transformer's SRAM peak."""
+"""Splits large MATMULs to save SRAM.
+
+The U55 keeps a 32-bit copy of a MATMUL's first operand, which is often a transformer's SRAM peak.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,31 @@ from torch_ethosu.passes.optimize.rewrite import substitute
 
 
 def _batches(x: Value, start: int, count: int) -> Value:
-    """A transpose stays next to the MATMUL, where Vela cancels it against its own."""
-    turned = x.inputs[0] if x.op is ops.RESHAPE else x
-    if turned.op is ops.TRANSPOSE and (turned.perm, turned.shape) == ((0, 1, 3, 2), (1, *x.shape)):
-        part = turned.rebuilt(build.narrow(turned.inputs[0], 1, start, count))
+    """Returns ``count`` batch entries of a MATMUL's operand.
+
+    A transpose stays next to the MATMUL, where Vela cancels it against its own.
+    """
+    transposed = x.inputs[0] if x.op is ops.RESHAPE else x
+    if transposed.op is ops.TRANSPOSE and (transposed.perm, transposed.shape) == (
+        (0, 1, 3, 2),
+        (1, *x.shape),
+    ):
+        part = transposed.rebuilt(build.narrow(transposed.inputs[0], 1, start, count))
     else:
         part = build.narrow(build.with_rank(x, 4), 1, start, count)
     return build.reshape(part, (count, *x.shape[1:]))
 
 
 def halve_largest_products(graph: Graph, target: Target) -> Graph:
-    """Half of the batch at a time, which takes twice the commands. Else the graph itself."""
+    """Splits the batch of the largest MATMULs in two, which doubles their commands.
+
+        matmul(a, b) -> concat(matmul(a[:n], b[:n]), matmul(a[n:], b[n:]))
+
+    Returns the same object if the target has a native MATMUL, or no MATMUL has a batch.
+    """
     readers = graph.readers()
-    products = [v for v in readers if v.op is ops.MATMUL and v.shape[0] > 1 and target.is_u55]
-    if not products:
+    products = [v for v in readers if v.op is ops.MATMUL and v.shape[0] > 1]
+    if target.has_native_matmul or not products:
         return graph
     largest = max(v.inputs[0].size for v in products)
 

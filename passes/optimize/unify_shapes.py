@@ -6,7 +6,7 @@ import itertools
 import math
 
 from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import MICROBLOCK_CHANNELS, Target
 from torch_ethosu.passes.optimize.predicates import (
     is_per_channel,
     is_unary,
@@ -16,11 +16,14 @@ from torch_ethosu.passes.optimize.predicates import (
 from torch_ethosu.passes.optimize.rewrite import Readers, substitute
 from torch_ethosu.passes.optimize.shuffle import shuffle_of
 
-_LANES, _TINY = 8, 64
+_TINY = 64  # elements, up to which the number of channels does not matter
 
 
 def _operand_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
-    """The shape in which an operand broadcasts to ``new`` as it did to ``old``."""
+    """Returns the shape in which an operand broadcasts to ``new`` as it did to ``old``.
+
+    Returns None if there is no such shape.
+    """
     spans = [
         (math.prod(old[axis:]), size == 1) for axis, size in enumerate(operand) if old[axis] > 1
     ]
@@ -33,7 +36,7 @@ def _operand_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
 
 
 def _views(value: Value, readers: Readers) -> list[tuple[Shape, Value]]:
-    """Each operation that reads the value, with the shape in which it does."""
+    """Returns each operation that reads the value, with the shape in which it reads it."""
     found = []
     for reader in filter(None, readers[value]):
         if reader.op is ops.RESHAPE:
@@ -47,17 +50,16 @@ def _views(value: Value, readers: Readers) -> list[tuple[Shape, Value]]:
 
 
 def _can_take(v: Value, shape: Shape) -> bool:
-    """Whether an operation can as well be done in this shape, at no cost in lanes."""
+    """Returns whether the operation can run in this shape, and no slower."""
     if v.op is ops.REDUCE_SUM:
         return v.axis == v.rank - 1 and shape[-1:] == v.inputs[0].shape[-1:]
     if v.op.layout is not Layout.ANY or is_per_channel(v) or v.size != math.prod(shape):
         return False
-    lanes_are_full = v.size <= _TINY or shape[-1] >= min(_LANES, v.shape[-1])
-    return lanes_are_full and all(_operand_shape(x.shape, v.shape, shape) for x in v.inputs)
+    enough_channels = v.size <= _TINY or shape[-1] >= min(MICROBLOCK_CHANNELS, v.shape[-1])
+    return enough_channels and all(_operand_shape(x.shape, v.shape, shape) for x in v.inputs)
 
 
 def _with_rank_4(_: Value, v: Value) -> Value:
-    """To Vela even a leading one makes another shape."""
     extra = 4 - v.rank
     if extra <= 0 or (v.op.layout is Layout.FIXED and v.op is not ops.TRANSPOSE):
         return v
@@ -65,16 +67,28 @@ def _with_rank_4(_: Value, v: Value) -> Value:
     changes: dict[str, object] = {
         k: (n,) * extra + v.attrs[k] for k, n in fillers.items() if k in v.attrs
     }
-    changes |= {"axis": v.axis + extra} if "axis" in v.attrs else {}
-    changes |= {"perm": (*range(extra), *(a + extra for a in v.perm))} if "perm" in v.attrs else {}
+    if "axis" in v.attrs:
+        changes["axis"] = v.axis + extra
+    if "perm" in v.attrs:
+        changes["perm"] = (*range(extra), *(a + extra for a in v.perm))
     return build.reshape(v.rebuilt(*(build.with_rank(x, 4) for x in v.inputs), **changes), v.shape)
 
 
 def give_rank_4(graph: Graph, _: Target) -> Graph:
+    """Gives operators of lower rank leading axes of size one.
+
+        add(a: [8, 16], b) -> reshape(add(reshape(a, [1, 1, 8, 16]), ...))
+
+    To Vela, even a leading one makes another shape.
+    """
     return substitute(graph, _with_rank_4)
 
 
 def one_shape_for_all_readers(graph: Graph, _: Target) -> Graph:
+    """Runs a value's elementwise readers in the shape that another one needs.
+
+    conv(x), add(reshape(x), y) -> conv(x), reshape(add(x, reshape(y)))
+    """
     readers = graph.readers()
     plans: dict[Value, Shape] = {}
     for value in readers:
@@ -105,7 +119,12 @@ def one_shape_for_all_readers(graph: Graph, _: Target) -> Graph:
 
 
 def expose_transposed_operands(graph: Graph, _: Target) -> Graph:
-    """Vela transposes a MATMUL's second operand, and cancels that only against one right before."""
+    """Ends the second operand of each MATMUL in a transpose of its last axes.
+
+        matmul(a, shuffle(b)) -> matmul(a, transpose(other_shuffle(b)))
+
+    Vela transposes that operand itself, and cancels this only against a transpose right before it.
+    """
 
     def exposed(_: Value, v: Value) -> Value:
         if v.op is not ops.MATMUL:

@@ -10,7 +10,10 @@ from torch_ethosu.passes.optimize.rewrite import substitute
 
 
 def with_weight_bits(graph: Graph, bits: int) -> Graph:
-    """Vela's compression spends about one bit less of flash for each bit that a weight loses."""
+    """Returns the graph with its CONV2D weights rounded to ``bits`` bits.
+
+    Vela's compression spends about one bit less of flash for each bit that a weight loses.
+    """
     limit = 2 ** (bits - 1) - 1
 
     def coarser(_: Value, v: Value) -> Value:

@@ -23,7 +23,7 @@ from torch_ethosu.passes.vela_workarounds.outputs import with_own_results, with_
 __all__ = ["WORKAROUNDS", "apply_workarounds"]
 
 # A copy that one workaround inserts can remove the pattern of a later one, or complete that of any
-# other. So the order decides how many copies there are, and the list is repeated until none matches.
+# other. So the order decides how many copies there are, and the list repeats until none matches.
 _IN_ORDER = (
     # Operators that are replaced by others.
     operators.shift_without_rounding,

@@ -1,4 +1,8 @@
-"""What a workaround is, what it may ask about the graph, and the copies that it can insert."""
+"""Predicts what Vela will fuse, and defines a workaround and the copies that it can insert.
+
+An NPU operation has an input stage, which rescales its operands, and an output stage, which
+rescales its accumulator and applies one activation. Vela fuses RESCALEs into these stages.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Graph, Layout, Op, Value, build, ops
-from torch_ethosu.passes.ir.target import MAX_AXIS, Target
+from torch_ethosu.passes.ir.target import ADD_MULTIPLIER, INT16_TABLE_STEP, MAX_AXIS, Target
 from torch_ethosu.passes.optimize.predicates import ACTIVATIONS, CONVOLUTIONS, NARROW, is_widening
 
 U55, U85, BOTH = ("u55",), ("u85",), ("u55", "u85")  # "u55" stands for the U65 as well
@@ -20,51 +24,54 @@ ELEMENTWISE = frozenset(op for op in OPERATORS if op.layout is Layout.ANY) - {
 }
 MIN_MAX_REDUCTIONS = (ops.REDUCE_MAX, ops.REDUCE_MIN, ops.REDUCE_ANY, ops.REDUCE_ALL)
 VIEWS = (ops.RESHAPE, ops.IDENTITY)
-# The U55 adds operands of any scale only if the larger scale is exactly this.
-ADD_MULTIPLIER = {DType.INT8: 2**19, DType.INT16: 2**14}
 
 
 def skip_views(x: Value, *through: Op) -> Value:
-    """Vela removes reshapes before it does anything else."""
+    """Returns the value behind any reshapes, which Vela removes first, and ``through``."""
     while x.op in VIEWS or x.op in through:
         x = x.inputs[0]
     return x
 
 
 def source(v: Value, *through: Op) -> Value:
+    """Returns the producer of the first operand of ``v``, behind reshapes and ``through``."""
     return skip_views(v.inputs[0], *through)
 
 
 def is_unit(v: Value) -> bool:
-    """A RESCALE by one. Vela looks at the first channel only."""
+    """Returns whether ``v`` is a RESCALE by one. Like Vela, it looks only at channel 0."""
     return v.op is ops.RESCALE and bool(build.factors(v)[0] == 1)
 
 
 def multiplies_depth(v: Value) -> bool:
-    """Vela runs these as several convolutions and a transpose."""
+    """Returns whether ``v`` is a depthwise convolution with a depth multiplier.
+
+    Vela runs it as several convolutions and a transpose, unless its input has one channel.
+    """
     return v.op is ops.DEPTHWISE_CONV2D and min(v.inputs[1].shape[2:]) > 1
 
 
 class FusionModel:
-    """The graph as it was before the workaround, and what Vela will fuse in it."""
+    """Predicts what Vela will fuse in one graph."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.readers, self.target = graph.readers(), target
 
     def uses(self, v: Value) -> list[Value | None]:
-        """Its readers, through reshapes. None is a graph output."""
+        """Returns the readers of ``v``, looking through reshapes. None is a graph output."""
         found: list[Value | None] = []
         for reader in self.readers[v]:
             found += self.uses(reader) if reader and reader.op in VIEWS else [reader]
         return found
 
     def only_use(self, v: Value) -> Value | None:
+        """Returns the only reader of ``v``, or None if it has several or is a graph output."""
         first, *others = self.uses(v)
         return None if others else first
 
     @functools.cached_property
     def bias_numbers(self) -> dict[Value, int]:
-        """For each convolution: which of the biases that go with its weights and scales it has."""
+        """Numbers the different biases among convolutions with equal weights and scales."""
         biases: dict[object, dict[bytes, int]] = {}
         numbers = {}
         for v in self.readers:
@@ -78,7 +85,7 @@ class FusionModel:
         return numbers
 
     def is_input_stage(self, rescale: Value) -> bool:
-        """Whether Vela makes a widening RESCALE part of the operation that reads it."""
+        """Returns whether Vela fuses a widening RESCALE into the operation that reads it."""
         reader = self.only_use(rescale) if is_widening(rescale) else None
         if reader is None or len(rescale.shift) > 1:
             return False
@@ -87,6 +94,7 @@ class FusionModel:
         return self._takes_narrow_operands(reader)
 
     def _takes_narrow_operands(self, v: Value) -> bool:
+        """Returns whether Vela fuses the widenings of both operands into ``v``."""
         operands = [skip_views(x) for x in v.inputs]
         if v.op not in (ops.ADD, ops.SUB, ops.MUL, ops.MAXIMUM, ops.MINIMUM):
             return False
@@ -108,7 +116,7 @@ class FusionModel:
         return v.op in (ops.ADD, ops.SUB) and narrows and scales
 
     def is_output_stage(self, rescale: Value) -> bool:
-        """Whether Vela makes a RESCALE of an accumulator part of the operation before it."""
+        """Returns whether Vela fuses a RESCALE of an accumulator into its producer."""
         x = source(rescale)
         if x.dtype in NARROW or not x.inputs or len(self.uses(x)) > 1:
             return False
@@ -119,7 +127,9 @@ class FusionModel:
         if x.op in (ops.MATMUL, ops.REDUCE_SUM):
             return True
         if x.op is ops.TABLE:
-            return rescale.dtype is DType.INT16 and bool(build.factors(rescale)[0] == 1 / 128)
+            return rescale.dtype is DType.INT16 and bool(
+                build.factors(rescale)[0] == 1 / INT16_TABLE_STEP
+            )
         if x.op not in (ops.ADD, ops.SUB, ops.MUL):
             return is_unit(rescale) and not rescale.output_zp and x.op in ELEMENTWISE
         if x.op is ops.MUL and x.shift:
@@ -163,7 +173,7 @@ def is_copy(v: Value) -> bool:
 
 
 def copy(x: Value) -> Value:
-    """An elementwise operation that Vela does not see through."""
+    """Returns a copy of ``x``, by an elementwise operation that Vela does not remove."""
     if x.dtype is DType.BOOL:
         return ops.LOGICAL_AND(x, build.scalar(1, x))
     if x.dtype is DType.INT32:
@@ -172,7 +182,10 @@ def copy(x: Value) -> Value:
 
 
 def kernel_copy(x: Value) -> Value:
-    """A copy that is no elementwise operation, so that it ends a chain and is never in place."""
+    """Returns a copy of ``x`` by a depthwise convolution, or else by ``copy``.
+
+    A convolution ends a chain of elementwise operations, and never runs in place.
+    """
     *_, width, depth = 1, 1, *x.shape
     if x.dtype not in NARROW or depth > MAX_AXIS:
         return copy(x)
@@ -185,12 +198,15 @@ def with_copied_operands(
     old: Value,
     new: Value,
     needs_copy: Callable[[Value], object],
-    fence: Callable[[Value], Value] = copy,
+    make_copy: Callable[[Value], Value] = copy,
 ) -> Value | None:
-    """With a copy of each operand that is needs_copy."""
+    """Returns ``new`` on copies of the operands that need one, or None if none do.
+
+    ``needs_copy`` is asked about the operands of ``old``.
+    """
     marks = [bool(needs_copy(x)) for x in old.inputs]
     if not any(marks):
         return None
     return new.rebuilt(
-        *(fence(x) if mark else x for x, mark in zip(new.inputs, marks, strict=True))
+        *(make_copy(x) if mark else x for x, mark in zip(new.inputs, marks, strict=True))
     )

@@ -1,4 +1,4 @@
-"""Single operators that Vela compiles to something else, and buffers that it sizes wrongly."""
+"""Workarounds for single operators that Vela miscompiles, and buffers that it sizes wrongly."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.ir.target import MAX_AXIS
+from torch_ethosu.passes.ir.target import MAX_AXIS, MAX_PADDING, RESIZE_SIDE_LIMIT
 from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
     CONVOLUTIONS,
@@ -32,12 +32,13 @@ from torch_ethosu.passes.vela_workarounds.fusion_model import (
     workaround,
 )
 
-_LONGEST_RESIZE = 16_384
-
 
 @workaround(U55, ops.ARITHMETIC_RIGHT_SHIFT)
 def shift_without_rounding(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """It always rounds, so take off the last bit that was shifted out."""
+    """Undoes the rounding that Vela gives every right shift.
+
+    x >> n -> rounding_shift(x, n) - (the last bit shifted out)
+    """
     if old.round:
         return None
     x, count = new.inputs
@@ -48,7 +49,10 @@ def shift_without_rounding(old: Value, new: Value, _: FusionModel) -> Value | No
 
 @workaround(U55, *ELEMENTWISE)
 def scalar_first_operand_above_rank_4(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """The wrong operand is broadcast."""
+    """Runs ``op(scalar, x)`` in rank 3 if it has a batch above rank 4.
+
+    Vela would broadcast the wrong operand.
+    """
     if len(old.inputs) != 2 or old.inputs[0].size > 1 or math.prod(old.shape[:-4]) == 1:
         return None
 
@@ -62,7 +66,10 @@ def scalar_first_operand_above_rank_4(old: Value, new: Value, _: FusionModel) ->
 
 @workaround(U55, *ELEMENTWISE)
 def view_into_two_way_broadcast(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Vela first expands the first operand, and reads it in the shape in which it is stored."""
+    """Copies the first of two broadcast operands: ``op(copy(a), b)``.
+
+    Vela first expands that operand, and reads it in the shape that another reader gave it.
+    """
     if len(old.inputs) != 2 or any(x.shape == old.shape for x in old.inputs):
         return None
     staged = is_widening(old.inputs[0])
@@ -75,7 +82,12 @@ def view_into_two_way_broadcast(old: Value, new: Value, fusion: FusionModel) -> 
 
 @workaround(U55, ops.RESIZE)
 def resize_of_a_batch(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """Vela refuses it. Where rows are only repeated, a batch can be one tall image."""
+    """Resizes a batch, which Vela refuses, as one tall image.
+
+        resize(x: [N, H, W, C]) -> reshape(resize(reshape(x, [1, N * H, W, C])))
+
+    This is exact only where rows are repeated.
+    """
     (x,), (batch, height, width, depth) = new.inputs, old.inputs[0].shape
     factor = old.shape[1] // height
     repeats = (old.scale[:2], old.offset[0], old.border[0]) == (
@@ -85,7 +97,7 @@ def resize_of_a_batch(old: Value, new: Value, _: FusionModel) -> Value | None:
     )
     if batch == 1 or old.bilinear or not repeats:
         return None
-    most = (_LONGEST_RESIZE - 1) // old.shape[1]
+    most = (RESIZE_SIDE_LIMIT - 1) // old.shape[1]
     parts = [build.narrow(x, 0, at, min(most, batch - at)) for at in range(0, batch, most)]
     tall = [new.rebuilt(build.reshape(part, (1, -1, width, depth))) for part in parts]
     return build.reshape(build.concat(tall, 1), old.shape)
@@ -98,7 +110,12 @@ def _pieces(x: Value, axis: int) -> list[Value]:
 
 @workaround(U55, ops.TRANSPOSE, ops.REDUCE_SUM)
 def transpose_of_a_long_axis(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """Vela refuses it, and a sum across rows starts with a transpose."""
+    """Splits a transpose with an axis that is too long, which Vela refuses.
+
+        transpose(x) -> concat(transpose(slice(x)), ...)
+
+    A sum across rows starts with a transpose, so it is split too.
+    """
     (x,) = new.inputs
     if old.op is ops.TRANSPOSE:
         if x.size > MAX_AXIS and old.perm[0] and 1 in x.shape and not old.pinned:
@@ -123,19 +140,26 @@ def transpose_of_a_long_axis(old: Value, new: Value, _: FusionModel) -> Value | 
 
 @workaround(BOTH, *CONVOLUTIONS, ops.MAX_POOL2D)
 def padding_beyond_the_register(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """The registers for a window's padding have 7 bits, and Vela drops any others."""
-    if max(old.pad) < 128:
+    """Makes long padding a PAD: ``conv(x, pad=128) -> conv(pad(x))``.
+
+    The registers for a window's padding have 7 bits, and Vela drops the higher bits.
+    """
+    if max(old.pad) <= MAX_PADDING:
         return None
     top, bottom, left, right = old.pad
     amounts = {"before": (0, top, left, 0), "after": (0, bottom, right, 0)}
     padded = ops.PAD(new.inputs[0], fill=old.attrs.get("input_zp", old.dtype.min), **amounts)
-    # Vela would fold a PAD of zeros back into the window.
+    # Vela would fuse a PAD of zeros back into the window.
     return new.rebuilt(padded if padded.fill else copy(padded), *new.inputs[1:], pad=(0,) * 4)
 
 
 @workaround(BOTH, *CONVOLUTIONS)
 def same_weights_with_another_bias(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Vela finds encoded weights and biases by weights and scales. Zeros set these apart."""
+    """Appends zero columns to weights that another convolution also has.
+
+    Vela caches encoded weights and biases by weights and scales alone, and would reuse the first
+    bias.
+    """
     if not (extra := fusion.bias_numbers.get(old)):
         return None
     x, weights, bias = new.inputs
@@ -148,7 +172,10 @@ def same_weights_with_another_bias(old: Value, new: Value, fusion: FusionModel) 
 
 @workaround(BOTH, ops.DEPTHWISE_CONV2D)
 def weights_that_are_also_data(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Vela reshapes depthwise weights in place, for every reader of that constant."""
+    """Duplicates depthwise weights that another operator reads as data.
+
+    Vela reshapes the weights in place, for every reader of that constant.
+    """
     x, weights, bias = new.inputs
     readers = fusion.readers[old.inputs[1]]
     if weights.op is not ops.CONST or all(r and r.op is old.op for r in readers):
@@ -158,7 +185,11 @@ def weights_that_are_also_data(old: Value, new: Value, fusion: FusionModel) -> V
 
 @workaround(BOTH, *WINDOWS)
 def short_rolling_buffer(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """In a cascade, between an in-place operation and a padded window that skips rows."""
+    """Separates a window from an in-place operation: ``pool(copy(add(a, b)))``.
+
+    In a cascade, Vela makes the buffer between them too short if the window is padded and skips
+    rows.
+    """
     if not old.pad[0] or kernel_of(old)[0] > old.stride[0]:
         return None
     x = source(old, ops.RESCALE, *ACTIVATIONS)
@@ -171,14 +202,20 @@ def short_rolling_buffer(old: Value, new: Value, _: FusionModel) -> Value | None
 
 @workaround(U85, *MIN_MAX_REDUCTIONS)
 def sum_into_maximum(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """The sum is written in bricks, in another shape than the one that was allocated."""
+    """Separates a maximum from a sum across rows: ``max(copy(sum(x)))``.
+
+    Vela writes the sum in bricks, in another shape than the one that it allocated.
+    """
     x = source(old, ops.RESCALE)
     return with_copied_operands(old, new, lambda _: x.op is ops.REDUCE_SUM and x.axis < x.rank - 1)
 
 
 @workaround(U85, ops.COND_IF, ops.WHILE_LOOP)
 def shared_control_flow_operand(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """It is kept in bricks for its other reader, and the region reads it in rows."""
+    """Copies an operand that has another reader: ``while_loop(copy(x))``.
+
+    Vela stores it in bricks for the other reader, and the subgraph reads it in rows.
+    """
 
     def needs_copy(x: Value) -> bool:
         shared = len(fusion.uses(skip_views(x))) > 1

@@ -1,4 +1,4 @@
-"""Outputs in the only form that Vela both accepts and keeps."""
+"""Rewrites a graph's outputs into the only form that Vela both accepts and keeps."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch_ethosu.passes.vela_workarounds.fusion_model import copy, skip_views
 
 
 def _computed(constant: Value, any_input: Value) -> Value:
-    """The constant plus zero times an element of an input, which Vela cannot fold."""
+    """Returns the constant plus zero times an input's element, which Vela cannot fold."""
     first = copy(build.narrow(build.reshape(any_input, (-1,)), 0, 0, 1))
     first = ops.CAST(first, dtype=DType.INT8) if first.dtype is DType.BOOL else first
     zero = build.binary(ops.MUL, build.widen(first), 0)
@@ -18,9 +18,10 @@ def _computed(constant: Value, any_input: Value) -> Value:
 
 
 def with_plain_outputs(graph: Graph) -> Graph:
-    """Vela refuses an output that is an input, a constant or another output.
+    """Gives each output an operation of its own, and drops the reshapes after it.
 
-    It may also lose one that is reshaped, and the bytes are the same without the reshape.
+    Vela refuses an output that is an input, a constant or another output. It may lose one that is
+    reshaped, and the bytes are the same without the reshape.
     """
     seen, outputs = set(graph.inputs), []
     for output in map(skip_views, graph.outputs):
@@ -34,7 +35,7 @@ def with_plain_outputs(graph: Graph) -> Graph:
     return Graph(graph.inputs, tuple(outputs))
 
 
-def with_own_results(region: Graph) -> Graph:
-    """The same for a loop's body or a branch, whose results have to keep their shapes."""
-    pairs = zip(with_plain_outputs(region).outputs, region.outputs, strict=True)
-    return Graph(region.inputs, tuple(build.reshape(new, old.shape) for new, old in pairs))
+def with_own_results(subgraph: Graph) -> Graph:
+    """Applies ``with_plain_outputs`` to a loop's body or a branch, but keeps its shapes."""
+    pairs = zip(with_plain_outputs(subgraph).outputs, subgraph.outputs, strict=True)
+    return Graph(subgraph.inputs, tuple(build.reshape(new, old.shape) for new, old in pairs))

@@ -1,4 +1,4 @@
-"""RESCALEs that Vela copies wrongly, or fuses into a neighbour that cannot hold all of them."""
+"""Workarounds for RESCALEs that Vela duplicates wrongly, or fuses where they do not fit."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Op, Value, build, ops
+from torch_ethosu.passes.ir.target import ADD_MULTIPLIER
 from torch_ethosu.passes.optimize.predicates import (
     CONCAT_LIKE,
     CONVOLUTIONS,
@@ -15,7 +16,6 @@ from torch_ethosu.passes.optimize.predicates import (
     is_widening,
 )
 from torch_ethosu.passes.vela_workarounds.fusion_model import (
-    ADD_MULTIPLIER,
     BOTH,
     ELEMENTWISE,
     MIN_MAX_REDUCTIONS,
@@ -31,7 +31,7 @@ from torch_ethosu.passes.vela_workarounds.fusion_model import (
 
 
 def _final_readers(v: Value, fusion: FusionModel) -> Iterator[tuple[Value | None, set[Op]]]:
-    """Who reads it once Vela has removed reshapes and folded slices, and which of those it was."""
+    """Yields each reader behind reshapes and slices, and which of the two lie between."""
     for reader in fusion.readers[v]:
         if reader and reader.op in (ops.RESHAPE, ops.SLICE):
             yield from ((use, way | {reader.op}) for use, way in _final_readers(reader, fusion))
@@ -40,7 +40,10 @@ def _final_readers(v: Value, fusion: FusionModel) -> Iterator[tuple[Value | None
 
 
 def _is_copied_wrongly(rescale: Value, fusion: FusionModel) -> bool:
-    """Vela makes a RESCALE for each reader, which reads in one shape and writes in another."""
+    """Returns whether Vela duplicates a RESCALE for its readers, and mixes up shapes.
+
+    Each duplicate would read in one shape and write in another.
+    """
     uses = list(_final_readers(rescale, fusion))
     if len(uses) < 2 or fusion.is_output_stage(rescale):
         return False
@@ -48,7 +51,10 @@ def _is_copied_wrongly(rescale: Value, fusion: FusionModel) -> bool:
         return False
     reader, *others = fusion.readers[rescale]
     reshaped = not others and reader is not None and reader.op is ops.RESHAPE
-    multiplies = fusion.target.is_u55 and DType.INT32 in (rescale.dtype, rescale.inputs[0].dtype)
+    multiplies = not fusion.target.has_int32_rescale and DType.INT32 in (
+        rescale.dtype,
+        rescale.inputs[0].dtype,
+    )
     return reshaped or (multiplies and any(ops.SLICE in way for _, way in uses))
 
 
@@ -62,7 +68,11 @@ def _can_follow_its_reshape(rescale: Value, fusion: FusionModel) -> bool:
 def rescale_with_two_readers_beyond_a_view(
     old: Value, new: Value, fusion: FusionModel
 ) -> Value | None:
-    """Putting the reshape first costs nothing. Otherwise the readers get a copy."""
+    """Keeps Vela from duplicating a RESCALE across a view.
+
+    reshape(rescale(x)) -> rescale(reshape(x)), which costs nothing
+    rescale(x)          -> copy(rescale(x)), otherwise
+    """
     rescale = old if old.op is ops.RESCALE else old.inputs[0]
     if rescale.op is not ops.RESCALE or not _is_copied_wrongly(rescale, fusion):
         return None
@@ -74,7 +84,11 @@ def rescale_with_two_readers_beyond_a_view(
 
 @workaround(BOTH, *ELEMENTWISE, ops.REDUCE_SUM)
 def shared_widening(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Vela fuses a RESCALE with one reader. Its own copies come late, after slices are folded."""
+    """Gives each reader of a widening its own: ``mul(w, w) -> mul(widen(x), widen(x))``.
+
+    Vela fuses only a RESCALE with one reader, and duplicates others too late, after it has fused
+    slices.
+    """
     shared = [is_widening(x) and len(fusion.uses(x)) > 1 for x in old.inputs]
     operands = (x.rebuilt() if mark else x for x, mark in zip(new.inputs, shared, strict=True))
     return new.rebuilt(*operands) if any(shared) else None
@@ -82,8 +96,11 @@ def shared_widening(old: Value, new: Value, fusion: FusionModel) -> Value | None
 
 @workaround(BOTH, ops.RESCALE)
 def shared_accumulator(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Two RESCALEs of one accumulator fuse with neither. No tensor can hold 48 bits, and to store
-    32 costs more than a second depthwise convolution."""
+    """Computes an accumulator once for each of its RESCALEs.
+
+    Vela fuses neither of two RESCALEs. No tensor can hold 48 bits, and storing 32 costs more than a
+    second depthwise convolution.
+    """
     x = old.inputs[0]
     if (x.dtype is DType.INT48 or x.op is ops.DEPTHWISE_CONV2D) and len(fusion.uses(x)) > 1:
         return new.rebuilt(new.inputs[0].rebuilt())
@@ -92,7 +109,10 @@ def shared_accumulator(old: Value, new: Value, fusion: FusionModel) -> Value | N
 
 @workaround(BOTH, ops.RESCALE)
 def channel_scales_without_weights(old: Value, new: Value, _: FusionModel) -> Value | None:
-    """After a join, a matrix product or run-time weights, channel 0's scale is used for all."""
+    """Keeps a per-channel RESCALE unfused: ``rescale(copy(concat(a, b)))``.
+
+    After a concat, a MATMUL or run-time weights, Vela uses the scale of channel 0 for all channels.
+    """
     if not is_per_channel(old) or old.inputs[0].dtype is DType.INT48:
         return None
     x = source(old, ops.RESCALE) if source(old).op is ops.RESCALE else source(old)
@@ -103,14 +123,17 @@ def channel_scales_without_weights(old: Value, new: Value, _: FusionModel) -> Va
 
 
 def _nearly_one(unit: Value) -> Value:
-    """One part in 2**30 more, which changes no result below 2**29."""
+    """Returns a RESCALE by one with its factor raised by 2**-30.
+
+    That changes no result below 2**29, and Vela no longer takes it for a RESCALE by one.
+    """
     return unit.rebuilt(
         multiplier=((1 << 30) + 1, *unit.multiplier[1:]), shift=(30, *unit.shift[1:])
     )
 
 
 def _detached(rescale: Value) -> Value:
-    """After an addition of zero, a RESCALE cannot be fused into what came before."""
+    """Returns ``rescale(x + 0)``, which Vela cannot fuse into the producer of ``x``."""
     x = rescale.inputs[0]
     if x.dtype is DType.INT32:
         return rescale.rebuilt(copy(x))
@@ -118,7 +141,7 @@ def _detached(rescale: Value) -> Value:
 
 
 def _takes_a_second_rescale(v: Value, fusion: FusionModel) -> bool:
-    """Whether Vela may fuse a RESCALE of narrow data into the operation that made the data."""
+    """Returns whether Vela may fuse a RESCALE of narrow data into its producer."""
     x = source(v)
     if v.input_zp or len(fusion.uses(x)) > 1 or not x.inputs:
         return False
@@ -134,7 +157,10 @@ def _takes_a_second_rescale(v: Value, fusion: FusionModel) -> bool:
 
 @workaround(BOTH, ops.RESCALE)
 def widening_rescale_is_clamped(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Fused into an output stage, it clamps its scaled result to the type of its input."""
+    """Keeps a RESCALE to a wider type unfused: ``rescale(x + 0)``.
+
+    Fused into an output stage, it would clamp its result to the range of its input's type.
+    """
     widens = old.dtype.bits > old.inputs[0].dtype.bits and build.factors(old).max() > 1 + 2**-20
     if widens and not fusion.is_input_stage(old) and _takes_a_second_rescale(old, fusion):
         return _detached(new)
@@ -142,7 +168,10 @@ def widening_rescale_is_clamped(old: Value, new: Value, fusion: FusionModel) -> 
 
 
 def _may_saturate(unit: Value) -> bool:
-    """Not so for the copies, maxima and 0/1 convolutions that only pass narrow codes on."""
+    """Returns whether a RESCALE by one may saturate.
+
+    It cannot after a copy, a maximum or a 0/1 convolution, which only pass narrow values on.
+    """
     x = source(unit)
     if unit.dtype.bits >= x.dtype.bits:
         return bool(unit.input_zp != unit.output_zp and unit.dtype is x.dtype)
@@ -165,7 +194,10 @@ def _may_saturate(unit: Value) -> bool:
 
 @workaround(BOTH, ops.RESCALE)
 def saturation_between_rescales(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """A RESCALE by one is fused with the next, which then sees what should have saturated."""
+    """Separates a saturating RESCALE from the next: ``rescale(rescale(x) + 0)``.
+
+    Vela fuses a RESCALE by one with the next, which then sees values that should have saturated.
+    """
     x = source(old)
     if not is_unit(x) or x.dtype not in NARROW or len(fusion.uses(x)) > 1 or not _may_saturate(x):
         return None
@@ -178,7 +210,11 @@ def saturation_between_rescales(old: Value, new: Value, fusion: FusionModel) -> 
 
 @workaround(U85, ops.RESCALE)
 def long_multiplier_on_48_bits(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Fused past a RESCALE by one, 31 bits reach an output stage that has room for 15."""
+    """Separates two RESCALEs of a 48-bit sum: ``rescale(rescale(x) + 0)``.
+
+    If the first is by one, Vela puts the second's 31-bit multiplier where there is room for 15
+    bits.
+    """
     x = source(old)
     if not is_unit(x) or x.inputs[0].dtype is not DType.INT48 or len(fusion.uses(x)) > 1:
         return None
@@ -191,7 +227,11 @@ def long_multiplier_on_48_bits(old: Value, new: Value, fusion: FusionModel) -> V
 def unit_rescale_where_types_are_not_checked(
     old: Value, new: Value, fusion: FusionModel
 ) -> Value | None:
-    """Vela fuses it into the U55's RESIZE, or the U85's 16-bit convolution, which cannot do it."""
+    """Keeps a RESCALE by one unfused, by a copy or a tiny change.
+
+    Vela would fuse it into the U55's RESIZE or the U85's 16-bit convolution, which cannot change
+    the type.
+    """
     if not is_unit(old) or fusion.is_input_stage(old):
         return None
     reader = use.op if (use := fusion.only_use(old)) else None
@@ -207,7 +247,10 @@ def unit_rescale_where_types_are_not_checked(
 
 @workaround(U55, ops.ADD, ops.SUB)
 def add_with_unequal_whole_scales(old: Value, new: Value, fusion: FusionModel) -> Value | None:
-    """Vela accepts the two scales, and then replaces one with its fixed shift."""
+    """Makes the ADD a 32-bit one: ``add(copy(widen(a)), widen(b))``.
+
+    Vela accepts two unequal whole scales, and then replaces one with its fixed shift.
+    """
     operands = [skip_views(x) for x in old.inputs]
     if not all(map(fusion.is_input_stage, operands)):
         return None

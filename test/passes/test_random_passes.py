@@ -1,4 +1,4 @@
-"""Random IR keeps its values through each rule and each pass, and through Vela onto the emulator."""
+"""Random IR keeps its values through each rule and pass, and through Vela onto the emulator."""
 
 import functools
 import importlib
@@ -24,7 +24,7 @@ def draws(graphs, patterns):
     return [(random_graph, n) for n in graphs] + [(random_pattern, n) for n in patterns]
 
 
-QUICK, SLOW = draws(range(250), range(52)), draws(range(250, 4000), range(52, 572))
+QUICK, SLOW = draws(range(250), range(56)), draws(range(250, 4000), range(56, 616))
 DRAWS = [pytest.param(QUICK, id="quick"), pytest.param(SLOW, id="slow", marks=pytest.mark.slow)]
 
 

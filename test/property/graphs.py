@@ -15,7 +15,9 @@ from torch_ethosu.passes.ir.support import check_trusted
 
 class RuleLikeBuilder(Builder):
     def rescale(self, x, dtype, factor=None, per_channel=0.15):
-        """It rounds once, and has channel scales mostly after weights."""
+        """Builds a RESCALE as the rules do: it rounds once, and is per-channel mostly after
+        weights.
+        """
         weighted = x.op in (ops.CONV2D, ops.DEPTHWISE_CONV2D)
         v = super().rescale(x, dtype, factor, per_channel if weighted else per_channel / 8)
         if x.op is ops.REDUCE_SUM:  # as a convolution of 16-bit data, its scale would have 15 bits
@@ -34,7 +36,7 @@ def _trusted(step):
 
 
 def _on(b, x, step):
-    """What a step builds when ``x`` is the latest result."""
+    """Returns what a step builds when ``x`` is the latest result."""
     linear, b.linear = b.linear, True
     b.results.append(x)
     try:
@@ -185,7 +187,7 @@ def _argmax(b):
 
 
 def random_graph(seed, target, most_steps=6):
-    """A graph, and inputs for which TOSA defines its result."""
+    """Returns a graph, and inputs for which TOSA defines its result."""
     b = RuleLikeBuilder((seed, 7), target)
     if b.chance(0.04):
         b.start_image()

@@ -21,7 +21,7 @@ def noise(dtype, shape, seed=0):
 
 
 def case(*outputs):
-    """The graph with these outputs, and inputs for it."""
+    """Returns the graph with these outputs, and inputs for it."""
     inputs = tuple(value for value in ancestors(outputs) if value.op is ops.INPUT)
     return Graph(inputs, outputs), [noise(x.dtype, x.shape, seed) for seed, x in enumerate(inputs)]
 
@@ -49,7 +49,7 @@ def table(x, seed=0):
 
 
 def combined(op, a, b, factor=None):
-    """Two narrow tensors in one elementwise operation."""
+    """Returns an elementwise operation on two int8 or int16 tensors, in their type."""
     factor = factor or {ops.MUL: 1 / a.dtype.max, ops.ADD: 0.6, ops.SUB: 0.6}.get(op, 1)
     return build.rescale(op(build.widen(a), build.widen(b)), a.dtype, factor)
 

@@ -51,6 +51,12 @@ def repeated_operators(b):
     return padded, nested, _permute_channels(b, _permute_channels(b, x))
 
 
+def padded_window(b):
+    x = new(I8, 1, b.depth(), b.integer(3, 6), b.integer(3, 6))
+    padded = build.pad_axis(x, b.integer(2, 3), b.integer(1, 2), b.integer(0, 2), I8.min)
+    return (ops.MAX_POOL2D(build.transpose(padded, (0, 2, 3, 1)), kernel=(3, 3)),)
+
+
 def widened_then_rescaled(b):
     wide = build.rescale(_image(b), I16, 2 ** b.integer(0, 7), b.zero_point(I8))
     return (build.rescale(wide, I16, b.rng.uniform(0.3, 1.5)),)
@@ -126,6 +132,7 @@ def attention_heads(b):
 
 PATTERNS = [
     repeated_operators,
+    padded_window,
     widened_then_rescaled,
     channel_shuffle,
     permuted_concat,

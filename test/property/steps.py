@@ -221,7 +221,7 @@ def pad(g):
     return f"F.pad({x}, {amounts}{how})"
 
 
-def join(g):
+def concat(g):
     x = g.operand()
     axis, shape = g.axis(x), g.shape(x)
     if g.chance(0.2):
@@ -249,8 +249,8 @@ def state(g):
     shape = g.shape(x)
     if g.chance(0.3):
         cache = g.part(f"torch.zeros({[*shape[:-1], 2 * shape[-1]]})")
-        joined = g.line(f"torch.cat([{cache}[..., {shape[-1]}:], {x}], -1)")
-        return f"({cache}.copy_({joined}), {joined})[1]"
+        extended = g.line(f"torch.cat([{cache}[..., {shape[-1]}:], {x}], -1)")
+        return f"({cache}.copy_({extended}), {extended})[1]"
     kept = g.part(f"torch.{g.one_of('zeros', 'randn')}({shape})")
     return g.one_of(
         f"{kept}.add_({x}) * 0.5",
@@ -277,7 +277,7 @@ def on_the_cpu(g):
 STEPS = [
     *[convolution] * 7,
     *[function, binary] * 5,
-    *[pool, permute, reduce, index, join] * 3,
+    *[pool, permute, reduce, index, concat] * 3,
     *[linear, matmul, norm, reshape, move, masked, resize, on_the_cpu] * 2,
     *[softmax, attention, pad, in_place] * 2,
     *[state, recurrent, embedding],

@@ -46,7 +46,7 @@ def _problem(stream, graph, inputs, want):
 
 
 def problems(trials):
-    """For each (graph, config, inputs, expected outputs): its stream's fault, or None."""
+    """Returns the stream's fault, or None, for each (graph, config, inputs, expected outputs)."""
     streams = vela.compile_each([(tosa.serialize(graph), config) for graph, config, *_ in trials])
     return [
         _problem(stream, graph, inputs, want)

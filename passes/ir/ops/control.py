@@ -1,4 +1,4 @@
-"""Control flow. Its regions are graphs, and RESULT picks one of its results."""
+"""Control flow. Branches and loop bodies are subgraphs, and RESULT picks one of the results."""
 
 from __future__ import annotations
 
@@ -52,6 +52,7 @@ def WHILE_LOOP(v: Value, *operands: np.ndarray) -> Any:
 
 
 def result_types(control: Value) -> list[_Type]:
+    """Returns the shape and type of each result of a COND_IF or WHILE_LOOP."""
     return _types(control.then.outputs if control.op is COND_IF else control.inputs)
 
 

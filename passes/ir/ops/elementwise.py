@@ -23,6 +23,8 @@ def _broadcast(*operands: Value) -> Shape:
 
 
 def _takes(allowed: tuple[DType, ...], result: DType | None = None) -> Callable[..., _Type]:
+    """Returns the type rule of an operator whose operands broadcast and share an allowed type."""
+
     def infer(*operands: Value, **_: Any) -> _Type:
         require(len({x.dtype for x in operands}) == 1, "the types differ")
         require(operands[0].dtype in allowed, f"takes only {', '.join(map(str, allowed))}")
@@ -107,7 +109,7 @@ def _table_type(x: Value, table: np.ndarray) -> _Type:
 
 @operator(_table_type, Layout.ANY)
 def TABLE(v: Value, x: np.ndarray) -> Any:
-    """int8: a lookup. int16: interpolation between 513 knots, with 7 fraction bits."""
+    """Applies a lookup table. For int16 it interpolates 513 entries, and keeps 7 fraction bits."""
     if x.dtype == np.int8:
         return np.roll(v.table, 128)[x.view(np.uint8)]
     table, index = v.table.astype(np.int32), (x >> 7) + 256
@@ -174,7 +176,7 @@ def _rescale_type(
     output_unsigned=False,
 )
 def RESCALE(v: Value, x: np.ndarray) -> Any:
-    """Several multipliers apply along the last axis, which then has to stay last."""
+    """Requantizes. Per-channel multipliers apply along the last axis, which must then stay last."""
     shift = np.array(v.shift, np.int64)
     centred = np.atleast_1d(x.view(f"u{x.itemsize}") if v.input_unsigned else x).astype(np.int64)
     centred -= v.input_zp

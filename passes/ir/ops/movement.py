@@ -49,7 +49,7 @@ def _transpose_type(x: Value, perm: Shape, pinned: bool) -> _Type:
 
 @operator(_transpose_type, pinned=False)
 def TRANSPOSE(v: Value, x: np.ndarray) -> Any:
-    """A pinned one was chosen for its speed, and our passes do not merge it with its neighbours."""
+    """Permutes the axes. A ``pinned`` one was chosen for speed, and no pass merges it."""
     return x.transpose(v.perm)
 
 

@@ -26,6 +26,7 @@ def _check_zero_point(x: Value, zero_point: int) -> None:
 
 
 def _positions(x: Value, kernel: Shape, pad: Shape, stride: Shape, dilation: Shape) -> Shape:
+    """Returns the number of windows along each spatial axis."""
     require(x.rank == len(kernel) + 2 == len(pad) // 2 + 2, "the ranks differ")
     require(min(pad) >= 0 and min(kernel + stride + dilation) > 0, "an attribute is too small")
     sizes = []
@@ -37,7 +38,7 @@ def _positions(x: Value, kernel: Shape, pad: Shape, stride: Shape, dilation: Sha
 
 
 def _taps(v: Value, x: np.ndarray, kernel: Shape, fill: int = 0) -> Iterator[tuple[Shape, Any]]:
-    """For each place in the kernel, the input that it meets at every output position."""
+    """Yields each position in the kernel, with the input that it meets at every output."""
     if any(v.pad):
         pads = [(0, 0), *zip(v.pad[::2], v.pad[1::2], strict=True), (0, 0)]
         x = np.pad(x, pads, constant_values=fill)
@@ -48,7 +49,7 @@ def _taps(v: Value, x: np.ndarray, kernel: Shape, fill: int = 0) -> Iterator[tup
 
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Exact, since no sum comes near 2**53, and far quicker than numpy's integer product."""
+    """Returns an exact matrix product. No sum nears 2**53, and float64 is far quicker."""
     return a.astype(np.float64) @ b.astype(np.float64)
 
 
@@ -79,7 +80,7 @@ def _convolve(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) ->
 
 @operator(_conv_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
 def CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
-    """Weights are [out, height, width, in]."""
+    """Convolves with weights of shape [out, height, width, in]."""
     return _convolve(v, x, weights, bias)
 
 
@@ -99,7 +100,7 @@ def _depthwise_type(
 
 @operator(_depthwise_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
 def DEPTHWISE_CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
-    """Weights are [height, width, in, multiple]."""
+    """Convolves each channel with weights of shape [height, width, in, multiplier]."""
     x = np.repeat(x.astype(np.int32) - v.input_zp, weights.shape[3], axis=3)
     total = np.broadcast_to(bias, v.shape).copy()
     for tap, seen in _taps(v, x, weights.shape[:2]):
@@ -122,7 +123,7 @@ def _transpose_conv_type(
 
 @operator(_transpose_conv_type, input_zp=0, pad=(0,) * 4, stride=(1, 1))
 def TRANSPOSE_CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
-    """``pad`` grows the output, or crops it where it is negative."""
+    """Applies a transposed convolution. ``pad`` grows the output, or crops if negative."""
     (_, height, width, _), (sy, sx) = x.shape, v.stride
     top, bottom, left, right = (max(amount, 0) for amount in v.pad)
     rows, columns = height * sy + weights.shape[1], width * sx + weights.shape[2]
@@ -151,7 +152,7 @@ def MAX_POOL2D(v: Value, x: np.ndarray) -> Any:
 
 @operator(_pool_type, input_zp=0, output_zp=0, pad=(0,) * 4, stride=(1, 1))
 def AVG_POOL2D(v: Value, x: np.ndarray) -> Any:
-    """Padding is left out of the divisor."""
+    """Averages each window. Padding is left out of the divisor."""
     total: Any = sum(seen for _, seen in _taps(v, x.astype(np.int64) - v.input_zp, v.kernel))
     count: Any = sum(seen for _, seen in _taps(v, np.ones_like(x[:1, ..., :1], np.int64), v.kernel))
     bits = np.frexp(count - 1)[1].astype(np.int64)
@@ -189,7 +190,9 @@ def _resize_type(x: Value, scale: Shape, offset: Shape, border: Shape, bilinear:
 
 @operator(_resize_type, bilinear=False)
 def RESIZE(v: Value, x: np.ndarray) -> Any:
-    """``scale`` is (y_n, y_d, x_n, x_d). Bilinear results are y_n * x_n times too large."""
+    """Resizes by ``scale``, (y_n, y_d, x_n, x_d). Bilinear results are y_n * x_n times
+    too large.
+    """
     x = x.astype(np.int64)
     for axis in (1, 2):
         n, d = v.scale[2 * axis - 2 : 2 * axis]
