@@ -97,13 +97,13 @@ def two_rescales(total):
 
 
 def loop(x):
-    def region(results):
+    def subgraph(results):
         arguments = new(I32, 1), new(x.dtype, *x.shape)
         return Graph(arguments, results(*arguments))
 
     count = build.clamp(new(I32, 1), 2, 2)
-    test = region(lambda n, _: (build.binary(ops.GREATER, n, 0),))
-    body = region(lambda n, y: (build.binary(ops.SUB, n, 1), depthwise(y)))
+    test = subgraph(lambda n, _: (build.binary(ops.GREATER, n, 0),))
+    body = subgraph(lambda n, y: (build.binary(ops.SUB, n, 1), depthwise(y)))
     return ops.RESULT(ops.WHILE_LOOP(count, x, test=test, body=body), index=1)
 
 
