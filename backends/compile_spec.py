@@ -1,4 +1,4 @@
-"""What to compile for, and how."""
+"""The compile spec: which NPU and memory system to compile for, and with which options."""
 
 from __future__ import annotations
 
@@ -44,9 +44,8 @@ class EthosUCompileSpec:
         weight_bits: int = 8,
         self_check: bool = True,
     ) -> None:
-        if any(
-            getattr(external_block_placements, block, None) for block in ("cmd_data", "weight_data")
-        ):
+        blocks = ("cmd_data", "weight_data")
+        if any(getattr(external_block_placements, block, None) for block in blocks):
             raise NotImplementedError(
                 "external_block_placements is not supported: blocks stay in the .pte"
             )
@@ -59,16 +58,15 @@ class EthosUCompileSpec:
         if weight_bits not in range(2, 9):
             raise ValueError(f"weight_bits is {weight_bits!r}, and must be from 2 to 8")
         npu = Target.named(target)
-        vela = (
-            VelaConfig.load(npu, system_config, memory_mode, extra_flags or (), config_ini)
-            if npu.is_npu
-            else None
-        )
+        vela = None
+        if npu.is_npu:
+            vela = VelaConfig.load(npu, system_config, memory_mode, extra_flags or (), config_ini)
         self._settings = Settings(npu, vela, optimize, sram_limit, weight_bits, bool(self_check))
         self._dump_folder: str | None = None
 
     @property
     def target(self) -> str:
+        """The full name of the target, such as ``ethos-u55-128``."""
         return self._settings.target.name
 
     @property
@@ -79,18 +77,12 @@ class EthosUCompileSpec:
     def dump_intermediate_artifacts_to(
         self, output_path: str | os.PathLike[str] | None
     ) -> EthosUCompileSpec:
-        """For each delegate: NAME.tosa, NAME.flags for Vela's command line, and NAME.ir as text."""
+        """Sets a folder that receives three files for each delegate, and returns this spec.
+
+        NAME.tosa is Vela's input, NAME.flags its command line, and NAME.ir the graph as text.
+        """
         self._dump_folder = None if output_path is None else os.path.abspath(output_path)
         return self
-
-    def _to_list(self) -> list[CompileSpec]:
-        specs = [
-            CompileSpec("target", self.target.encode()),
-            CompileSpec(SETTINGS_KEY, self._settings.encode()),
-        ]
-        return specs + (
-            [CompileSpec(DUMP_KEY, os.fsencode(self._dump_folder))] if self._dump_folder else []
-        )
 
     def __repr__(self) -> str:
         return f"EthosUCompileSpec({' '.join(self.compiler_flags) or self.target})"
@@ -109,3 +101,14 @@ def with_settings(spec: EthosUCompileSpec, **changes: Any) -> EthosUCompileSpec:
     changed = copy.copy(spec)
     changed._settings = dataclasses.replace(spec._settings, **changes)
     return changed
+
+
+def delegate_specs_of(spec: EthosUCompileSpec) -> list[CompileSpec]:
+    """Returns a new list of the key-value pairs that ExecuTorch passes to the backend."""
+    specs = [
+        CompileSpec("target", spec.target.encode()),
+        CompileSpec(SETTINGS_KEY, spec._settings.encode()),
+    ]
+    if spec._dump_folder:
+        specs.append(CompileSpec(DUMP_KEY, os.fsencode(spec._dump_folder)))
+    return specs

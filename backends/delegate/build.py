@@ -1,49 +1,47 @@
-"""From a converted module to the bytes of a ``.pte``, with its partitions folded early."""
+"""Builds the ExecuTorch program of a converted module. This is the flow behind ``compile``."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, final
+from typing import Any
 
 import torch
 from executorch.exir import (
-    EdgeCompileConfig,
     EdgeProgramManager,
     ExecutorchProgramManager,
     to_edge_transform_and_lower,
 )
-from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
-from executorch.exir.program._program import _generate_edge_program
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from torch_ethosu._support.warnings import without_torch_warnings
-from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+from torch_ethosu._support import compat
+from torch_ethosu._support.warnings import FallbackWarning, without_torch_warnings
+from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
 from torch_ethosu.backends.delegate import export, outline
-from torch_ethosu.backends.delegate.backend import backend_id, delegates_in
+from torch_ethosu.backends.delegate.backend import delegates_in
 from torch_ethosu.backends.delegate.cpu_kernels import cpu_operators_in, has_cpu_kernel
 from torch_ethosu.backends.delegate.cpu_layouts import put_outputs_channels_last
-from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, FallbackWarning
+from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, partitioner_for_outlined
 from torch_ethosu.backends.delegate.plan import Plan
+from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.backends.delegate.quantize_io import quantize_io
 from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.programs import constants_of
-from torch_ethosu.passes.fx.state import written_buffers
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Refusal
 
-_ALREADY_CORE = {nodes.QUANTIZE, nodes.DEQUANTIZE, outline.REGION, operator.getitem}
+_NEVER_DECOMPOSED = {nodes.QUANTIZE, nodes.DEQUANTIZE, outline.OUTLINED_CALL, operator.getitem}
+
+_ConstantMethods = dict[str, float | int] | None
 
 
 @dataclass(frozen=True)
 class Options:
-    """All that decides the program, once the model is quantized."""
+    """Everything that decides the program, once the model is quantized."""
 
     spec: EthosUCompileSpec
     range_constraints: Mapping[Any, Any]
@@ -54,20 +52,24 @@ class Options:
     etrecord: bool = False
 
     def for_trials(self, self_check: bool) -> Options:
-        """For a program that is only measured: it need not fit, and leaves no files."""
-        spec = copy.copy(self.spec).dump_intermediate_artifacts_to(None)
-        spec._settings = replace(spec._settings, sram_limit=None, self_check=self_check)
-        return replace(self, spec=spec, etrecord=False)
+        """Returns the options for a program that is only measured: no SRAM limit, and no files."""
+        spec = with_settings(self.spec, sram_limit=None, self_check=self_check)
+        return replace(self, spec=spec.dump_intermediate_artifacts_to(None), etrecord=False)
 
 
 @dataclass(frozen=True)
 class Build:
+    """A finished program, and what was decided on the way to it."""
+
     program: ExecutorchProgramManager
     delegates: list[Compiled]
+    #: The model's operators that run on the CPU, each with its reason.
     fallbacks: list[tuple[Origin, Refusal]]
+    #: Delegated operators whose meaning quantization may change, each with an explanation.
     notes: list[tuple[Origin, str]]
     #: Operators on the CPU for which ExecuTorch has no kernel.
     unloadable: list[Origin]
+    #: The operators on the CPU after ExecuTorch has decomposed them, by name.
     cpu_operators: list[str]
 
     @property
@@ -76,76 +78,87 @@ class Build:
 
     @property
     def cycles(self) -> int:
-        return sum(each.stream.cycles for each in self.delegates if each.stream)
+        """Vela's estimate for all delegates together."""
+        return sum(delegate.cycles for delegate in self.delegates)
 
 
-@final
-class _RegionPartitioner(Partitioner):
-    """Delegates each opaque call."""
-
-    def __init__(self, spec: EthosUCompileSpec) -> None:
-        super().__init__()
-        self.compile_spec = spec
-
-    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        graph, tags = exported_program.graph, dict[str, DelegationSpec]()
-        for call in filter(outline.is_region, graph.nodes):
-            tag, spec = f"ethosu{len(tags)}", self.compile_spec
-            tags[tag] = DelegationSpec(backend_id(spec._settings), spec._to_list())
-            for node in (call, *call.users):
-                node.meta["delegation_tag"] = tag
-        written = written_buffers(exported_program)
-        for node in graph.find_nodes(op="placeholder"):
-            if exported_program.graph_signature.inputs_to_buffers.get(node.name) in written:
-                node.meta["et_init_buffer"] = True  # or ExecuTorch drops the initial value
-        return PartitionResult(exported_program, tags)
+def _export(
+    module: GraphModule, options: Options, extra_outputs: Sequence[Node]
+) -> tuple[ExportedProgram, _ConstantMethods]:
+    """Returns the program with the requested I/O types, and the methods that give their qparams."""
+    program = export.to_exported_program(
+        module, options.range_constraints, options.channels_last, extra_outputs
+    )
+    if (options.input_dtype, options.output_dtype) == (torch.float32, torch.float32):
+        return program, None
+    if state.written_inputs(module):
+        raise ValueError("a model that writes to its inputs cannot have quantized ones or outputs")
+    program, qparams = quantize_io(program, options.input_dtype, options.output_dtype)
+    return program, qparams.constant_methods
 
 
-def _to_edge(program: ExportedProgram, methods: Any, options: Options) -> EdgeProgramManager:
-    partitioner = _RegionPartitioner(options.spec)
+def _has_channels_last_input(module: GraphModule) -> bool:
+    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    return any(isinstance(x, torch.Tensor) and nodes.is_channels_last(x) for x in examples)
+
+
+def _lower_outlined(
+    program: ExportedProgram, methods: _ConstantMethods, options: Options
+) -> EdgeProgramManager:
+    """Lowers a program in which each partition is one call."""
+    partitioner = partitioner_for_outlined(options.spec)
     calls = {node.target for node in program.graph.nodes if node.op == "call_function"}
-    if calls <= _ALREADY_CORE and not options.etrecord:
-        # To find that there is nothing to decompose takes half of a small model's whole compile.
-        config = EdgeCompileConfig()
-        edge = EdgeProgramManager(_generate_edge_program(config, program), methods, config)
-        return edge.to_backend(partitioner)
+    if calls <= _NEVER_DECOMPOSED and not options.etrecord:
+        # ExecuTorch needs half of a small model's compile time to find nothing to decompose.
+        return compat.to_edge_without_decomposing(program, methods).to_backend(partitioner)
     return to_edge_transform_and_lower(
         program, None, [partitioner], methods, generate_etrecord=options.etrecord
     )
 
 
+def _lower_whole(
+    program: ExportedProgram, methods: _ConstantMethods, options: Options
+) -> EdgeProgramManager:
+    """Lowers a program as the three-object flow does, with the partitioner planning it again."""
+    partitioner = EthosUPartitioner(options.spec, keep_on_cpu=options.keep_on_cpu)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # the first plan has given them
+        return to_edge_transform_and_lower(
+            program, None, [partitioner], methods, generate_etrecord=options.etrecord
+        )
+
+
 def _lower(
     module: GraphModule, options: Options, extra_outputs: Sequence[Node]
 ) -> tuple[EdgeProgramManager, Plan]:
-    program = export.lift(module, options.range_constraints, options.channels_last, extra_outputs)
-    methods = None
-    if (options.input_dtype, options.output_dtype) != (torch.float32, torch.float32):
-        if state.written_inputs(module):
-            raise ValueError(
-                "a model that writes to its inputs cannot have quantized ones or outputs"
-            )
-        program, scales = quantize_io(program, options.input_dtype, options.output_dtype)
-        methods = scales.constant_methods
-    partitioner = EthosUPartitioner(options.spec, keep_on_cpu=options.keep_on_cpu)
-    prepared = partitioner.transform_for_pre_decomposition(program)
-    constants, foldable = constants_of(prepared), outline.can_fold(prepared.graph)
-    with outline.writes_as_outputs(prepared.graph) if foldable else contextlib.nullcontext():
-        plan = partitioner._plan(prepared.graph, constants)
-    if not foldable:
-        warnings.simplefilter("ignore", FallbackWarning)  # they have just been given
-        return to_edge_transform_and_lower(
-            program, None, [partitioner], methods, generate_etrecord=options.etrecord
-        ), plan
+    """Plans the partitions, and has ExecuTorch compile them to delegates."""
+    program, methods = _export(module, options, extra_outputs)
+    planner = Planner(settings_of(options.spec).target, options.keep_on_cpu)
+    prepared = planner.prepare(program)
+    constants = constants_of(prepared)
 
+    if not outline.can_outline(prepared.graph):
+        # Outlining reorders nodes, which is unsafe around a write in the middle of the graph.
+        # Take the slower flow, in which ExecuTorch functionalizes the program first.
+        plan = planner.plan_and_warn(prepared.graph, constants)
+        return _lower_whole(program, methods, options), plan
+
+    with outline.writes_as_outputs(prepared.graph):
+        plan = planner.plan_and_warn(prepared.graph, constants)
     if options.channels_last:
-        put_outputs_channels_last(prepared, {x for part in plan.partitions for x in part.nodes})
-    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    follow = any(isinstance(x, torch.Tensor) and nodes.is_channels_last(x) for x in examples)
-    folded, _kept_alive = outline.fold(prepared, plan.partitions, follow, options.channels_last)
-    return _to_edge(folded, methods, options), plan
+        delegated = {node for partition in plan.partitions for node in partition.nodes}
+        put_outputs_channels_last(prepared, delegated)
+    with outline.outlined(
+        prepared,
+        plan.partitions,
+        keep_memory_format=_has_channels_last_input(module),
+        channels_last_outputs=options.channels_last,
+    ) as outlined:
+        return _lower_outlined(outlined, methods, options), plan
 
 
 def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] = ()) -> Build:
+    """Compiles a converted module. The program gives ``extra_outputs`` after the module's own."""
     with without_torch_warnings():
         edge, plan = _lower(module, options, extra_outputs)
         lowered = edge.exported_program()
@@ -163,7 +176,7 @@ def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] =
 def build_quietly(
     module: GraphModule, options: Options, extra_outputs: Sequence[Node] = ()
 ) -> Build:
-    """Without the warnings, which the program that the user gets has given or will give."""
+    """Builds a trial program without warnings. The user's own program gives them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return build(module, options, extra_outputs)

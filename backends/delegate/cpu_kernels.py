@@ -1,4 +1,4 @@
-"""Whether ExecuTorch can run an operator that is left on the CPU."""
+"""Lists the operators that are left on the CPU, and checks that ExecuTorch can run them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import functools
 import torch
 from torch.fx import Graph, Node
 
-from torch_ethosu._support import compat
-from torch_ethosu._support.compat import OpOverload
+from torch_ethosu._support.compat import OpOverload, schema_of, unwrap_edge_operator
 from torch_ethosu.passes.fx import nodes
 
 
@@ -20,13 +19,14 @@ def _kernel_names() -> frozenset[str]:
 
 
 def has_cpu_kernel(node: Node) -> bool:
-    op = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "_op", None)
-    if not isinstance(op, OpOverload):
-        return node.target is not torch.ops.higher_order.while_loop  # cond, or another delegate
+    """Returns false if ExecuTorch is known to have no CPU kernel for a call."""
+    if not isinstance(unwrap_edge_operator(node.target), OpOverload):
+        # The runtime itself runs cond and delegate calls, but not loops.
+        return node.target is not torch.ops.higher_order.while_loop
     if not hasattr(node.target, "to_out_variant"):  # not yet decomposed, so it is too early to say
         return True
     try:
-        schema = node.target.to_out_variant()._schema
+        schema = schema_of(node.target.to_out_variant())
     except RuntimeError:
         return False
     return f"{schema.name}.{schema.overload_name}" in _kernel_names()
@@ -35,4 +35,4 @@ def has_cpu_kernel(node: Node) -> bool:
 def cpu_operators_in(graph: Graph) -> list[str]:
     """Returns the name of each operator outside the delegates, apart from boundary conversions."""
     operators = [nodes.operator_of(node) for node in graph.nodes if not nodes.is_conversion(node)]
-    return [str(op) for op in operators if isinstance(op, compat.OpOverload)]
+    return [str(op) for op in operators if isinstance(op, OpOverload)]

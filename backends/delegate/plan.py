@@ -1,12 +1,16 @@
-"""Groups of nodes that run on the NPU together or not at all, and the partitions that they form.
+"""Splits an FX graph into partitions for the NPU and operators for the CPU.
 
-A delegate's border can only carry integers. So the unit of support is whatever real (or int64)
-tensors connect: dequantize nodes, an operator, its activation, and the quantize node after them.
+Only integer and bool tensors can cross a partition boundary. Nodes that are connected by any other
+tensor form a group, which runs on the NPU as a whole or not at all. A typical group is::
+
+    dequantize -> conv2d -> relu -> quantize
+
+A group is accepted if a dry run of its lowering succeeds. Accepted groups are then merged into as
+few partitions as the CPU operators between them allow.
 """
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,74 +27,113 @@ from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes
 from torch_ethosu.passes.legalize.registry import Role, rule_of
 
-#: Why a node has to stay on the CPU, or None.
+#: Returns why the user keeps a node on the CPU, or None.
 Veto = Callable[[Node], Refusal | None]
+
+_NO_RULE = Refusal(Reason.NO_RULE, "the NPU has no such operation")
+_NOT_QUANTIZED = Refusal(Reason.NOT_QUANTIZED, "it is not quantized")
+_INT64_AT_BOUNDARY = Refusal(
+    Reason.NOT_QUANTIZED,
+    "its int64 tensors cannot cross to the NPU: quantize the model with EthosUQuantizer",
+)
+_DYNAMIC_SHAPE = Refusal(
+    Reason.DYNAMIC_SHAPE,
+    "its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes",
+)
+_EMPTY_INPUT = Refusal(Reason.ARGUMENTS, "one of its inputs is empty")
+_IN_A_CYCLE = Refusal(
+    Reason.REFUSED_NEIGHBOUR,
+    "it shares a float tensor or a constant with other operators, so they would have to be in one "
+    "delegate, but an operator on the CPU runs between them",
+)
+_NO_WORK = Refusal(
+    Reason.NO_WORK, "it at most changes a shape, and no operator next to it runs on the NPU"
+)
 
 
 def is_subgraph(node: Node) -> bool:
-    """The body of a loop or a branch."""
-    return node.op == "get_attr" and isinstance(
-        operator.attrgetter(str(node.target))(node.graph.owning_module), GraphModule
-    )
+    """Returns whether the node is the body of a loop or of a branch."""
+    return node.op == "get_attr" and isinstance(nodes.attribute(node), GraphModule)
 
 
 @dataclass(eq=False)
 class Group:
-    """Nodes in the graph's order. If the NPU takes them, ``lowered`` is their dry run."""
+    """Nodes that run on the NPU together or not at all, in the graph's order."""
 
     nodes: list[Node] = field(default_factory=list)
-    #: Those of them that depend on no input.
-    fixed: set[Node] = field(default_factory=set)
+    #: The nodes that depend only on constants.
+    constant_nodes: set[Node] = field(default_factory=set)
     refusals: dict[Node, Refusal] = field(default_factory=dict)
+    #: The result of the dry run, if the group is accepted.
     lowered: Imported | None = None
 
     def inputs(self, constants: Constants) -> list[Node]:
+        """Returns the outside nodes that the group reads, apart from constants and subgraphs."""
         inside = set(self.nodes)
         operands = (x for node in self.nodes for x in node.all_input_nodes if not is_subgraph(x))
         return list(dict.fromkeys(x for x in operands if x not in inside and constants(x) is None))
 
     def outputs(self) -> list[Node]:
+        """Returns the group's nodes that are read outside it."""
         inside = set(self.nodes)
         return [node for node in self.nodes if any(user not in inside for user in node.users)]
 
     @property
     def operators(self) -> list[Node]:
-        """What the user wrote, as opposed to what quantization and lowering added."""
+        """The nodes that the user wrote, without those that quantization and lowering added."""
         return [
-            n
-            for n in self.nodes
-            if not (n in self.fixed or nodes.is_conversion(n) or nodes.is_getitem(n))
+            node
+            for node in self.nodes
+            if not (
+                node in self.constant_nodes or nodes.is_conversion(node) or nodes.is_getitem(node)
+            )
         ]
 
-    def refuse(self, code: Reason, text: str) -> None:
-        self.lowered, self.refusals = None, dict.fromkeys(self.operators, Refusal(code, text))
+    def refuse(self, refusal: Refusal) -> None:
+        """Leaves the group on the CPU, with one reason for all its operators."""
+        self.lowered = None
+        self.refusals = dict.fromkeys(self.operators, refusal)
 
 
-#: What runs as a whole: a group on the NPU, or a node on the CPU.
+@dataclass
+class Plan:
+    """What runs where."""
+
+    #: One for each delegate, in the order in which they run.
+    partitions: list[Group]
+    #: The operators that run on the CPU, each with its reason.
+    fallbacks: list[tuple[Origin, Refusal]]
+    #: Delegated operators whose meaning quantization may change, each with an explanation.
+    notes: list[tuple[Origin, str]]
+
+
+#: What is scheduled as a whole: a group on the NPU, or a node on the CPU.
 Unit = Group | Node
 
 
 def _find_groups(graph: Graph, constants: Constants) -> list[Group]:
+    """Groups the calls by union-find. A computed constant is grouped with all its readers."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    leader, fixed = {node: node for node in calls}, set()
+    parent = {node: node for node in calls}
+    constant_nodes: set[Node] = set()
 
-    def find(node: Node) -> Node:
-        while leader[node] is not node:
-            leader[node] = leader[leader[node]]
-            node = leader[node]
+    def root(node: Node) -> Node:
+        while parent[node] is not node:
+            parent[node] = parent[parent[node]]
+            node = parent[node]
         return node
 
     for node in calls:
-        if all(x in fixed or constants(x) is not None for x in node.all_input_nodes):
-            fixed.add(node)
+        if all(x in constant_nodes or constants(x) is not None for x in node.all_input_nodes):
+            constant_nodes.add(node)
         for x in node.all_input_nodes:
-            if x in leader and (x in fixed or dtype_of(x) not in BOUNDARY_TYPES):
-                leader[find(x)] = find(node)
+            if x in parent and (x in constant_nodes or dtype_of(x) not in BOUNDARY_TYPES):
+                parent[root(x)] = root(node)
     groups: dict[Node, Group] = defaultdict(Group)
     for node in calls:
-        groups[find(node)].nodes.append(node)
+        groups[root(node)].nodes.append(node)
     for group in groups.values():
-        group.fixed = fixed.intersection(group.nodes)
+        group.constant_nodes = constant_nodes.intersection(group.nodes)
     return list(groups.values())
 
 
@@ -99,90 +142,75 @@ def _shape_of(node: Node) -> tuple[int | torch.SymInt, ...]:
 
 
 def _why_not_quantized(node: Node) -> Refusal:
-    op = nodes.operator_of(node)
-    if rule_of(op) is None:
-        return Refusal(Reason.NO_RULE, "the NPU has no such operation")
+    if rule_of(nodes.operator_of(node)) is None:
+        return _NO_RULE
     if torch.int64 in map(dtype_of, (node, *node.all_input_nodes)):
-        return Refusal(
-            Reason.NOT_QUANTIZED,
-            "its int64 tensors cannot cross to the NPU: quantize the model with EthosUQuantizer",
-        )
-    return Refusal(Reason.NOT_QUANTIZED, "it is not quantized")
+        return _INT64_AT_BOUNDARY
+    return _NOT_QUANTIZED
 
 
-def _check_trusted(lowered: Imported, target: Target) -> None:
+def _check_for_vela_defects(lowered: Imported, target: Target) -> None:
+    """Raises ``Refused`` for the first value that Vela is known to miscompile."""
     for value in lowered.graph.values():
         try:
             check_trusted([value], target)
-        except Unsupported as reason:
-            raise Refused(value.origin or Origin("", ""), reason.refusal) from None
+        except Unsupported as error:
+            raise Refused(value.origin or Origin("", ""), error.refusal) from None
 
 
-def _judge(group: Group, constants: Constants, target: Target, veto: Veto) -> None:
-    """A dry run of the rules is the whole support check."""
+def _check_support(group: Group, constants: Constants, target: Target, veto: Veto) -> None:
+    """Sets ``group.lowered`` if the NPU can run the group, and ``group.refusals`` if not."""
     operators = group.operators
-    refusals = {
-        node: reason for node in operators if (reason := nodes.refusal_of(node) or veto(node))
-    }
+    refusals = {}
+    for node in operators:
+        if refusal := nodes.refusal_of(node) or veto(node):
+            refusals[node] = refusal
+    if any(isinstance(size, torch.SymInt) for node in group.nodes for size in _shape_of(node)):
+        group.refuse(_DYNAMIC_SHAPE)
+        return
+
     inputs, outputs = group.inputs(constants), group.outputs()
-    if any(isinstance(n, torch.SymInt) for x in group.nodes for n in _shape_of(x)):
-        group.refuse(
-            Reason.DYNAMIC_SHAPE,
-            "its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes",
-        )
+    integer_boundary = all(dtype_of(x) in BOUNDARY_TYPES for x in inputs + outputs)
+    if not (inputs and outputs and integer_boundary):
+        group.refusals = {x: refusals.get(x) or _why_not_quantized(x) for x in operators}
         return
-    if (
-        not inputs
-        or not outputs
-        or any(dtype_of(x) not in BOUNDARY_TYPES for x in inputs + outputs)
-    ):
-        group.refusals = {
-            node: refusals.get(node) or _why_not_quantized(node) for node in operators
-        }
-        return
+
     if any(0 in _shape_of(x) for x in inputs):
-        refusals = (
-            dict.fromkeys(operators, Refusal(Reason.ARGUMENTS, "one of its inputs is empty"))
-            | refusals
-        )
+        refusals = dict.fromkeys(operators, _EMPTY_INPUT) | refusals
     elif not refusals:
         try:
             lowered = import_nodes(group.nodes, inputs, outputs, constants, target)
-            _check_trusted(lowered, target)
+            _check_for_vela_defects(lowered, target)
+        except Refused as error:
+            blamed = [node for node in operators if node.name == error.origin.node]
+            refusals = dict.fromkeys(blamed or operators or group.nodes[:1], error.refusal)
+        else:
             group.lowered = lowered
             return
-        except Refused as refusal:
-            blamed = [node for node in operators if node.name == refusal.origin.node]
-            refusals = dict.fromkeys(blamed or operators or group.nodes[:1], refusal.refusal)
+
+    # The other operators of the group follow the first refused one to the CPU.
     first = origin_of(next(iter(refusals), group.nodes[0])).operator
-    group.refusals = (
-        dict.fromkeys(
-            operators, Refusal(Reason.REFUSED_NEIGHBOUR, f"it is quantized as one with {first}")
-        )
-        | refusals
-    )
+    text = f"no quantize node separates it from {first}, which runs on the CPU"
+    group.refusals = dict.fromkeys(operators, Refusal(Reason.REFUSED_NEIGHBOUR, text)) | refusals
 
 
-def _computes(group: Group) -> bool:
-    """``x * 2`` counts, although only the scale changes: on the CPU it would be three passes."""
+def _does_work(group: Group) -> bool:
+    """Returns whether an accepted group is worth a delegate, which a reshape alone is not.
+
+    ``x * 2`` is, although it only changes the scale: the CPU would pass over the data three times.
+    """
     values = group.lowered.graph.values() if group.lowered else []
     if any(value.inputs and value.op is not ops.RESHAPE for value in values):
         return True
-    rules = ((rule_of(nodes.operator_of(node)), node) for node in group.operators)
-    return any(rule is None or rule.role_of(node) is not Role.DATA_MOVEMENT for rule, node in rules)
+    for node in group.operators:
+        rule = rule_of(nodes.operator_of(node))
+        if rule is None or rule.role_of(node) is not Role.DATA_MOVEMENT:
+            return True
+    return False
 
 
-@dataclass
-class Plan:
-    """The delegates in the order that they run, and each operator left out with its reason."""
-
-    partitions: list[Group]
-    fallbacks: list[tuple[Origin, Refusal]]
-    notes: list[tuple[Origin, str]]
-
-
-def _units(groups: Iterable[Group]) -> dict[Unit, list[Unit]]:
-    """Each accepted group and each other node, with those that it reads."""
+def _dependencies(groups: Iterable[Group]) -> dict[Unit, list[Unit]]:
+    """Maps each accepted group, and each node of the other groups, to the units that it reads."""
     owner: dict[Node, Unit] = {
         node: group if group.lowered else node for group in groups for node in group.nodes
     }
@@ -193,73 +221,83 @@ def _units(groups: Iterable[Group]) -> dict[Unit, list[Unit]]:
 
 
 def _components(sources: dict[Unit, list[Unit]]) -> Iterator[list[Unit]]:
-    """The strongly connected components, each after all that it reads (Tarjan's algorithm)."""
-    lowest: dict[Unit, int] = {}
-    open_units: list[Unit] = []
+    """Yields the strongly connected components, each after all that it reads.
+
+    This is Tarjan's algorithm, without recursion, as graphs can be thousands of nodes deep.
+    """
+    lowlink: dict[Unit, int] = {}
+    stack: list[Unit] = []
     for root in sources:
-        path = [] if root in lowest else [(root, 0, iter(sources[root]))]
+        if root in lowlink:
+            continue
+        path = [(root, 0, iter(sources[root]))]
         while path:
-            unit, depth, unread = path[-1]
-            if unit not in lowest:
-                lowest[unit] = depth
-                open_units.append(unit)
-            if (x := next((x for x in unread if x not in lowest), None)) is not None:
-                path.append((x, len(open_units), iter(sources[x])))
+            unit, depth, remaining = path[-1]
+            if unit not in lowlink:
+                lowlink[unit] = depth
+                stack.append(unit)
+            unvisited = next((x for x in remaining if x not in lowlink), None)
+            if unvisited is not None:
+                path.append((unvisited, len(stack), iter(sources[unvisited])))
                 continue
             path.pop()
-            lowest[unit] = min([depth, *(lowest[x] for x in sources[unit])])
-            if lowest[unit] == depth:
-                component, open_units[depth:] = open_units[depth:], []
-                lowest |= dict.fromkeys(component, len(sources))
+            lowlink[unit] = min([depth, *(lowlink[x] for x in sources[unit])])
+            if lowlink[unit] == depth:
+                component = stack[depth:]
+                del stack[depth:]
+                # A finished unit gets a value above every depth, so that it lowers no other's.
+                lowlink.update(dict.fromkeys(component, len(sources)))
                 yield component
 
 
 def _break_cycles(groups: list[Group], constants: Constants) -> None:
-    """A group can wait for its own result, by way of the CPU, only if one of its inputs is made
-    after one of its outputs. A shared constant or a real tensor with two readers allows that."""
-    for component in _components(_units(groups)):
-        accepted = [unit for unit in component if isinstance(unit, Group)]
-        for group in accepted if len(accepted) < len(component) else ():
-            if max(group.inputs(constants)) > min(group.outputs()):
-                group.refuse(
-                    Reason.REFUSED_NEIGHBOUR,
-                    "it shares a tensor with an operator beyond one that is on the CPU",
-                )
+    """Refuses the groups that would wait for their own result, by way of the CPU.
 
-
-def _by_stage(groups: list[Group]) -> list[list[Group]]:
-    """By how many times, at most, data goes from the NPU to the CPU on its way to a group.
-
-    Groups of one stage can be one partition: no path between them leads through the CPU.
+    That needs an input which is computed after one of the group's outputs. A shared constant, or a
+    float tensor with two readers, can form such a group.
     """
-    sources, stage = _units(groups), dict[Unit, int]()
-    found = defaultdict[int, list[Group]](list)
+    for component in _components(_dependencies(groups)):
+        accepted = [unit for unit in component if isinstance(unit, Group)]
+        if len(accepted) == len(component):
+            continue
+        for group in accepted:
+            if max(group.inputs(constants)) > min(group.outputs()):
+                group.refuse(_IN_A_CYCLE)
+
+
+def _stages(groups: list[Group]) -> list[list[Group]]:
+    """Sorts the accepted groups into stages, each of which can be one partition.
+
+    A group's stage is the largest number of steps from the NPU to the CPU on any path to it. So no
+    path between two groups of one stage leads through the CPU.
+    """
+    sources = _dependencies(groups)
+    stage_of: dict[Unit, int] = {}
+    stages: dict[int, list[Group]] = defaultdict(list)
     for component in _components(sources):
         accepted = [unit for unit in component if isinstance(unit, Group)]
-        earlier = [x for unit in component for x in sources[unit] if x in stage]
-        level = max(
-            (stage[x] + (isinstance(x, Group) and not accepted) for x in earlier), default=0
-        )
-        stage |= dict.fromkeys(component, level)
-        found[level] += accepted
-    return [found[level] for level in sorted(found) if found[level]]
+        stage = 0
+        for source in (x for unit in component for x in sources[unit] if x in stage_of):
+            leaves_npu = isinstance(source, Group) and not accepted
+            stage = max(stage, stage_of[source] + 1 if leaves_npu else stage_of[source])
+        stage_of.update(dict.fromkeys(component, stage))
+        stages[stage] += accepted
+    return [stages[stage] for stage in sorted(stages) if stages[stage]]
 
 
-def plan(graph: Graph, constants: Constants, target: Target, veto: Veto) -> Plan:
-    """Takes time in proportion to the graph."""
+def plan_partitions(graph: Graph, constants: Constants, target: Target, veto: Veto) -> Plan:
+    """Decides which nodes run on the NPU, in time proportional to the size of the graph."""
     groups = _find_groups(graph, constants)
     for group in groups:
-        _judge(group, constants, target, veto)
+        _check_support(group, constants, target, veto)
     _break_cycles(groups, constants)
     partitions, notes = [], []
-    for stage in _by_stage(groups):
-        if any(map(_computes, stage)):
+    for stage in _stages(groups):
+        if any(map(_does_work, stage)):
             partitions.append(Group(sorted(node for group in stage for node in group.nodes)))
             notes += [note for group in stage if group.lowered for note in group.lowered.notes]
         else:
             for group in stage:
-                group.refuse(
-                    Reason.NO_WORK, "it moves no data, and nothing beside it runs on the NPU"
-                )
+                group.refuse(_NO_WORK)
     refusals = sorted(pair for group in groups for pair in group.refusals.items())
-    return Plan(partitions, [(origin_of(node), why) for node, why in refusals], notes)
+    return Plan(partitions, [(origin_of(node), refusal) for node, refusal in refusals], notes)

@@ -17,6 +17,9 @@ from torch import nn
 
 import torch_ethosu as te
 from torch_ethosu.backends.delegate import plan as planning
+from torch_ethosu.backends.compile_spec import settings_of
+from torch_ethosu.backends.delegate.planner import Planner
+from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import ops, target
 from torch_ethosu.quantizer import calibrate
@@ -25,6 +28,9 @@ from torch_ethosu.testing import check
 aten = torch.ops.aten
 SPEC = te.EthosUCompileSpec(U55)
 X = torch.linspace(-2, 2, 32).reshape(4, 8)
+
+
+TARGET = settings_of(SPEC).target
 
 
 def quantized(module, *inputs):
@@ -39,7 +45,7 @@ def planned(program, **options):
     """The plan, and the text of each warning."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        plan = te.EthosUPartitioner(SPEC, **options)._plan(program.graph, constants_of(program))
+        plan = Planner(TARGET, **options).plan_and_warn(program.graph, constants_of(program))
     return plan, [str(each.message) for each in caught]
 
 
@@ -164,13 +170,13 @@ def test_offload_scalar_broadcast(function, kept):
     assert all("offload_scalar_broadcast is off" in message for message in said)
 
 
-def test_what_is_quantized_as_one_falls_back_as_one():
+def test_operators_with_no_quantize_node_between_them_fall_back_together():
     program = quantized(Fn(lambda m, x: m.layer(x).relu() + x, layer=nn.Linear(8, 8)), X)
     reasons = {
         o.operator: why.text for o, why in planned(program, keep_on_cpu=aten.relu)[0].fallbacks
     }
     assert reasons == {
-        "aten.linear.default": "it is quantized as one with aten.relu.default",
+        "aten.linear.default": "no quantize node separates it from aten.relu.default, which runs on the CPU",
         "aten.relu.default": "keep_on_cpu names it",
     }
 
@@ -242,9 +248,9 @@ def tangle(seed, size):
 
 def plan_of(graph):
     def veto(node):
-        return "kept" if node.target is aten.neg.default else None
+        return Refusal(Reason.KEPT_ON_CPU, "kept") if node.target is aten.neg.default else None
 
-    return planning.plan(graph, lambda _: None, SPEC._settings.target, veto)
+    return planning.plan_partitions(graph, lambda _: None, TARGET, veto)
 
 
 def test_partitions_never_form_a_cycle():
@@ -264,7 +270,7 @@ def test_partitions_never_form_a_cycle():
         reasons |= {why.text for _, why in plan.fallbacks}
         most = max(most, len(plan.partitions))
     assert most > 2
-    assert any("shares a tensor" in why for why in reasons)
+    assert any("on the CPU runs between them" in why for why in reasons)
 
 
 def test_the_work_grows_linearly_with_the_graph():
