@@ -27,10 +27,8 @@ from torch_ethosu.testing import check
 
 aten = torch.ops.aten
 SPEC = te.EthosUCompileSpec(U55)
-X = torch.linspace(-2, 2, 32).reshape(4, 8)
-
-
 TARGET = settings_of(SPEC).target
+X = torch.linspace(-2, 2, 32).reshape(4, 8)
 
 
 def quantized(module, *inputs):
@@ -172,13 +170,25 @@ def test_offload_scalar_broadcast(function, kept):
 
 def test_operators_with_no_quantize_node_between_them_fall_back_together():
     program = quantized(Fn(lambda m, x: m.layer(x).relu() + x, layer=nn.Linear(8, 8)), X)
-    reasons = {
-        o.operator: why.text for o, why in planned(program, keep_on_cpu=aten.relu)[0].fallbacks
-    }
+    fallbacks = planned(program, keep_on_cpu=aten.relu)[0].fallbacks
+    reasons = {origin.operator: refusal for origin, refusal in fallbacks}
     assert reasons == {
-        "aten.linear.default": "no quantize node separates it from aten.relu.default, which runs on the CPU",
-        "aten.relu.default": "keep_on_cpu names it",
+        "aten.linear.default": (Reason.REFUSED_NEIGHBOUR, "no quantize node separates it from aten.relu.default, which runs on the CPU"),
+        "aten.relu.default": (Reason.KEPT_ON_CPU, "keep_on_cpu names it"),
     }
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "code"),
+    [
+        (lambda x: x.topk(2)[0], {}, Reason.NO_RULE),
+        (lambda x: x.reshape(8, 4), {}, Reason.NO_WORK),
+        (lambda x: x * 2, {"offload_scalar_broadcast": False}, Reason.REJECTED_BY_CHECK),
+    ],
+)
+def test_each_fallback_has_its_reason_code(function, options, code):
+    plan, _ = planned(quantized(Fn(function), X), **options)
+    assert [refusal.code for _, refusal in plan.fallbacks] == [code]
 
 
 def test_a_partition_that_computes_nothing_is_not_made():

@@ -1,10 +1,22 @@
-"""Keeps the warnings of our dependencies that do not concern the user out of their sight."""
+"""Our own warning classes, and a filter for our dependencies' warnings that concern no user."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
 from collections.abc import Iterator
+
+
+class FallbackWarning(UserWarning):
+    """Some operators run on the CPU."""
+
+
+class UnmatchedSelectionWarning(FallbackWarning):
+    """An entry of ``keep_on_cpu`` matches no operator."""
+
+
+class AccuracyWarning(UserWarning):
+    """The program runs, but quantization may change what a part of it means."""
 
 
 @contextlib.contextmanager
