@@ -42,7 +42,11 @@ def _convert(x: Node, memory_format: torch.memory_format, like: Node, before: No
     """Adds a copy of ``x`` in this format, which takes its metadata from ``like``."""
     with x.graph.inserting_before(before):
         copy = edit.add_call(
-            x.graph, nodes.aten.clone.default, (x,), {"memory_format": memory_format}, meta=like.meta
+            x.graph,
+            nodes.aten.clone.default,
+            (x,),
+            {"memory_format": memory_format},
+            meta=like.meta,
         )
     nodes.mark_as_conversion(copy)
     return copy
@@ -68,7 +72,9 @@ def with_contiguous_operands(program: ExportedProgram, names: Collection[str]) -
         if not operands or not _is_functional(node):
             continue
         for x in operands:
-            contiguous = contiguous_source.get(x) or _convert(x, torch.contiguous_format, node, node)
+            contiguous = contiguous_source.get(x) or _convert(
+                x, torch.contiguous_format, node, node
+            )
             node.replace_input_with(x, contiguous)
             if x in contiguous_source and not x.users:
                 program.graph.erase_node(x)

@@ -214,7 +214,9 @@ def outlined(
             _is_written_channels_last(output, keep_memory_format, channels_last_outputs)
             for output in outputs
         ]
-        own.append(_OutlinedPartition(next(_keys), group.nodes, inputs, outputs, constants, formats))
+        own.append(
+            _OutlinedPartition(next(_keys), group.nodes, inputs, outputs, constants, formats)
+        )
     _partitions.update({partition.key: partition for partition in own})
     try:
         yield _with_calls(program, own, constants)

@@ -47,7 +47,10 @@ def _has_one_element(x: object) -> bool:
 
 def _broadcasts_scalar(node: Node) -> bool:
     op = nodes.operator_of(node)
-    if not isinstance(op, compat.OpOverload) or compat.name_of(op) not in _ARITHMETIC | _COMPARISONS:
+    if (
+        not isinstance(op, compat.OpOverload)
+        or compat.name_of(op) not in _ARITHMETIC | _COMPARISONS
+    ):
         return False
     return not _has_one_element(node) and any(map(_has_one_element, node.args[:2]))
 

@@ -16,12 +16,12 @@ from helpers import U55, Fn
 from torch import nn
 
 import torch_ethosu as te
-from torch_ethosu.backends.delegate import plan as planning
 from torch_ethosu.backends.compile_spec import settings_of
+from torch_ethosu.backends.delegate import plan as planning
 from torch_ethosu.backends.delegate.planner import Planner
-from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import ops, target
+from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu.testing import check
 
@@ -173,7 +173,10 @@ def test_operators_with_no_quantize_node_between_them_fall_back_together():
     fallbacks = planned(program, keep_on_cpu=aten.relu)[0].fallbacks
     reasons = {origin.operator: refusal for origin, refusal in fallbacks}
     assert reasons == {
-        "aten.linear.default": (Reason.REFUSED_NEIGHBOUR, "no quantize node separates it from aten.relu.default, which runs on the CPU"),
+        "aten.linear.default": (
+            Reason.REFUSED_NEIGHBOUR,
+            "no quantize node separates it from aten.relu.default, which runs on the CPU",
+        ),
         "aten.relu.default": (Reason.KEPT_ON_CPU, "keep_on_cpu names it"),
     }
 
