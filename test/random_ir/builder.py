@@ -12,6 +12,7 @@ from torch_ethosu.passes.ir import DType, Graph, InvalidGraph, Shape, Value, bui
 from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.ir.graph import ancestors, require
 from torch_ethosu.passes.ir.refusal import Unsupported
+from torch_ethosu.passes.ir.support import check_supported
 from torch_ethosu.passes.ir.target import Target
 
 NARROW = (DType.INT8, DType.INT16)
@@ -158,7 +159,7 @@ class Builder:
             for _attempt in range(200):
                 try:
                     result = self.choice(steps)(self)
-                    self.target.check(ancestors([result], self.results))
+                    check_supported(ancestors([result], self.results), self.target)
                     # A constant result would hide any fault in what led to it.
                     varied = np.ptp(self.data(result)) > 0 or result.size < 4
                 except (InvalidGraph, Unsupported):
