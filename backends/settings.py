@@ -1,4 +1,4 @@
-"""What the backend is told about a delegate, and how that is kept in its compile specs."""
+"""The settings that the backend compiles a delegate with, and their encoding as compile specs."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from torch_ethosu.passes.ir.target import Target
 
 #: The key of the compile spec that holds our settings, as JSON, and the version of that JSON.
 SETTINGS_KEY, SETTINGS_VERSION = "torch_ethosu", 1
-#: The backend takes this one out again, so that no local path is left in the ``.pte``.
+#: The key of the dump folder. The backend removes it, so that no local path is stored.
 DUMP_KEY = "torch_ethosu_dump"
+#: The key under which the backend tells the runtime the size of the fast scratch.
 FAST_SCRATCH_KEY = "fast_scratch_size"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """All that the backend needs. It travels with each delegate, and ends up in the ``.pte``."""
+    """Everything that the backend needs. It is stored with each delegate in the ``.pte``."""
 
     target: Target
     vela: VelaConfig | None  # None for plain TOSA
@@ -29,17 +30,18 @@ class Settings:
     self_check: bool = True
 
     def encode(self) -> bytes:
-        return json.dumps(
-            {"version": SETTINGS_VERSION, **asdict(self)}, separators=(",", ":")
-        ).encode()
+        """Returns the settings as JSON."""
+        fields = {"version": SETTINGS_VERSION, **asdict(self)}
+        return json.dumps(fields, separators=(",", ":")).encode()
 
     @staticmethod
     def decode(specs: Sequence[Any]) -> Settings:
+        """Returns the settings that a delegate's compile specs hold."""
         found = [spec.value for spec in specs if spec.key == SETTINGS_KEY]
         if not found:
             raise ValueError("these compile specs were not made by torch_ethosu.EthosUCompileSpec")
         fields = json.loads(found[0])
         del fields["version"]
         target = Target(**fields["target"])
-        vela = fields["vela"] and VelaConfig(**fields["vela"] | {"target": target})
+        vela = VelaConfig(**fields["vela"] | {"target": target}) if fields["vela"] else None
         return Settings(**fields | {"target": target, "vela": vela})

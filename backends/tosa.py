@@ -19,7 +19,7 @@ _PROPAGATE = ts.NanPropagationMode.PROPAGATE
 
 
 class _Block:
-    """One graph, as the only block of a region."""
+    """Writes one graph as the only block of a TOSA region."""
 
     def __init__(self, serializer: Any, name: str, graph: Graph) -> None:
         self.name, self.block = name, serializer.currRegion.currBasicBlock
@@ -34,7 +34,7 @@ class _Block:
         for value in graph.outputs:
             self.block.addOutput(self.names[value][0])
 
-    def fresh(self) -> str:
+    def new_name(self) -> str:
         return f"{self.name}_{next(self.counter)}"
 
     def emit(self, op: str, inputs: list[str], outputs: list[str], *attributes: Any) -> None:
@@ -44,7 +44,7 @@ class _Block:
         self.sources.append(None)
 
     def tensor(self, shape: Shape, dtype: DType, data: np.ndarray | None = None) -> str:
-        name = self.fresh()
+        name = self.new_name()
         self.block.addTensor(name, list(shape), getattr(ts.DType, dtype.name), data)
         return name
 
@@ -55,16 +55,18 @@ class _Block:
         return name
 
     def shape(self, numbers: Sequence[int]) -> str:
-        name = self.fresh()
+        name = self.new_name()
         self.block.addShape(name, len(numbers), np.array(numbers, np.int64))
         self.emit("CONST_SHAPE", [], [name])
         return name
 
     def region(self, graph: Graph) -> str:
-        self.regions.append((self.fresh(), graph))
+        """Queues a subgraph to be written as a region, and returns the region's name."""
+        self.regions.append((self.new_name(), graph))
         return self.regions[-1][0]
 
     def write(self, value: Value) -> list[str]:
+        """Writes a value's operator, and returns the names of its output tensors."""
         if value.op is ops.INPUT:
             return [self.tensor(value.shape, value.dtype)]
         if value.op is ops.CONST:
@@ -73,15 +75,15 @@ class _Block:
             return [self.names[value.inputs[0]][value.index]]
         control = value.op in (ops.COND_IF, ops.WHILE_LOOP)
         types = ops.result_types(value) if control else [(value.shape, value.dtype)]
-        extra, attributes = self.details(value)
+        extra, attributes = self.extra_arguments(value)
         outputs = [self.tensor(*each) for each in types]
         inputs = [self.names[operand][0] for operand in value.inputs]
         self.emit(value.op.name, inputs + extra, outputs, *attributes)
         self.sources[-1] = value
         return outputs
 
-    def details(self, v: Value) -> tuple[list[str], list[Any]]:
-        """The attributes that TOSA takes as operands, and those that it takes as attributes."""
+    def extra_arguments(self, v: Value) -> tuple[list[str], list[Any]]:
+        """Returns a value's attributes in TOSA's form: as constant operands, and as attributes."""
         x = v.inputs[0]
         match v.op:
             case ops.CONV2D | ops.CONV3D | ops.DEPTHWISE_CONV2D | ops.TRANSPOSE_CONV2D:
@@ -152,7 +154,7 @@ class _Block:
 
 
 def serialize_with_sources(graph: Graph) -> tuple[bytes, list[Value | None]]:
-    """The flatbuffer, and the value behind each operator of its main block."""
+    """Returns the TOSA flatbuffer, and the IR value behind each operator of its main block."""
     serializer = ts.TosaSerializer("", targetMajor=1, targetMinor=0, targetDraft=False)
     main = _Block(serializer, "main", graph)
     waiting = main.regions
@@ -165,11 +167,13 @@ def serialize_with_sources(graph: Graph) -> tuple[bytes, list[Value | None]]:
 
 
 def serialize(graph: Graph) -> bytes:
+    """Returns the graph as a TOSA flatbuffer."""
     return serialize_with_sources(graph)[0]
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def _without_native_output() -> Iterator[None]:
+    """Discards what native code prints to standard output and standard error."""
     sys.stdout.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with open(os.devnull, "wb") as nowhere:
@@ -185,9 +189,10 @@ def _silenced() -> Iterator[None]:
 
 
 def run_reference(flatbuffer: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns the outputs that the TOSA reference model computes."""
     import tosa_reference_model as reference
 
-    with _silenced():  # it warns, on every call, that it also knows a newer TOSA
+    with _without_native_output():  # it warns, on every call, that it also knows a newer TOSA
         results, status = reference.run(flatbuffer, [np.array(x, order="C") for x in inputs])
     if status != reference.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph or its input: {status}")

@@ -1,60 +1,62 @@
-"""Where lowerings compete, asks Vela what each would cost, and takes the cheapest."""
+"""Chooses among alternative lowerings, by having Vela compile each one and comparing the costs.
+
+An alternative is a subgraph that computes one value from one source. It is compiled alone, and
+only once for all the subgraphs of the same structure.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 from torch_ethosu.backends import tosa
+from torch_ethosu.backends.stream.cost import corrected_cycles
 from torch_ethosu.backends.vela import run as vela
 from torch_ethosu.backends.vela.config import VelaConfig
-from torch_ethosu.backends.vela.run import Stream, VelaError
+from torch_ethosu.backends.vela.run import VelaError
 from torch_ethosu.passes.ir import Graph, InvalidGraph, Value, coming_from, ops
 from torch_ethosu.passes.ir.graph import ancestors
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.alternatives import ROUNDS, Proposal, Readers
-from torch_ethosu.passes.optimize.shuffle import Shuffle
 from torch_ethosu.passes.optimize.simplify import simplify
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
-_SMALLEST, _SMALLEST_TRANSPOSE = 2048, 256  # elements, below which no choice repays a call to Vela
-# Corrections for the holes in Vela's estimate. It charges nothing for starting an operation, and
-# charges a U55 transpose by its bytes although it runs as pools that use one lane in eight.
-_CYCLES_TO_START = 100
-_U55_TRANSPOSE_CYCLES = 1024  # for each element, times the NPU's MAC count
-_MARGIN = 0.95  # a block is priced alone, so a narrow win may not survive among its neighbours
+#: With fewer elements than this, no choice repays a call to Vela.
+_MIN_ELEMENTS = 2048
+#: Even a small transpose can be fused into a convolution, and make that far slower.
+_MIN_TRANSPOSE_ELEMENTS = 256
+#: An alternative must cost less than this share of the current lowering. It is measured alone, so
+#: a narrow win may not survive among its neighbours.
+_MARGIN = 0.95
+
+_Proposer = Callable[[Value, Readers], Proposal]
 
 
-def _moves_innermost(transpose: Value) -> bool:
-    shuffle = Shuffle.keeping(transpose.inputs[0].shape).transposed(transpose.perm)
-    return shuffle is None or shuffle.moves_innermost
+class _Choice(NamedTuple):
+    """Ways to compute one value from ``source``. The first is the current one."""
+
+    source: Value
+    options: list[Value]
 
 
-def corrected_cycles(stream: Stream, graph: Graph, target: Target) -> float:
-    """What choices are made by. Reports give Vela's own figure."""
-    cycles: float = stream.cycles + _CYCLES_TO_START * stream.operations
-    for v in graph.values() if target.is_u55 else ():
-        if v.op is ops.TRANSPOSE and _moves_innermost(v):
-            cycles += v.size * _U55_TRANSPOSE_CYCLES / target.macs
-    return cycles
+def _with_source(result: Value, source: Value, new_source: Value) -> Value:
+    """Returns a copy of the subgraph from ``source`` to ``result`` that reads another source."""
+    copies = {source: new_source}
+    for v in ancestors([result], copies.copy()):
+        copies[v] = v.rebuilt(*(copies[x] for x in v.inputs)) if v.inputs else v
+    return copies[result]
 
 
-def _grafted(result: Value, source: Value, new_source: Value) -> Value:
-    """``result`` computed from another source."""
-    done = {source: new_source}
-    for v in ancestors([result], done.copy()):
-        done[v] = v.rebuilt(*(done[x] for x in v.inputs)) if v.inputs else v
-    return done[result]
+def _standalone_graph(result: Value, source: Value, target: Target) -> Graph:
+    """Returns the subgraph from ``source`` to ``result`` as a graph that is ready for Vela."""
+    graph_input = ops.INPUT(shape=source.shape, dtype=source.dtype)
+    graph = Graph((graph_input,), (_with_source(result, source, graph_input),))
+    return apply_workarounds(simplify(graph, target), target)
 
 
-def _block(result: Value, source: Value, target: Target) -> Graph:
-    port = ops.INPUT(shape=source.shape, dtype=source.dtype)
-    return apply_workarounds(
-        simplify(Graph((port,), (_grafted(result, source, port),)), target), target
-    )
-
-
-def _signature(result: Value, source: Value) -> Hashable:
-    """Equal for blocks that differ only in their weights and scales, as a model's layers do."""
+def _structure(result: Value, source: Value) -> Hashable:
+    """Returns a key that is equal for subgraphs which differ only in their weights and scales."""
     keys = ("perm", "stride", "pad", "dilation")
     values = [source, *ancestors([result], {source})]
     return tuple(
@@ -63,54 +65,69 @@ def _signature(result: Value, source: Value) -> Hashable:
     )
 
 
-def _is_worth_pricing(v: Value) -> bool:
-    """A transpose of any size can be fused into a convolution, and make that far slower."""
-    least = _SMALLEST_TRANSPOSE if v.op is ops.TRANSPOSE else _SMALLEST
-    return bool(v.inputs) and max(v.size, v.inputs[0].size * (v.op is ops.REDUCE_SUM)) >= least
+def _is_worth_tuning(v: Value) -> bool:
+    if not v.inputs:
+        return False
+    elements = max(v.size, v.inputs[0].size) if v.op is ops.REDUCE_SUM else v.size
+    return elements >= (_MIN_TRANSPOSE_ELEMENTS if v.op is ops.TRANSPOSE else _MIN_ELEMENTS)
 
 
-def _proposals(graph: Graph, proposers: list) -> dict[Value, tuple[Value, list[Value]]]:
+def _find_choices(graph: Graph, proposers: Iterable[_Proposer]) -> dict[Value, _Choice]:
+    """Returns the choice for each value that has alternatives."""
     readers: Readers = graph.readers()
-    found = {}
-    for v in filter(_is_worth_pricing, readers):
+    choices = {}
+    for v in filter(_is_worth_tuning, readers):
         for propose in proposers:
             try:
                 with coming_from(v.origin):
-                    proposal: Proposal = propose(v, readers)
-            except InvalidGraph:  # it does not exist for this shape
+                    proposal = propose(v, readers)
+            except InvalidGraph:  # the alternative does not exist for this shape
                 continue
             if proposal and proposal[1]:
-                source, options = proposal
+                source, alternatives = proposal
                 while source.op is ops.RESHAPE:  # an alternative's own reshape skips these
                     source = source.inputs[0]
-                found[v] = (source, [v, *options])
-    return found
+                choices[v] = _Choice(source, [v, *alternatives])
+    return choices
+
+
+def _measure(
+    choices: Iterable[_Choice], target: Target, config: VelaConfig
+) -> dict[Hashable, float]:
+    """Returns the cost of every option by its structure. It is infinite if Vela fails."""
+    graphs = {}
+    for source, options in choices:
+        for option in options:
+            structure = _structure(option, source)
+            if structure not in graphs:
+                graphs[structure] = _standalone_graph(option, source, target)
+    streams = vela.compile_each([(tosa.serialize(graph), config) for graph in graphs.values()])
+    costs = dict.fromkeys(graphs, math.inf)
+    for (structure, graph), stream in zip(graphs.items(), streams, strict=True):
+        if not isinstance(stream, VelaError):
+            costs[structure] = corrected_cycles(stream, graph, target)
+    return costs
+
+
+def _cheapest(choice: _Choice, costs: dict[Hashable, float]) -> Value:
+    def cost(option: Value) -> float:
+        measured = costs[_structure(option, choice.source)]
+        return measured * _MARGIN if option is choice.options[0] else measured
+
+    return min(choice.options, key=cost)
 
 
 def choose_alternatives(graph: Graph, target: Target, config: VelaConfig) -> Graph:
+    """Returns the graph with each value computed by its cheapest alternative."""
     for proposers in ROUNDS:
-        proposals, blocks = _proposals(graph, proposers), {}
-        for source, options in proposals.values():
-            for option in options:
-                if (signature := _signature(option, source)) not in blocks:
-                    blocks[signature] = _block(option, source, target)
-        streams = vela.compile_each([(tosa.serialize(block), config) for block in blocks.values()])
-        prices = {
-            signature: float("inf")
-            if isinstance(stream, VelaError)
-            else corrected_cycles(stream, block, target)
-            for (signature, block), stream in zip(blocks.items(), streams, strict=True)
-        }
-        done: dict[Value, Value] = {}
+        choices = _find_choices(graph, proposers)
+        costs = _measure(choices.values(), target, config)
+        copies: dict[Value, Value] = {}
         for v in graph.values():
-            done[v] = v.rebuilt(*(done[x] for x in v.inputs)) if v.inputs else v
-            if v in proposals:
-                source, options = proposals[v]
-                costs = [
-                    prices[_signature(each, source)] * (_MARGIN if each is v else 1)
-                    for each in options
-                ]
-                if (best := options[costs.index(min(costs))]) is not v:
-                    done[v] = _grafted(best, source, done[source])
-        graph = Graph(graph.inputs, tuple(done[output] for output in graph.outputs))
+            copies[v] = v.rebuilt(*(copies[x] for x in v.inputs)) if v.inputs else v
+            if v in choices:
+                source, best = choices[v].source, _cheapest(choices[v], costs)
+                if best is not v:
+                    copies[v] = _with_source(best, source, copies[source])
+        graph = Graph(graph.inputs, tuple(copies[output] for output in graph.outputs))
     return graph

@@ -1,17 +1,16 @@
-"""From a partition's IR to its payload: optimize, serialize, run Vela, and check the result."""
+"""Compiles a partition's IR to its payload. ``compile_graph`` lists the stages."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterable
 
 from torch_ethosu import runtime
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compiler import self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
 from torch_ethosu.backends.settings import Settings
-from torch_ethosu.backends.stream.compiled import Compiled, build_stream, build_streams
+from torch_ethosu.backends.stream.compiled import Compiled, build_stream
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.backends.vela.run import VelaError
 from torch_ethosu.passes.ir import Graph, Origin, ops, to_text
@@ -20,33 +19,91 @@ from torch_ethosu.passes.optimize.split_matmul import halve_largest_products
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
-_MOST_OPERATORS_NAMED = 8
+
+def compile_graph(graph: Graph, settings: Settings) -> Compiled:
+    """Compiles a legalized graph to a command stream, or to TOSA if the target is no NPU."""
+    graph = with_weight_bits(graph, settings.weight_bits)
+    if settings.vela is None:
+        return _compile_to_tosa(graph, settings)
+    config = _config_for(graph, settings.vela)
+
+    # Before Vela, the stages take a graph and give a graph.
+    tuned = optimize(graph, settings.target, functools.partial(choose_alternatives, config=config))
+    tuned = apply_workarounds(tuned, settings.target)
+
+    compiled = _run_vela(tuned, config)
+    compiled = _fit_sram(compiled, graph, settings, config)
+
+    # After Vela. A stage that rewrites the command stream goes here: ``_fit_sram`` may have run
+    # Vela again, and the self-check must see the final bytes.
+    if settings.self_check:
+        _verify(compiled)
+    return compiled
 
 
-def _advice(origins: Iterable[Origin | None]) -> str:
-    named = list(dict.fromkeys(filter(None, origins)))
-    lines = [f"  {origin}" for origin in named[:_MOST_OPERATORS_NAMED]]
-    example = (named[0].module or named[0].node) if named else "module.name"
-    return "\n".join(
-        [*lines, f"To keep it on the CPU, use EthosUPartitioner(spec, keep_on_cpu=[{example!r}])."]
-    )
+def _compile_to_tosa(graph: Graph, settings: Settings) -> Compiled:
+    """Optimizes and serializes a graph for other tools, so without Vela's workarounds."""
+    graph = optimize(graph, settings.target)
+    return Compiled(graph, *tosa.serialize_with_sources(graph))
 
 
-def _explained(error: VelaError, graph: Graph, config: VelaConfig) -> VelaError:
-    def fails(part: Graph) -> bool:
+def _config_for(graph: Graph, config: VelaConfig) -> VelaConfig:
+    """Returns the config, with weight buffering and the cache off if the graph has control flow.
+
+    Vela would put a subgraph's weight buffers and cached tensors on top of live tensors.
+    """
+    if not any(v.op in (ops.COND_IF, ops.WHILE_LOOP) for v in graph.values()):
+        return config
+    config = config.with_options({"disable-buffering": True})
+    return config.with_options({"arena-cache-size": 0}) if config.has_dedicated_sram else config
+
+
+def _run_vela(graph: Graph, config: VelaConfig) -> Compiled:
+    """Compiles a graph with Vela. If that fails, the error names the operator to blame."""
+
+    def fails(subgraph: Graph) -> bool:
         try:
-            build_stream(part, config)
+            build_stream(subgraph, config)
         except VelaError:
             return True
         return False
 
-    culprit = self_check.first_to_differ(graph, fails)
-    return VelaError(
-        f"{error}\nThe first operator that it fails on is\n{_advice([culprit.origin])}"
-    )
+    try:
+        return build_stream(graph, config)
+    except VelaError as error:
+        culprit = self_check.first_failing_value(graph, fails)
+        raise VelaError(
+            f"{error}\nThe first operator that it fails on is\n{_blame(culprit.origin)}"
+        ) from None
+
+
+def _fit_sram(compiled: Compiled, graph: Graph, settings: Settings, config: VelaConfig) -> Compiled:
+    """Returns the program that best meets ``optimize`` and ``sram_limit``.
+
+    ``compiled`` is the fastest program, and ``graph`` is its graph before optimization.
+    """
+
+    def lowerings() -> list[Graph]:
+        # The fastest alternatives reshape, which keeps Vela from cascading. So try the graph
+        # without them, too.
+        untuned = optimize(graph, settings.target)
+        variants = dict.fromkeys([untuned, halve_largest_products(untuned, settings.target)])
+        ready = [apply_workarounds(variant, settings.target) for variant in variants]
+        distinct = {to_text(each): each for each in (*ready, compiled.graph)}
+        return list(distinct.values())
+
+    if settings.optimize == "size":
+        candidates = [compiled, *sram_search.compile_for_size(lowerings(), config)]
+        compiled = min(candidates, key=lambda each: (each.sram, each.cycles))
+    if settings.sram_limit is not None and compiled.sram > settings.sram_limit:
+        return sram_search.fastest_within(compiled, lowerings(), settings.sram_limit)
+    if settings.optimize == "size" or settings.sram_limit is not None:
+        return compiled
+    return sram_search.shrink_at_same_speed(compiled)
 
 
 def _verify(compiled: Compiled) -> None:
+    """Raises ``SelfCheckError`` if the stream, on the emulator, differs from its graph."""
     config = compiled.config
     assert config is not None
     inputs = self_check.seeded_inputs(compiled.graph)
@@ -59,65 +116,23 @@ def _verify(compiled: Compiled) -> None:
         )
         return
 
-    def fails(part: Graph) -> bool:
+    def fails(subgraph: Graph) -> bool:
         try:
-            return bool(self_check.difference(part, build_stream(part, config).payload, inputs))
+            payload = build_stream(subgraph, config).payload
         except VelaError:
             return False
+        return self_check.difference(subgraph, payload, inputs) is not None
 
     if problem:
-        culprit = self_check.first_to_differ(compiled.graph, fails)
+        culprit = self_check.first_failing_value(compiled.graph, fails)
         raise self_check.SelfCheckError(
             f"Vela made a wrong command stream for {config.target.name}: {problem}.\n"
-            f"The first operator that differs is\n{_advice([culprit.origin])}"
+            f"The first operator that differs is\n{_blame(culprit.origin)}"
         )
 
 
-def _has_control_flow(graph: Graph) -> bool:
-    return any(v.op in (ops.COND_IF, ops.WHILE_LOOP) for v in graph.values())
-
-
-def _for_control_flow(config: VelaConfig) -> VelaConfig:
-    """Vela puts a region's weight buffers and cached tensors on top of live ones."""
-    no_cache = {"arena-cache-size": 0} if config.has_dedicated_sram else {}
-    return config.with_options({"disable-buffering": True, **no_cache})
-
-
-def _within_memory(
-    graph: Graph, fastest: Compiled, settings: Settings, config: VelaConfig
-) -> Compiled:
-    def lowerings() -> list[Graph]:
-        """The quickest alternatives reshape, which keeps Vela from running layers in stripes."""
-        plain = optimize(graph, settings.target)
-        others = (plain, halve_largest_products(plain, settings.target))
-        ready = [apply_workarounds(each, settings.target) for each in dict.fromkeys(others)]
-        return list({to_text(each): each for each in (*ready, fastest.graph)}.values())
-
-    if settings.optimize == "size":
-        candidates = [fastest, *sram_search.smallest(lowerings(), config, build_streams)]
-        fastest = min(candidates, key=lambda each: (each.sram, each.cycles))
-    if settings.sram_limit is not None and fastest.sram > settings.sram_limit:
-        return sram_search.fitting(fastest, lowerings(), settings.sram_limit, build_streams)
-    return (
-        fastest
-        if settings.optimize == "size" or settings.sram_limit
-        else sram_search.leaner(fastest, build_streams)
-    )
-
-
-def compile_graph(graph: Graph, settings: Settings) -> Compiled:
-    graph, config = with_weight_bits(graph, settings.weight_bits), settings.vela
-    if config is None:
-        graph = optimize(graph, settings.target)
-        return Compiled(graph, *tosa.serialize_with_sources(graph))
-    config = _for_control_flow(config) if _has_control_flow(graph) else config
-    tuned = optimize(graph, settings.target, functools.partial(choose_alternatives, config=config))
-    tuned = apply_workarounds(tuned, settings.target)
-    try:
-        compiled = build_stream(tuned, config)
-    except VelaError as error:
-        raise _explained(error, tuned, config) from None
-    compiled = _within_memory(graph, compiled, settings, config)
-    if settings.self_check:
-        _verify(compiled)
-    return compiled
+def _blame(origin: Origin | None) -> str:
+    """Returns the lines of an error that name an operator and say how to keep it on the CPU."""
+    name = (origin.module or origin.node) if origin else "module.name"
+    advice = f"To keep it on the CPU, use EthosUPartitioner(spec, keep_on_cpu=[{name!r}])."
+    return f"  {origin}\n{advice}" if origin else advice

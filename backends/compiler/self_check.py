@@ -15,11 +15,12 @@ from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.ir.graph import ancestors
 
 _SEED = 0x55
-_MOST_ITERATIONS = 1000
-# int32 inputs are indices, counts and divisors. Their ranges are tried in turn; None counts up.
+_MAX_ITERATIONS = 1000
+# int32 inputs are indices, counts and divisors. These ranges are tried in turn, until TOSA defines
+# the result. None stands for 0, 1, 2 and so on.
 _INTEGER_RANGES = ((0, 8), (1, 8), None, (0, 2), (1, 2), (0, 1))
 _SHIFTS = (ops.LOGICAL_LEFT_SHIFT, ops.LOGICAL_RIGHT_SHIFT, ops.ARITHMETIC_RIGHT_SHIFT)
-_EXACT = {ops.ADD: np.add, ops.SUB: np.subtract, ops.MUL: np.multiply}
+_ARITHMETIC = {ops.ADD: np.add, ops.SUB: np.subtract, ops.MUL: np.multiply}
 
 
 class SelfCheckError(RuntimeError):
@@ -27,7 +28,7 @@ class SelfCheckError(RuntimeError):
 
 
 def _loop_ends(loop: Value, carried: Sequence[np.ndarray]) -> bool:
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(_MAX_ITERATIONS):
         if not evaluate(loop.test, carried)[0].item():
             return True
         carried = evaluate(loop.body, carried)
@@ -35,7 +36,7 @@ def _loop_ends(loop: Value, carried: Sequence[np.ndarray]) -> bool:
 
 
 def _is_defined(v: Value, operands: list[Any]) -> bool:
-    """Whether TOSA says what the result is. Where it does not, the NPU may give anything."""
+    """Returns whether TOSA defines the result. Where it does not, the NPU may give anything."""
     if v.op is ops.WHILE_LOOP:
         return _loop_ends(v, operands)
     if v.op in (ops.GATHER, ops.SCATTER):
@@ -46,13 +47,14 @@ def _is_defined(v: Value, operands: list[Any]) -> bool:
         return bool(operands[1].min() >= 0 and operands[1].max() < v.dtype.bits)
     if v.op is ops.INTDIV:
         return bool(operands[1].all())
-    if v.op in _EXACT and (v.op is not ops.MUL or v.shift):
-        exact = _EXACT[v.op](*operands, dtype=np.int64) >> v.attrs.get("shift", 0)
+    if v.op in _ARITHMETIC and (v.op is not ops.MUL or v.shift):
+        exact = _ARITHMETIC[v.op](*operands, dtype=np.int64) >> v.attrs.get("shift", 0)
         return bool(DType.INT32.min <= exact.min() and exact.max() <= DType.INT32.max)
     return True
 
 
 def _all_defined(graph: Graph, roots: Iterable[Value], inputs: Sequence[np.ndarray]) -> bool:
+    """Returns whether TOSA defines these values, and all that they read, for these inputs."""
     data: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
     for value in ancestors(roots, set(data)):
         operands = [data[x] for x in value.inputs]
@@ -62,8 +64,11 @@ def _all_defined(graph: Graph, roots: Iterable[Value], inputs: Sequence[np.ndarr
     return True
 
 
-def _fussy_values(graph: Graph) -> list[Value]:
-    """Loops, and what computes on an int32 input. Rules make all else defined for any input."""
+def _possibly_undefined(graph: Graph) -> list[Value]:
+    """Returns the loops, and the values that compute on an int32 input.
+
+    The lowering rules make every other value defined for any input.
+    """
     found: dict[Value, None] = {}
     for v in graph.values():
         integer = any(
@@ -74,29 +79,32 @@ def _fussy_values(graph: Graph) -> list[Value]:
     return list(found)
 
 
-def _drawn(graph: Graph, integers: tuple[int, int] | None, seed: int) -> list[np.ndarray]:
-    """Bell-shaped, like real activations: uniform noise would saturate what comes after it."""
+def _random_inputs(graph: Graph, integers: tuple[int, int] | None, seed: int) -> list[np.ndarray]:
+    """Returns random inputs, with int32 ones in the range ``integers``.
+
+    Activations are normally distributed, as uniform noise would saturate the layers after them.
+    """
     random, inputs = np.random.default_rng(seed), []
-    for port in graph.inputs:
-        codes: np.ndarray
-        if port.dtype is DType.BOOL:
-            codes = random.integers(0, 2, port.shape)
-        elif port.dtype is DType.INT32:
-            codes = random.integers(*integers, port.shape) if integers else np.arange(port.size)
+    for value in graph.inputs:
+        data: np.ndarray
+        if value.dtype is DType.BOOL:
+            data = random.integers(0, 2, value.shape)
+        elif value.dtype is DType.INT32:
+            data = random.integers(*integers, value.shape) if integers else np.arange(value.size)
         else:
-            bell = random.normal(0, port.dtype.max / 3, port.shape)
-            codes = np.clip(np.rint(bell), port.dtype.min, port.dtype.max)
-            codes = np.where(random.random(port.shape) < 0.1, 0, codes)  # a mask is zero or not
-        inputs.append(codes.astype(port.dtype.numpy).reshape(port.shape))
+            normal = random.normal(0, value.dtype.max / 3, value.shape)
+            data = np.clip(np.rint(normal), value.dtype.min, value.dtype.max)
+            data = np.where(random.random(value.shape) < 0.1, 0, data)  # masks need zeros
+        inputs.append(data.astype(value.dtype.numpy).reshape(value.shape))
     return inputs
 
 
 def seeded_inputs(graph: Graph) -> list[np.ndarray]:
-    """Always the same for one graph, and if possible such that TOSA defines the result."""
-    fussy = _fussy_values(graph)
+    """Returns repeatable inputs for a graph, if possible such that TOSA defines the result."""
+    at_risk = _possibly_undefined(graph)
     for attempt, integers in enumerate(_INTEGER_RANGES):
-        inputs = _drawn(graph, integers, _SEED + attempt)
-        if _all_defined(graph, fussy, inputs):
+        inputs = _random_inputs(graph, integers, _SEED + attempt)
+        if _all_defined(graph, at_risk, inputs):
             break
     return inputs
 
@@ -117,8 +125,11 @@ def _mismatch(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | N
 
 
 def difference(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | None:
-    """How the stream departs from the graph, if it does. Not even one step is allowed."""
-    if _all_defined(graph, _fussy_values(graph), inputs):
+    """Returns how the payload's results differ from the graph's, or None if they are identical.
+
+    If TOSA leaves the result undefined for these inputs, it warns and returns None.
+    """
+    if _all_defined(graph, _possibly_undefined(graph), inputs):
         problem = _mismatch(graph, payload, inputs)
         if problem is None or _all_defined(graph, graph.outputs, inputs):
             return problem
@@ -131,22 +142,26 @@ def difference(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | 
 
 
 def _can_be_an_output(v: Value) -> bool:
-    """Not a reshape, which is no operation, nor what is fused into its reader."""
+    """Returns whether a graph can end at this value.
+
+    It cannot end at a reshape, which is no NPU operation, or at a value that Vela must fuse into
+    its reader.
+    """
     if v.dtype is DType.INT32:
-        stages = v.op is ops.RESCALE or any(x.op is ops.RESCALE for x in v.inputs)
-        return not stages and all(x.dtype is DType.INT32 for x in v.inputs) and bool(v.inputs)
+        at_a_rescale = v.op is ops.RESCALE or any(x.op is ops.RESCALE for x in v.inputs)
+        return not at_a_rescale and all(x.dtype is DType.INT32 for x in v.inputs) and bool(v.inputs)
     control = v.op in (ops.COND_IF, ops.WHILE_LOOP)
     return bool(v.inputs) and v.op is not ops.RESHAPE and v.dtype.bits <= 16 and not control
 
 
-def first_to_differ(graph: Graph, fails: Callable[[Graph], bool]) -> Value:
-    """A value that is wrong although its operands are right, by compiling ever smaller parts."""
+def first_failing_value(graph: Graph, fails: Callable[[Graph], bool]) -> Value:
+    """Returns a value that fails although its operands do not, by bisecting the graph."""
 
     def fails_at(v: Value) -> bool:
         return fails(Graph(graph.inputs, (v,)))
 
     suspect = next(filter(fails_at, graph.outputs), None)
-    if suspect is None:  # it takes several outputs, so blame the one that is too many
+    if suspect is None:  # no output fails alone, so blame the first that fails with those before it
         counts = range(1, len(graph.outputs))
         prefixes = (n for n in counts if fails(Graph(graph.inputs, graph.outputs[: n + 1])))
         return graph.outputs[next(prefixes, 0)]

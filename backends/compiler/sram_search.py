@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from torch_ethosu.backends.compiler.autotune import corrected_cycles
-from torch_ethosu.backends.stream.compiled import Compiled
+from torch_ethosu.backends.stream.compiled import Compiled, build_streams
+from torch_ethosu.backends.stream.cost import corrected_cycles
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import Graph
 
-#: Compiles each graph with its config, and leaves out those that Vela fails on.
-Build = Callable[[Sequence[tuple[Graph, VelaConfig]]], list[Compiled]]
-
-_SIZE = {"optimise": "Size"}
-_ATTEMPTS = (1.0, 0.9, 0.75)  # of the limit: Vela takes it as a target, and may overshoot
-_FREE = 1.01  # so few more cycles are within the error of the estimate
-_WORTH_SHRINKING, _SLOW_TO_COMPILE = 48 << 10, 5 << 20  # bytes of SRAM, and of flash
-_LEANER, _ONCE_MORE = (0.4, 0.65), 0.88
-_STRIPED = ("Conv2D", "Pool", "Add")
-_MOST_LAYERS_NAMED = 4
+#: The shares of ``sram_limit`` that Vela is offered in turn. It may overshoot what it is offered.
+_SHARES_OF_LIMIT = (1.0, 0.9, 0.75)
+#: The shares of the fastest program's SRAM that are tried in turn, and the one step after that.
+_SHRINK_SHARES, _LAST_SHRINK_SHARE = (0.4, 0.65), 0.88
+#: A cost up to this factor higher counts as equal, as it is within the error of the estimate.
+_COST_TOLERANCE = 1.01
+_MIN_SRAM_TO_SHRINK = 48 << 10
+#: With more flash than this, a run of Vela is slow, so fewer shares are tried.
+_LARGE_FLASH = 5 << 20
+#: The endings of Vela's names for the operators that it can cascade, stripe by stripe.
+_CASCADABLE = ("Conv2D", "Pool", "Add")
+_MAX_LAYERS_NAMED = 4
 
 
 class SramLimitError(ValueError):
@@ -29,8 +31,8 @@ class SramLimitError(ValueError):
         self.least = least
 
 
-def _within(config: VelaConfig, size: int) -> VelaConfig:
-    return config.with_options({"optimise": "Performance", "arena-cache-size": size})
+def _with_sram_target(config: VelaConfig, size: float) -> VelaConfig:
+    return config.with_options({"optimise": "Performance", "arena-cache-size": int(size)})
 
 
 def _cost(compiled: Compiled) -> float:
@@ -38,66 +40,70 @@ def _cost(compiled: Compiled) -> float:
     return corrected_cycles(compiled.stream, compiled.graph, compiled.config.target)
 
 
-def _too_large(smallest: Compiled, limit: int) -> SramLimitError:
+def _limit_error(smallest: Compiled, limit: int) -> SramLimitError:
+    """Returns the error for a limit that even the smallest program exceeds."""
     assert smallest.stream is not None
     peaks: dict[str, int] = {}
     for layer in sorted(smallest.stream.layers, key=lambda layer: -layer.sram):
         if (value := smallest.value_of(layer)) and value.origin:
             peaks.setdefault(str(value.origin), layer.sram)
-    lines = [
-        f"\n  {size:,} bytes: {name}" for name, size in list(peaks.items())[:_MOST_LAYERS_NAMED]
-    ]
+    largest = list(peaks.items())[:_MAX_LAYERS_NAMED]
+    lines = "".join(f"\n  {size:,} bytes: {name}" for name, size in largest)
     message = (
-        f"the program needs at least {smallest.sram:,} bytes of SRAM, and sram_limit is {limit:,}."
+        f"the program needs at least {smallest.sram:,} bytes of SRAM, and sram_limit is {limit:,}. "
+        f"The layers that set the peak:{lines}"
     )
-    return SramLimitError(f"{message} The layers that set the peak:{''.join(lines)}", smallest.sram)
+    return SramLimitError(message, smallest.sram)
 
 
-def leaner(fastest: Compiled, build: Build) -> Compiled:
-    """Vela takes all the SRAM that it is offered, even where half of it is as fast."""
-    config = fastest.config
-    assert config is not None
-    chosen = (
-        config.options.keys() & {"optimise", "arena-cache-size"}
-        or "arena_cache_size" in config.memory
-    )
-    if chosen or fastest.sram < _WORTH_SHRINKING or not fastest.stream:
+def shrink_at_same_speed(fastest: Compiled) -> Compiled:
+    """Returns a program that is as fast and takes less SRAM, or else ``fastest`` itself.
+
+    Vela takes all the SRAM that it is offered, even where half of it would be as fast.
+    """
+    config, stream = fastest.config, fastest.stream
+    assert config is not None and stream is not None
+    set_by_flags = config.options.keys() & {"optimise", "arena-cache-size"}
+    if set_by_flags or "arena_cache_size" in config.memory or fastest.sram < _MIN_SRAM_TO_SHRINK:
         return fastest
-    # Only layers that slide a window can run in stripes.
-    layers = [layer for layer in fastest.stream.layers if layer.cycles]
-    floor = max(
-        (layer.sram for layer in layers if not layer.operator.endswith(_STRIPED)), default=0
-    )
-    if floor >= fastest.sram:
-        return fastest
+    whole = [x for x in stream.layers if x.cycles and not x.operator.endswith(_CASCADABLE)]
+    if any(layer.sram >= fastest.sram for layer in whole):
+        return fastest  # the peak is at a layer that cannot be cascaded
 
-    def as_fast(size: float, than: Compiled) -> Compiled | None:
-        found = build([(fastest.graph, _within(config, int(size)))])
-        free = (x for x in found if _cost(x) <= _FREE * _cost(fastest) and x.sram < than.sram)
-        return next(free, None)
+    def shrink(current: Compiled, share: float) -> Compiled:
+        job = fastest.graph, _with_sram_target(config, current.sram * share)
+        for candidate in build_streams([job]):
+            is_as_fast = _cost(candidate) <= _COST_TOLERANCE * _cost(fastest)
+            if is_as_fast and candidate.sram < current.sram:
+                return candidate
+        return current
 
-    shares = _LEANER[-1:] if fastest.stream.flash > _SLOW_TO_COMPILE else _LEANER
-    best = next(filter(None, (as_fast(fastest.sram * x, fastest) for x in shares)), fastest)
-    return as_fast(best.sram * _ONCE_MORE, best) or best
-
-
-def smallest(graphs: Sequence[Graph], config: VelaConfig, build: Build) -> list[Compiled]:
-    """With dedicated SRAM, that is only a cache, and the least of it is none."""
-    lean = config.with_options(
-        _SIZE | ({"arena-cache-size": 0} if config.has_dedicated_sram else {})
-    )
-    return build([(graph, lean) for graph in graphs])
+    shares = _SHRINK_SHARES[-1:] if stream.flash > _LARGE_FLASH else _SHRINK_SHARES
+    for share in shares:
+        best = shrink(fastest, share)
+        if best is not fastest:
+            break
+    return shrink(best, _LAST_SHRINK_SHARE)
 
 
-def fitting(fastest: Compiled, graphs: Sequence[Graph], limit: int, build: Build) -> Compiled:
-    config = fastest.config
+def compile_for_size(graphs: Sequence[Graph], config: VelaConfig) -> list[Compiled]:
+    """Compiles each graph for the least SRAM. Dedicated SRAM is only a cache, so it gets none."""
+    config = config.with_options({"optimise": "Size"})
+    if config.has_dedicated_sram:
+        config = config.with_options({"arena-cache-size": 0})
+    return build_streams([(graph, config) for graph in graphs])
+
+
+def fastest_within(too_large: Compiled, graphs: Sequence[Graph], limit: int) -> Compiled:
+    """Returns the fastest program for any of these graphs that fits, or raises SramLimitError."""
+    config = too_large.config
     assert config is not None
-    candidates = smallest(graphs, config, build)
-    for share in _ATTEMPTS:
-        found = build([(graph, _within(config, int(limit * share))) for graph in graphs])
+    candidates = compile_for_size(graphs, config)
+    for share in _SHARES_OF_LIMIT:
+        found = build_streams([(x, _with_sram_target(config, limit * share)) for x in graphs])
         candidates += found
         if any(each.sram <= limit for each in found):
             break
-    if fits := [each for each in candidates if each.sram <= limit]:
-        return min(fits, key=_cost)
-    raise _too_large(min([fastest, *candidates], key=lambda each: each.sram), limit)
+    if fitting := [each for each in candidates if each.sram <= limit]:
+        return min(fitting, key=_cost)
+    raise _limit_error(min([too_large, *candidates], key=lambda each: each.sram), limit)

@@ -1,4 +1,4 @@
 """What comes after Vela: the compiled command stream, its cost and its payload.
 
-May import: passes.ir, runtime, backends, backends.vela.
+May import: passes.ir, passes.optimize, runtime, backends, backends.vela.
 """

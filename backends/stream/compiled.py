@@ -1,8 +1,9 @@
-"""A delegate as Vela compiled it, with its borders checked against the graph."""
+"""A compiled delegate: its graph, its TOSA, and the command stream that Vela made of them."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,11 +16,12 @@ from torch_ethosu.passes.ir import Graph, Value
 from torch_ethosu.passes.ir.graph import ancestors
 
 _SCRATCH_REGION = 1
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """For plain TOSA there is no stream, and the payload is the flatbuffer."""
+    """One compiled partition. For plain TOSA there is no stream, and the payload is the TOSA."""
 
     graph: Graph
     tosa: bytes
@@ -38,56 +40,58 @@ class Compiled:
 
     @property
     def sram(self) -> int:
-        """The arena; or its cache, where the arena itself is in DRAM."""
+        """The bytes of SRAM: the arena, or only its cache if the arena is in DRAM."""
         if not (self.stream and self.config):
             return 0
         return self.stream.fast_scratch if self.config.has_dedicated_sram else self.stream.scratch
 
     def value_of(self, layer: Layer) -> Value | None:
+        """Returns the IR value that a layer of the stream computes, if Vela recorded it."""
         return self.sources[layer.tosa_index] if 0 <= layer.tosa_index < len(self.sources) else None
 
     def __deepcopy__(self, memo: object) -> Compiled:
-        """ExecuTorch copies its programs often, and this never changes."""
+        """Returns the same object: it is immutable, and ExecuTorch copies its programs often."""
         return self
 
 
-def _fitted(stream: Stream, graph: Graph) -> Stream:
-    """Checks the stream's borders, and gives an input that nothing reads somewhere to go."""
-    read = set(ancestors(graph.outputs))
-    expected = {"inputs": [v for v in graph.inputs if v in read], "outputs": list(graph.outputs)}
-    for side, values in expected.items():
-        want = [(v.size, v.dtype.numpy.itemsize) for v in values]
-        got = [
-            (port.nbytes // port.element_size, port.element_size) for port in getattr(stream, side)
-        ]
-        if got != want:
-            raise VelaError(
-                f"Vela's stream has the {side} {got}, as (elements, bytes each), "
-                f"where the partition has {want}"
-            )
-    spare = max((-(-(port.offset + port.nbytes) // 16) * 16 for port in stream.inputs), default=0)
-    given = iter(stream.inputs)
-    ports = [
-        next(given)
-        if v in read
-        else Port((1,) * 5 + (v.size,), v.dtype.numpy.itemsize, spare, _SCRATCH_REGION)
-        for v in graph.inputs
-    ]
-    return replace(
-        stream, inputs=ports, scratch=max(stream.scratch, *(p.offset + p.nbytes for p in ports), 0)
-    )
+def _check_ports(side: str, ports: Sequence[Port], values: Sequence[Value]) -> None:
+    """Raises ``VelaError`` unless the stream's inputs or outputs have the sizes of the graph's."""
+    expected = [(v.size, v.dtype.numpy.itemsize) for v in values]
+    found = [(port.nbytes // port.element_size, port.element_size) for port in ports]
+    if found != expected:
+        raise VelaError(
+            f"Vela's stream has the {side} {found}, as (elements, bytes each), "
+            f"where the partition has {expected}"
+        )
+
+
+def _with_unread_inputs(stream: Stream, graph: Graph, read: set[Value]) -> Stream:
+    """Adds a port for each input that nothing reads. Vela drops it, but the runtime copies it."""
+    end_of_inputs = max((port.offset + port.nbytes for port in stream.inputs), default=0)
+    offset = math.ceil(end_of_inputs / _ALIGNMENT) * _ALIGNMENT
+    from_vela, ports = iter(stream.inputs), []
+    for v in graph.inputs:
+        if v in read:
+            ports.append(next(from_vela))
+        else:
+            shape = (1, 1, 1, 1, 1, v.size)
+            ports.append(Port(shape, v.dtype.numpy.itemsize, offset, _SCRATCH_REGION))
+    scratch = max([stream.scratch, *(port.offset + port.nbytes for port in ports)])
+    return replace(stream, inputs=ports, scratch=scratch)
 
 
 def build_stream(graph: Graph, config: VelaConfig) -> Compiled:
-    """Of a graph that is ready for Vela."""
+    """Compiles a graph with Vela. The workarounds must have been applied to it."""
     flatbuffer, sources = tosa.serialize_with_sources(graph)
-    return Compiled(
-        graph, flatbuffer, sources, config, _fitted(vela.compile_tosa(flatbuffer, config), graph)
-    )
+    stream = vela.compile_tosa(flatbuffer, config)
+    read = set(ancestors(graph.outputs))
+    _check_ports("inputs", stream.inputs, [v for v in graph.inputs if v in read])
+    _check_ports("outputs", stream.outputs, graph.outputs)
+    return Compiled(graph, flatbuffer, sources, config, _with_unread_inputs(stream, graph, read))
 
 
 def build_streams(jobs: Sequence[tuple[Graph, VelaConfig]]) -> list[Compiled]:
-    """Of candidates, leaving out those that Vela fails on."""
+    """Compiles each graph with its config, and leaves out those that Vela fails on."""
     built = []
     for job in jobs:
         with contextlib.suppress(VelaError):

@@ -13,6 +13,7 @@ def _ports(ports: list[Port]) -> bytes:
 
 
 def pack(stream: Stream) -> bytes:
+    """Returns the payload: named blocks, each with its length and padded to 16 bytes."""
     blocks = {
         b"vela_bin_stream": b"",
         b"cmd_data": stream.commands,

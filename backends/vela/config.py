@@ -1,4 +1,4 @@
-"""Vela's ini file and command-line flags, checked and turned into the text that its core takes."""
+"""Reads and checks Vela's ini file and flags, and turns them into the arguments of its core."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ _SPELLINGS = {key.lower(): key for key in (*_CHOICES, *_NUMBERS)}
 
 
 class _Flags(argparse.ArgumentParser):
+    """Parses the flags of Vela's command line that change the command stream."""
+
     def __init__(self) -> None:
         super().__init__(add_help=False, allow_abbrev=False)
         self.add_argument("--optimise", type=str.capitalize, choices=["Performance", "Size"])
@@ -76,6 +78,7 @@ def _parse_flags(flags: Sequence[str]) -> dict[str, str | int | bool]:
 
 
 def _find_ini(name: str) -> Path:
+    """Returns the file of this name that comes with Vela, or else the user's own."""
     package = importlib.util.find_spec("ethosu")
     folders = package.submodule_search_locations if package else None
     bundled = [Path(folder, "config_files", name) for folder in folders or ()]
@@ -85,8 +88,15 @@ def _find_ini(name: str) -> Path:
     raise FileNotFoundError(f"the Vela configuration file {name!r} does not exist")
 
 
+def _match_ignoring_case(wanted: str, names: Sequence[str]) -> str | None:
+    """Returns ``wanted`` if it is among the names, or else the first that differs only in case."""
+    if wanted in names:
+        return wanted
+    return next((name for name in names if name.lower() == wanted.lower()), None)
+
+
 class _Ini:
-    """A vela.ini as people save it: any line ends, byte-order mark, indentation or letter case."""
+    """A parsed vela.ini. It may have any line ends, byte-order mark, indentation or letter case."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -101,27 +111,27 @@ class _Ini:
         self.sections = {title.strip(): dict(parser[title]) for title in parser.sections()}
 
     def find(self, kind: str, name: str) -> str:
-        """The name of a section of this kind, as the file spells it."""
+        """Returns the name of a section of this kind, as the file spells it."""
         titles = (title.partition(".") for title in self.sections)
         names = [rest for first, _, rest in titles if first.lower() == kind.lower()]
-        for candidate in sorted(names, key=name.__ne__):
-            if candidate.lower() == name.strip().lower():
-                return candidate
+        if found := _match_ignoring_case(name.strip(), names):
+            return found
         what = kind.lower().replace("_", " ")
         raise ValueError(f"unknown {what} {name!r}; {self.name} has {', '.join(names) or 'none'}")
 
     def settings(self, title: str, children: tuple[str, ...] = ()) -> dict[str, str]:
-        """A section with what it inherits, in Vela's spelling."""
-        found = [t for t in sorted(self.sections, key=title.__ne__) if t.lower() == title.lower()]
-        if not found or found[0] in children:
+        """Returns the settings of a section, with those that it inherits, in Vela's spelling."""
+        found = _match_ignoring_case(title, list(self.sections))
+        if not found or found in children:
             problem = "inherits from itself" if found else "is inherited from, but is missing"
             raise ValueError(f"{self.name}: section [{title}] {problem}")
-        own = dict(self.sections[found[0]])
+        own = dict(self.sections[found])
         parent = own.pop("inherit", "").strip("\"'")
-        inherited = self.settings(parent, (*children, found[0])) if parent else {}
+        inherited = self.settings(parent, (*children, found)) if parent else {}
         return inherited | dict(self._checked(title, key, text) for key, text in own.items())
 
     def _checked(self, title: str, key: str, text: str) -> tuple[str, str]:
+        """Returns a setting's key and value as Vela spells them, or raises ValueError."""
         where, text = f"{self.name}: in [{title}],", text.strip("\"'")
         if key not in _SPELLINGS:
             raise ValueError(f"{where} {key!r} is not a setting that Vela knows")
@@ -142,7 +152,7 @@ class _Ini:
 
 @dataclass(frozen=True)
 class VelaConfig:
-    """All that decides the command stream for a TOSA graph. It no longer needs the ini file."""
+    """Everything that decides a TOSA graph's command stream, with the ini file's values copied."""
 
     target: Target
     ini: str
@@ -160,6 +170,7 @@ class VelaConfig:
         flags: Sequence[str] = (),
         ini: str | os.PathLike[str] | None = None,
     ) -> VelaConfig:
+        """Reads a system config and a memory mode from an ini file, and checks that they agree."""
         file = _Ini(os.fspath(ini or BUNDLED_INI))
         system_config = file.find("System_Config", system_config or _DEFAULTS[target.family][0])
         memory_mode = file.find("Memory_Mode", memory_mode or _DEFAULTS[target.family][1])
@@ -180,11 +191,13 @@ class VelaConfig:
         return config
 
     def memory_of(self, area: str) -> str:
-        """The kind of memory that holds ``const``, ``arena`` or ``cache``."""
-        return self.system[f"{self.memory[f'{area}_mem_area'].lower()}_port"]
+        """Returns the kind of memory that holds the area ``const``, ``arena`` or ``cache``."""
+        port = self.memory[f"{area}_mem_area"]
+        return self.system[f"{port.lower()}_port"]
 
     @property
     def has_dedicated_sram(self) -> bool:
+        """Whether the SRAM is only a cache for an arena that is in another memory."""
         return self.memory["arena_mem_area"] != self.memory["cache_mem_area"]
 
     @property
@@ -192,10 +205,11 @@ class VelaConfig:
         return float(self.system["core_clock"])
 
     def with_options(self, options: dict[str, str | int | bool]) -> VelaConfig:
+        """Returns a copy with these options added. Keys are Vela's flags, without the dashes."""
         return replace(self, options=self.options | options)
 
     def command_line(self) -> list[str]:
-        """The flags with which Vela's own command gives the same stream."""
+        """Returns the flags with which Vela's own command gives the same stream."""
         return [
             f"--accelerator-config={self.target.name}",
             f"--config={self.ini}",
@@ -205,7 +219,7 @@ class VelaConfig:
         ]
 
     def core_arguments(self) -> tuple[str, str, str]:
-        """The architecture, system text and options text for ``ethosu.regor.compile``."""
+        """Returns the architecture, system text and options text for ``ethosu.regor.compile``."""
         cores = 2 if self.target.name == "ethos-u65-512" else 1
         system = _as_ini(
             {

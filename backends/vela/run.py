@@ -25,7 +25,7 @@ class VelaError(RuntimeError):
 
 
 class Port(NamedTuple):
-    """Where an input or output lies."""
+    """The place of an input or output in the NPU's memory."""
 
     shape: tuple[int, ...]
     element_size: int
@@ -48,6 +48,8 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
+    """What Vela makes of a graph: commands, weights, memory needs in bytes, and estimates."""
+
     commands: bytes
     weights: bytes
     scratch: int
@@ -70,7 +72,7 @@ def _stream(answer: dict[str, Any]) -> Stream:
 
 
 def _run_worker(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | VelaError]:
-    """Answers for the first jobs at least: a crash ends the list, with an error for its job."""
+    """Runs jobs in one child process. A crash ends the results, with an error for its job."""
     command = [sys.executable, "-S", os.fspath(Path(__file__).with_name("worker.py"))]
     request = pickle.dumps([(tosa, *config.core_arguments()) for tosa, config in jobs])
     try:
@@ -91,13 +93,13 @@ def _run_worker(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | VelaE
     if len(results) < len(jobs):
         status = child.returncode
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        results.append(VelaError(": ".join([f"Vela crashed with {how}", *last_words])))
+        last_line = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        results.append(VelaError(": ".join([f"Vela crashed with {how}", *last_line])))
     return results
 
 
 def compile_each(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | VelaError]:
-    """One result for each (flatbuffer, config). A failure does not affect the other jobs."""
+    """Returns a result for each (flatbuffer, config). A failure does not affect the other jobs."""
     results: list[Stream | VelaError] = []
     while len(results) < len(jobs):
         results += _run_worker(jobs[len(results) :])
@@ -105,6 +107,7 @@ def compile_each(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | Vela
 
 
 def compile_tosa(tosa: bytes, config: VelaConfig) -> Stream:
+    """Compiles one flatbuffer, or raises ``VelaError``."""
     (result,) = compile_each([(tosa, config)])
     if isinstance(result, VelaError):
         raise result

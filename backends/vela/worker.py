@@ -14,6 +14,7 @@ from typing import Any
 
 
 def _rows(model: Any, name: str) -> list[dict[str, str]]:
+    """Returns the rows of a table in Vela's debug database."""
     table = model.opt_database.tables.get(name)
     return [dict(zip(table.header, row, strict=False)) for row in table.data] if table else []
 
@@ -45,7 +46,7 @@ def _compile(tosa: bytes, architecture: str, system: str, options: str) -> dict[
 
 
 def _limit_memory() -> None:
-    """On some graphs Vela allocates without end. It should fail, not get another process killed."""
+    """Limits this process to half of the RAM, as Vela allocates without end on some graphs."""
     with contextlib.suppress(ImportError, OSError, ValueError):  # not every system has the limit
         import resource
 

@@ -57,24 +57,24 @@ def _assert(condition: object, message: str) -> None:
 
 
 def _compare_with_reference_model(compiled: Compiled) -> None:
+    """Asserts that a delegate's command stream gives exactly what its TOSA gives."""
     inputs = self_check.seeded_inputs(compiled.graph)
     results = runtime.run_payload(compiled.payload, inputs)
-    for index, pair in enumerate(
-        zip(results, tosa.run_reference(compiled.tosa, inputs), strict=True)
-    ):
-        same = np.array_equal(pair[0].ravel(), pair[1].ravel())
+    reference = tosa.run_reference(compiled.tosa, inputs)
+    for index, (got, want) in enumerate(zip(results, reference, strict=True)):
+        same = np.array_equal(got.ravel(), want.ravel())
         _assert(
             same, f"the emulator and the TOSA reference model differ in a delegate's output {index}"
         )
 
 
 def _sqnr_of_each(want: list[list[torch.Tensor]], got: list[list[torch.Tensor]]) -> list[float]:
+    """Returns the SQNR of each output over all calls, and asserts that shapes and types agree."""
     _assert(len(want[0]) == len(got[0]), f"{len(got[0])} outputs in place of {len(want[0])}")
     figures = []
-    for index, calls in enumerate(
-        zip(zip(*want, strict=True), zip(*got, strict=True), strict=True)
-    ):
-        a, b = map(torch.stack, calls)
+    for index in range(len(want[0])):
+        a = torch.stack([call[index] for call in want])
+        b = torch.stack([call[index] for call in got])
         alike = (a.shape, a.dtype) == (b.shape, b.dtype)
         _assert(alike, f"output {index} is {b.dtype} {b.shape[1:]}, not {a.dtype} {a.shape[1:]}")
         figures.append(sqnr_db(a, b))

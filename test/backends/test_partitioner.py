@@ -20,7 +20,7 @@ from torch_ethosu.backends.compile_spec import settings_of
 from torch_ethosu.backends.delegate import plan as planning
 from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.passes.fx.programs import constants_of
-from torch_ethosu.passes.ir import ops, target
+from torch_ethosu.passes.ir import ops, support
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu.testing import check
@@ -201,7 +201,9 @@ def test_a_partition_that_computes_nothing_is_not_made():
 
 
 def test_a_pattern_that_vela_may_miscompile_falls_back(layers, monkeypatch):
-    monkeypatch.setitem(target._MISCOMPILED, ops.TABLE, ("of any kind", lambda _: True))
+    monkeypatch.setitem(
+        support._MISCOMPILED, ops.TABLE, support._Form("of any kind", lambda _: True)
+    )
     (fallback,) = planned(layers)[0].fallbacks
     assert fallback[0].operator == "aten.sigmoid.default"
     assert fallback[1] == "it needs a TABLE of any kind, which Vela may miscompile"
