@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch_ethosu
+from torch_ethosu._support.warnings import UnmatchedSelectionWarning
 from torch_ethosu.scripts.cli.arguments import parse
 
 _MOST_LINES, _LONGEST_LINE = 12, 500
@@ -68,7 +69,7 @@ def _only_our_warnings() -> Iterator[None]:
     def show(message: Any, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
         ours = category is UserWarning and filename.startswith(_PACKAGE)
         # The report has all else that our own categories say.
-        if ours or category.__name__ == "UnmatchedSelectionWarning":
+        if ours or issubclass(category, UnmatchedSelectionWarning):
             shown.setdefault(str(message))
 
     shown: dict[str, None] = {}

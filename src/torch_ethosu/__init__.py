@@ -12,14 +12,11 @@ if TYPE_CHECKING:
     from torch_ethosu._api.compile import compile
     from torch_ethosu._api.model import CompiledModel
     from torch_ethosu._report.data import Report
+    from torch_ethosu._support.warnings import AccuracyWarning, FallbackWarning
     from torch_ethosu.backends.compile_spec import EthosUCompileSpec
     from torch_ethosu.backends.compiler.self_check import SelfCheckError
     from torch_ethosu.backends.compiler.sram_search import SramLimitError
-    from torch_ethosu.backends.delegate.partitioner import (
-        AccuracyWarning,
-        EthosUPartitioner,
-        FallbackWarning,
-    )
+    from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
     from torch_ethosu.backends.delegate.quantize_io import (
         IOQuantization,
         TensorQuantization,
@@ -44,7 +41,8 @@ _MODULES = {
     "backends.delegate.quantize_io": "IOQuantization TensorQuantization quantize_io",
     "backends.compile_spec": "EthosUCompileSpec",
     "backends.compiler.sram_search": "SramLimitError",
-    "backends.delegate.partitioner": "AccuracyWarning EthosUPartitioner FallbackWarning",
+    "backends.delegate.partitioner": "EthosUPartitioner",
+    "_support.warnings": "AccuracyWarning FallbackWarning",
     "backends.compiler.self_check": "SelfCheckError",
     "backends.vela.run": "VelaError",
     "quantizer.config": "QuantizationConfig get_symmetric_a8w4_quantization_config "

@@ -16,13 +16,14 @@ from torch_ethosu import runtime
 from torch_ethosu._api.compile import compile
 from torch_ethosu._support.compat import tree_leaves
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
+from torch_ethosu._support.warnings import FallbackWarning
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.compiler import self_check
 from torch_ethosu.backends.compiler.pipeline import Compiled
 from torch_ethosu.backends.delegate.backend import delegates_in
 from torch_ethosu.backends.delegate.cpu_kernels import cpu_operators_in
-from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, FallbackWarning
+from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
