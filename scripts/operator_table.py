@@ -17,7 +17,7 @@ MARKER = "<!-- The rest of this page is written by scripts/operator_table.py. --
 
 
 def operators() -> dict[str, list[Any]]:
-    """The overloads under each name. A user's own operators are left out."""
+    """Returns the registered overloads under each name. A user's own operators are left out."""
     found = defaultdict(list)
     for op in rules() | decompositions():
         if op.namespace in ("aten", "higher_order"):
@@ -26,18 +26,21 @@ def operators() -> dict[str, list[Any]]:
 
 
 def _method(overloads: list[Any]) -> str:
+    """Returns the "Lowered by" cell for one operator."""
     found = [rules()[op] for op in overloads if op in rules()]
     if not found:
-        return "expansion"
-    return "rule" if any(rule.lower for rule in found) else "table"
+        return "decomposition"
+    return "rule" if any(rule.lower for rule in found) else "lookup table"
 
 
 def _cell(overloads: list[Any], is_u55: bool) -> str:
+    """Returns an operator's limits on one NPU, or "yes" if it has none."""
     texts = dict.fromkeys(text for op in overloads for text in limits_of(op, is_u55))
     return "; ".join(texts) or "yes"
 
 
 def table() -> str:
+    """Returns the table of operators, in Markdown."""
     lines = ["| Operator | Lowered by | U55 and U65 | U85 |", "| --- | --- | --- | --- |"]
     for name, overloads in sorted(operators().items(), key=lambda item: item[0].lstrip("_")):
         cells = (f"`{name}`", _method(overloads), _cell(overloads, True), _cell(overloads, False))
@@ -46,6 +49,7 @@ def table() -> str:
 
 
 def updated(page: str) -> str:
+    """Returns the page with a new table after its marker."""
     prose, marker, _ = page.partition(MARKER)
     if not marker:
         raise ValueError(f"the page lacks the line {MARKER}")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_ethosu._support.compat import OpOverload, tree_leaves
+from torch_ethosu._support.compat import OpOverload, schema_of, tree_leaves
 from torch_ethosu.passes.fx.nodes import Constants, aten, bind, operator_of
 from torch_ethosu.passes.legalize.patterns import match_normalisation
 from torch_ethosu.passes.legalize.tensors import Const
@@ -34,6 +34,8 @@ TENSOR_FORMS: dict[OpOverload, OpOverload] = {
 
 @dataclass(frozen=True)
 class Call:
+    """An FX node with the operator and arguments that its rule will see."""
+
     node: Node
     op: Any
     args: Sequence[Any]
@@ -45,30 +47,30 @@ class Call:
 
 
 def normalize_dialect(call: Call, _: Constants) -> Call:
-    """``view_copy`` is ``view`` and a dim order is no argument, so that rules know ATen alone."""
+    """Rewrites an edge operator as plain ATen, such as ``view_copy`` as ``view``."""
     op = operator_of(call.node)
-    return (
-        Call(call.node, op, *bind(op, call.args, call.kwargs))
-        if isinstance(op, OpOverload)
-        else call
-    )
+    if not isinstance(op, OpOverload):
+        return call
+    return Call(call.node, op, *bind(op, call.args, call.kwargs))
 
 
 def recognise_norms(call: Call, constants: Constants) -> Call:
+    """Rewrites ``x * rsqrt(mean(x**2) + eps)``, in any spelling, as one ``NORMALISE`` call."""
     if found := match_normalisation(call.node, constants):
         return Call(call.node, NORMALISE, (found.x, found.axes, found.eps, found.factor), {})
     return call
 
 
 def scalars_to_tensors(call: Call, _: Constants) -> Call:
-    """``eq.Scalar`` becomes ``eq.Tensor``, and the 1 of ``x + 1`` a constant, at full precision."""
+    """Rewrites ``eq.Scalar`` as ``eq.Tensor``, and the 1 of ``x + 1`` as an unrounded constant."""
     if not isinstance(call.op, OpOverload):
         return call
     op = TENSOR_FORMS.get(call.op, call.op)
-    names = (argument.name for argument in call.op._schema.arguments)
+    names = (argument.name for argument in schema_of(call.op).arguments)
     given = dict(zip(names, call.args, strict=False)) | call.kwargs
-    args, kwargs = bind(op, call.args[: sum(not a.kwarg_only for a in op._schema.arguments)], given)
-    for index, (item, argument) in enumerate(zip(args, op._schema.arguments, strict=False)):
+    positional = sum(not argument.kwarg_only for argument in schema_of(op).arguments)
+    args, kwargs = bind(op, call.args[:positional], given)
+    for index, (item, argument) in enumerate(zip(args, schema_of(op).arguments, strict=False)):
         if isinstance(item, int | float) and isinstance(argument.type, torch.TensorType):
             args[index] = Const(item if isinstance(item, float) else torch.tensor(item))
     return replace(call, op=op, args=args, kwargs=kwargs)
@@ -82,7 +84,7 @@ STEPS: list[Callable[[Call, Constants], Call]] = [
 
 
 def prepare(nodes: Sequence[Node], outputs: Sequence[Node], constants: Constants) -> list[Call]:
-    """The calls that the outputs need, in order."""
+    """Returns the calls that the outputs need, in order, after each of ``STEPS``."""
     needed, calls = set(outputs), []
     for node in reversed(nodes):
         if node in needed and node.op == "call_function":

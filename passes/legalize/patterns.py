@@ -30,6 +30,7 @@ class RootMeanSquare:
     nodes: list[Node] = field(default_factory=list)
 
     def raised(self, power: float) -> RootMeanSquare:
+        """Raises the whole expression to a power, in place."""
         self.factor, self.power = self.factor**power, self.power * power
         return self
 
@@ -39,6 +40,7 @@ class _Matcher:
         self.constants = constants
 
     def number(self, item: Any) -> float | None:
+        """Returns the value of a number or a one-element constant, and otherwise None."""
         if isinstance(item, Node):
             if operator_of(item) is aten._to_copy.default:
                 return self.number(item.args[0])
@@ -47,12 +49,14 @@ class _Matcher:
         return float(item) if isinstance(item, int | float) else None
 
     def squared(self, node: Node) -> Node | None:
+        """Returns ``x`` if the node computes ``x**2``."""
         op = operator_of(node)
         if op is aten.square.default or (op is aten.pow.Tensor_Scalar and node.args[1] == 2):
             return node.all_input_nodes[0]
         return node.all_input_nodes[0] if op in _MUL and node.args[0] is node.args[1] else None
 
     def reduction(self, node: Node) -> RootMeanSquare | None:
+        """Matches a sum or mean of squares, or an L2 norm, that keeps its axes."""
         op = operator_of(node)
         if op is aten.linalg_vector_norm.default:
             x, order, dims, keepdim = arguments(node)
@@ -70,6 +74,7 @@ class _Matcher:
         return found if inner else found.raised(0.5)
 
     def statistic(self, node: Any, depth: int = 8) -> RootMeanSquare | None:
+        """Matches a reduction that is followed by up to ``depth`` powers, factors and epsilons."""
         if not isinstance(node, Node) or not node.args or not depth:
             return None
         if found := self.reduction(node):
@@ -103,11 +108,13 @@ class _Matcher:
 
 
 def match_normalisation(node: Node, constants: Constants) -> RootMeanSquare | None:
-    """If ``node`` is ``factor * x / sqrt(mean(x**2, axes) + eps)``."""
+    """Returns the match if ``node`` is ``factor * x / sqrt(mean(x**2, axes) + eps)``."""
     op = operator_of(node)
     if op not in (aten.mul.Tensor, aten.div.Tensor):
         return None
-    for x, statistic in (node.args[:2], node.args[1::-1])[: 2 if op in _MUL else 1]:
+    left, right = node.args[:2]
+    orders = [(left, right), (right, left)] if op in _MUL else [(left, right)]
+    for x, statistic in orders:
         found = _Matcher(constants).statistic(statistic)
         if found and op in _DIV:
             found.raised(-1)

@@ -1,4 +1,4 @@
-"""The real numbers that an integer tensor stands for."""
+"""Quantization parameters: how an integer tensor stands for real numbers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def int16_scale(scale: float, reach: int = 255, exact: bool = True) -> float:
 
 @dataclass(frozen=True)
 class QParams:
-    """``real = (code - zero_point) * scale``. Only int8 can have a zero point."""
+    """A type, scale and zero point: ``real = (value - zero_point) * scale``.
+
+    Only int8 can have a zero point.
+    """
 
     dtype: DType
     scale: float = 1.0
@@ -36,7 +39,7 @@ class QParams:
 
     @staticmethod
     def covering(bounds: Bounds, dtype: DType) -> QParams:
-        """The finest grid that holds zero and the bounds."""
+        """Returns the qparams with the smallest scale that cover zero and the bounds."""
         low, high = min(bounds[0], 0.0), max(bounds[1], 0.0)
         if low == high:
             return QParams(dtype)
@@ -49,11 +52,11 @@ class QParams:
     def bounds(self) -> Bounds:
         return self.dequantize(self.dtype.min), self.dequantize(self.dtype.max)
 
-    def dequantize(self, codes: Any) -> Any:
-        return (codes - self.zero_point) * self.scale
+    def dequantize(self, values: Any) -> Any:
+        return (values - self.zero_point) * self.scale
 
     def quantize(self, reals: Any) -> Any:
-        """The nearest codes. Infinities saturate."""
+        """Returns the nearest quantized values. Infinities saturate."""
         with np.errstate(over="ignore"):
             nearest = np.rint(np.asarray(reals, np.float64) / self.scale) + self.zero_point
         return np.clip(nearest, self.dtype.min, self.dtype.max).astype(np.int64)
@@ -62,7 +65,7 @@ class QParams:
         return QParams(self.dtype, self.scale * factor, self.zero_point)
 
     def as_type(self, dtype: DType) -> QParams:
-        """A grid of another width for the same range. From 8 bits to 16, no value moves."""
+        """Returns qparams of another width for the same range. From 8 bits to 16 this is exact."""
         if dtype is self.dtype:
             return self
         if (self.dtype, dtype) == (DType.INT8, DType.INT16):
@@ -74,7 +77,7 @@ class QParams:
 MASK = QParams(DType.INT8)
 INT32 = QParams(DType.INT32)
 
-# Integer tensors are reals with a step of one. The quantizer checks that int64 values fit 32 bits.
+# Integer tensors are reals with a scale of one. The quantizer checks that int64 values fit 32 bits.
 INTEGER_QPARAMS = {
     torch.bool: MASK,
     torch.int8: QParams(DType.INT8),

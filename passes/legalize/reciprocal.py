@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import INT16_TABLE_STEP, MAX_MUL_SHIFT, Target
 from torch_ethosu.passes.legalize import tables
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import Deferred, Quantized, Real, accumulated
@@ -23,29 +23,30 @@ _SHORT_SPAN = 16
 
 
 def sum_axes(x: Value, axes: Sequence[int]) -> Value:
+    """Sums an int32 value over the axes, and keeps them."""
     for axis in sorted(axes, reverse=True):
         x = ops.REDUCE_SUM(x, axis=axis) if x.shape[axis] > 1 else x
     return x
 
 
 def shifted_down(x: Value, bits: int) -> Value:
-    """As a RESCALE, which Vela fuses into the operation that made ``x``."""
+    """Returns ``x / 2**bits`` as a RESCALE, which Vela fuses into the producer of ``x``."""
     return build.rescale(x, DType.INT32, 2.0**-bits)
 
 
 def mantissa_of(total: Value, spare: Value) -> Value:
-    """The top 15 bits of ``total << spare``."""
+    """Returns the top 15 bits of ``total << spare``."""
     return build.rescale(ops.LOGICAL_LEFT_SHIFT(total, spare), DType.INT16, 2.0**-16)
 
 
 def spare_bits(total: Value) -> Value:
-    """How far a positive int32 can be shifted left."""
+    """Returns how far a positive int32 can be shifted left."""
     return build.binary(ops.SUB, ops.CLZ(total), 1)
 
 
 def reciprocal(total: Value, numerator: int, least: int, target: Target) -> Value:
-    """``numerator / total`` as int32, to 13 bits or more. No total is below ``least``."""
-    if not target.is_u55 and total.size <= _FEW_DIVISIONS:
+    """Returns ``numerator / total`` as int32, to 13 bits or more. No total is below ``least``."""
+    if target.has_int_divide and total.size <= _FEW_DIVISIONS:
         return ops.INTDIV(build.scalar(numerator, total), total)
     spare, most, unused = spare_bits(total), 31 - least.bit_length(), 31 - numerator.bit_length()
     # total = mantissa * 2**(16 - spare), so the quotient is entry * 2**(spare - 14 - unused).
@@ -57,7 +58,7 @@ def reciprocal(total: Value, numerator: int, least: int, target: Target) -> Valu
 
 
 def short_reciprocal(total: Value, least: int, most: int, target: Target) -> Quantized:
-    """``least / total`` in 16 bits. Over a short span, one table is accurate enough."""
+    """Returns ``least / total`` in 16 bits, by one lookup table if the span is short enough."""
     qparams = QParams(DType.INT16, 1 / 32767)
     if most > _SHORT_SPAN * least:
         return Quantized(
@@ -65,19 +66,19 @@ def short_reciprocal(total: Value, least: int, most: int, target: Target) -> Qua
         )
     one = 2 ** math.floor(math.log2(32767 * least / most))  # on a knot, where the curve is sharpest
     spread = build.rescale(total, DType.INT16, one / least)
-    knots = np.maximum(np.arange(-256, 257) * 128, one)
+    knots = np.maximum(np.arange(-256, 257) * INT16_TABLE_STEP, one)
     return Quantized(tables.interpolated(spread, 32767 * one / knots), qparams)
 
 
 def divided(x: Value, scale: float, total: Value, least: int, bound: float, target: Target) -> Real:
-    """``x * scale / total`` for int32 tensors."""
+    """Returns ``x * scale / total`` for int32 tensors. Its magnitude is at most ``bound``."""
 
     def finish(qparams: QParams) -> Value:
         # The output's scale goes into the reciprocal: the U55 can only shift a 32-bit product.
         fraction, exponent = math.frexp(scale / qparams.scale)
         inverse = reciprocal(total, int(fraction * 2**31), least, target)
         shift = 31 - exponent
-        product = build.binary(ops.MUL, x, inverse, shift=min(max(shift, 0), 31))
+        product = build.binary(ops.MUL, x, inverse, shift=min(max(shift, 0), MAX_MUL_SHIFT))
         rest = 2.0 ** (product.shift - shift)
         return build.rescale(product, qparams.dtype, rest, 0, qparams.zero_point)
 
@@ -85,7 +86,7 @@ def divided(x: Value, scale: float, total: Value, least: int, bound: float, targ
 
 
 def over_root_mean_square(x: Quantized, axes: Sequence[int], eps: float) -> Real:
-    """``x / sqrt(mean(x**2) + eps)``, for 16-bit ``x``."""
+    """Returns ``x / sqrt(mean(x**2) + eps)``, for 16-bit ``x``."""
     count = math.prod(x.shape[axis] for axis in axes)
     epsilon = eps * count / x.qparams.scale**2
     dropped = 2 * max(0, math.ceil((math.log2(count * 2.0**30 + epsilon) - 30.9) / 2))

@@ -1,4 +1,4 @@
-"""One rule for each ATen operator: how it is quantized, and how it becomes IR."""
+"""The registry of rules and decompositions: how each ATen operator is quantized and lowered."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Role(enum.Enum):
     """What the quantizer does around an operator."""
 
-    COMPUTE = enum.auto()  # its result gets a range of its own
+    COMPUTE = enum.auto()  # its result gets qparams of its own
     POINTWISE = enum.auto()  # the same, but a chain of functions of one tensor is observed once
     CLAMP = enum.auto()  # pointwise, and fused into the operator before it
-    DATA_MOVEMENT = enum.auto()  # its result keeps the grid of its first operand
-    NORM = enum.auto()  # it wants a 16-bit input
+    DATA_MOVEMENT = enum.auto()  # its result keeps the qparams of its first operand
+    NORM = enum.auto()  # it needs a 16-bit input to be accurate
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Context:
     op: OpOverload
     shape: Shape
     dtype: torch.dtype
-    #: Whether the result leaves the model, perhaps after being moved about.
+    #: Whether the result leaves the model, perhaps through data movement.
     is_result: bool
     notes: list[str] = field(default_factory=list)
 
@@ -57,7 +57,7 @@ class Context:
 
 
 class Subgraph(NamedTuple):
-    """A subgraph, as an argument of a rule: the types of its inputs, and its results for them."""
+    """A subgraph as an argument of a rule: its input types, and a function that lowers it."""
 
     types: list[torch.dtype]
     lower: Callable[[list[Real]], list[Real]]
@@ -69,31 +69,43 @@ def always(_: Real) -> bool:
 
 @dataclass(frozen=True)
 class Rule:
-    """``lower(context, *arguments)`` takes the operator's own arguments, with tensors as ``Real``.
+    """How one operator is quantized and lowered.
 
-    ``weights`` maps the position of a possible weight to its output-channel axis. ``tabulate``
-    says when a pointwise operator with one run-time operand becomes a table in place of ``lower``.
-    ``caution`` takes the arguments of ``lower``, and says what the user should check, if anything.
+    ``lower(context, *arguments)`` takes the operator's own arguments, with tensors as ``Real``. It
+    is None for an operator that only runs as a lookup table.
+
+    ``weights`` maps the position of each possible weight to its output-channel axis.
+
+    ``use_lookup_table`` says when a pointwise operator with one run-time operand becomes a lookup
+    table in place of ``lower``.
+
+    ``caution`` takes the arguments of ``lower``, and returns a warning for the user, if any. It is
+    skipped for calls that come from decomposing one of the ``quiet_inside`` operators.
     """
 
     lower: Callable[..., Any] | None
     role: Role | Callable[[Node], Role] = Role.COMPUTE
     weights: Callable[[Node], dict[int, int]] = lambda _: {}
-    tabulate: Callable[[Real], bool] = always
+    use_lookup_table: Callable[[Real], bool] = always
     caution: Callable[..., str | None] | None = None
+    quiet_inside: tuple[OpOverloadPacket, ...] = ()
 
     def role_of(self, node: Node) -> Role:
+        """Returns the role of one call, which may depend on its arguments."""
         return self.role if isinstance(self.role, Role) else self.role(node)
 
 
 class Hint(NamedTuple):
+    """What a decomposition asks of the quantizer for one tensor. See ``hint``."""
+
     wide: bool = False
     shared: object = None
 
 
-# What the quantizer's tracer keeps on the tensors that it hands to an expansion.
+# What the quantizer's tracer keeps on the tensors that it hands to a decomposition.
 HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
 _RULES: dict[OpOverload, Rule] = {}
+_PATTERN_RULES: dict[str, Rule] = {}
 _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 _LIMITS: dict[OpOverload, list[tuple[str, bool]]] = {}
@@ -107,7 +119,7 @@ def _overloads(operators: tuple[OpOverload | OpOverloadPacket, ...]) -> list[OpO
 
 
 def lowers(*operators: OpOverload | OpOverloadPacket, **traits: Any) -> Callable[[F], F]:
-    """Register the decorated function as these operators' lowering. See ``Rule`` for the traits."""
+    """Registers the decorated function as these operators' lowering. ``Rule`` lists the traits."""
 
     def register(lower: F) -> F:
         _RULES.update(dict.fromkeys(_overloads(operators), Rule(lower, **traits)))
@@ -116,16 +128,26 @@ def lowers(*operators: OpOverload | OpOverloadPacket, **traits: Any) -> Callable
     return register
 
 
+def lowers_pattern(name: str, **traits: Any) -> Callable[[F], F]:
+    """Registers the decorated function as the lowering of a pattern that ``calls`` recognises."""
+
+    def register(lower: F) -> F:
+        _PATTERN_RULES[name] = Rule(lower, **traits)
+        return lower
+
+    return register
+
+
 def pointwise(*operators: OpOverload | OpOverloadPacket) -> None:
-    """Run elementwise operators of one tensor as tables, sampled from the operators themselves."""
+    """Runs elementwise operators of one tensor as lookup tables, sampled from the operators."""
     _RULES.update(dict.fromkeys(_overloads(operators), Rule(None, Role.POINTWISE)))
 
 
 def expands(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
-    """Replace these operators, before quantization, with what the decorated function computes.
+    """Registers the decorated function as these operators' decomposition.
 
-    It takes the operator's arguments and is written in plain PyTorch. It may return
-    ``NotImplemented`` to leave a call as it is.
+    It replaces them before quantization. It takes the operator's arguments and is written in plain
+    PyTorch. It may return ``NotImplemented`` to leave a call as it is.
     """
 
     def register(decomposition: F) -> F:
@@ -136,34 +158,38 @@ def expands(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
 
 
 def limits(text: str, *operators: OpOverload | OpOverloadPacket, only_u55: bool = False) -> None:
-    """Says, for the manual, which calls of these operators run on the NPU, if not all do."""
+    """Records, for docs/operators.md, which calls of these operators run on the NPU."""
     for op in _overloads(operators):
         _LIMITS.setdefault(op, []).append((text, only_u55))
 
 
 def limits_of(op: OpOverload, is_u55: bool) -> list[str]:
+    """Returns the texts that ``limits`` recorded for an operator, on the U55 or on the U85."""
     return [text for text, only_u55 in _LIMITS.get(op, ()) if is_u55 or not only_u55]
 
 
 def hint(tensor: Tensor, *, wide: bool = False, shared: object = None) -> Tensor:
-    """In an expansion: keep 16 bits here, or use one range for all with the same ``shared``."""
+    """Marks a tensor of a decomposition for the quantizer, and returns it.
+
+    A ``wide`` tensor gets 16 bits. Tensors with the same ``shared`` key get the same qparams.
+    """
     vars(tensor)[HINT] = Hint(wide, shared)
     return tensor
 
 
 def is_constant(x: object) -> bool:
-    """In an expansion: whether this is known at compile time, as numbers and weights are."""
+    """Returns whether an argument of a decomposition is known at compile time."""
     return not isinstance(x, Tensor) or VALUE in vars(x)
 
 
-def table_like(x: Tensor, numbers: Any) -> Tensor:
-    """In an expansion: a constant array, on the device of ``x``."""
+def constant_like(x: Tensor, numbers: Any) -> Tensor:
+    """Returns a constant tensor on the device of ``x``, for use in a decomposition."""
     with without_dispatch_modes():
         return torch.as_tensor(numbers, device=x.device)
 
 
-def holds(x: Tensor) -> bool:
-    """In an expansion: whether this is known at compile time to be true everywhere."""
+def is_known_true(x: Tensor) -> bool:
+    """Returns whether a tensor in a decomposition is constant, and true everywhere."""
     value = vars(x).get(VALUE)
     return value is not None and not isinstance(value, FakeTensor) and bool(value.all())
 
@@ -174,18 +200,20 @@ def _load() -> None:
 
 
 def rules() -> dict[OpOverload, Rule]:
+    """Returns the rules by operator, for listing them. Look one up with ``rule_of``."""
     _load()
     return _RULES
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """Returns the decompositions by operator."""
     _load()
     return _DECOMPOSITIONS
 
 
 def rule_of(op: Any) -> Rule | None:
     """Returns an operator's rule. ``add.Scalar`` and its like have that of their tensor form."""
-    return rules().get(TENSOR_FORMS.get(op, op))
+    return rules().get(TENSOR_FORMS.get(op, op)) or _PATTERN_RULES.get(op)
 
 
 def role_of(node: Node) -> Role | None:

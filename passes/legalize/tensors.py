@@ -1,7 +1,8 @@
-"""Tensors as the rules see them: real values, most of them not yet rounded to any grid.
+"""Tensors as the rules see them: real values, most of them not yet quantized.
 
-A rule returns a recipe, and the quantize node that follows says on which grid it wants the result.
-That is how an operator, its activation and its rescale become one NPU operation with one rounding.
+A rule defers the requantization of its result, and the quantize node that follows supplies the
+qparams. That is how an operator, its activation and its rescale become one NPU operation with one
+rounding.
 """
 
 from __future__ import annotations
@@ -17,22 +18,24 @@ from torch_ethosu.passes.ir import DType, Shape, Value, build, coming_from, curr
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize.qparams import Bounds, QParams
 
-Move = Callable[[Value], Value]
+Rearrangement = Callable[[Value], Value]
 
 
 class Real(ABC):
+    """A tensor of real values that can be computed with any qparams."""
+
     shape: Shape
-    #: The grid that it is on, or that calibration chose for it.
+    #: The qparams that it already has, or that calibration chose for it.
     calibrated_qparams: QParams | None = None
 
     @abstractmethod
     def to(self, qparams: QParams) -> Value:
-        """The codes of this tensor on a grid, saturated."""
+        """Returns the IR value that holds this tensor with the given qparams, saturated."""
 
     @property
     @abstractmethod
     def bounds(self) -> Bounds:
-        """What no element lies outside."""
+        """A lower and an upper bound on its elements."""
 
     @property
     def rank(self) -> int:
@@ -40,57 +43,54 @@ class Real(ABC):
 
     @property
     def dtype(self) -> DType:
-        """The type that it takes unless it is asked for another."""
+        """The type that it is materialized in by default."""
         return self.calibrated_qparams.dtype if self.calibrated_qparams else DType.INT16
 
-    def on(self, qparams: QParams) -> Quantized:
+    def quantized(self, qparams: QParams) -> Quantized:
+        """Returns this tensor computed with the given qparams."""
         return Quantized(self.to(qparams), qparams)
 
     def materialized(self, dtype: DType | None = None) -> Quantized:
-        """Rounded to its home grid, or without one to a grid that covers its bounds."""
+        """Returns this tensor computed with its calibrated qparams, or else from its bounds."""
         dtype = dtype or self.dtype
-        if (
-            self.calibrated_qparams
-            and self.calibrated_qparams.dtype is DType.INT32
-            and dtype is not DType.INT32
-        ):
-            raise Unsupported(
-                Reason.ARGUMENTS, "this operation takes 8- or 16-bit data, not 32-bit integers"
-            )
-        return self.on(
-            self.calibrated_qparams.as_type(dtype)
-            if self.calibrated_qparams
-            else QParams.covering(self.bounds, dtype)
-        )
+        if self.calibrated_qparams is None:
+            return self.quantized(QParams.covering(self.bounds, dtype))
+        if self.calibrated_qparams.dtype is DType.INT32 and dtype is not DType.INT32:
+            raise Unsupported(Reason.DATA_TYPE, "it takes 8- or 16-bit data, not 32-bit integers")
+        return self.quantized(self.calibrated_qparams.as_type(dtype))
 
-    def moved(self, move: Move) -> Real:
-        """After an operation that only picks and places elements."""
+    def rearranged(self, rearrange: Rearrangement) -> Real:
+        """Returns this tensor after data movement, which commutes with requantization."""
         with coming_from(None):
-            shape = move(ops.INPUT(shape=self.shape, dtype=self.dtype)).shape
+            shape = rearrange(ops.INPUT(shape=self.shape, dtype=self.dtype)).shape
         return Deferred(
-            shape, self.bounds, lambda qparams: move(self.to(qparams)), self.calibrated_qparams
+            shape, self.bounds, lambda qparams: rearrange(self.to(qparams)), self.calibrated_qparams
         )
 
     def reshape(self, shape: Sequence[int]) -> Real:
-        return self if tuple(shape) == self.shape else self.moved(lambda x: build.reshape(x, shape))
+        return (
+            self
+            if tuple(shape) == self.shape
+            else self.rearranged(lambda x: build.reshape(x, shape))
+        )
 
     def permute(self, perm: Sequence[int]) -> Real:
-        return self.moved(lambda x: build.transpose(x, perm))
+        return self.rearranged(lambda x: build.transpose(x, perm))
 
     def expand(self, shape: Sequence[int]) -> Real:
         if tuple(shape) == self.shape:
             return self
-        return self.moved(lambda x: build.broadcast_to(x, shape))
+        return self.rearranged(lambda x: build.broadcast_to(x, shape))
 
     def narrow(self, axis: int, start: int, length: int) -> Real:
-        return self.moved(lambda x: build.narrow(x, axis, start, length))
+        return self.rearranged(lambda x: build.narrow(x, axis, start, length))
 
     def take(self, axis: int, indices: object) -> Real:
-        return self.moved(lambda x: build.take(x, axis, indices))
+        return self.rearranged(lambda x: build.take(x, axis, indices))
 
 
 class Quantized(Real):
-    """Codes on a grid."""
+    """A tensor that is computed already: an IR value and its qparams."""
 
     def __init__(self, value: Value, qparams: QParams) -> None:
         self.value, self.qparams = value, qparams
@@ -106,16 +106,16 @@ class Quantized(Real):
             self.value, qparams.dtype, factor, self.qparams.zero_point, qparams.zero_point
         )
 
-    def moved(self, move: Move) -> Quantized:
-        return Quantized(move(self.value), self.qparams)
+    def rearranged(self, rearrange: Rearrangement) -> Quantized:
+        return Quantized(rearrange(self.value), self.qparams)
 
     def centred(self, factor: float = 1.0) -> Value:
-        """As int32, less the zero point."""
+        """Returns ``(value - zero_point) * factor`` as int32."""
         return build.widen(self.value, self.qparams.zero_point, factor)
 
 
 class Deferred(Real):
-    """A result whose last step depends on the grid that is asked for."""
+    """A deferred requantization: ``finish`` builds the IR once the qparams are known."""
 
     def __init__(
         self,
@@ -124,12 +124,8 @@ class Deferred(Real):
         finish: Callable[[QParams], Value],
         calibrated_qparams: QParams | None = None,
     ) -> None:
-        self.shape, self._bounds, self._finish, self.calibrated_qparams = (
-            tuple(shape),
-            bounds,
-            finish,
-            calibrated_qparams,
-        )
+        self.shape, self.calibrated_qparams = tuple(shape), calibrated_qparams
+        self._bounds, self._finish = bounds, finish
         self._origin = current_origin()
         self._finished: dict[QParams, Value] = {}
 
@@ -145,7 +141,7 @@ class Deferred(Real):
 
 
 def accumulated(total: Value, scale: float | np.ndarray, bounds: Bounds) -> Deferred:
-    """An accumulator, with one scale or one for each channel of its last axis."""
+    """Returns an accumulator as a tensor. ``scale`` is one number, or one for each channel."""
     return Deferred(
         total.shape,
         bounds,
@@ -156,17 +152,19 @@ def accumulated(total: Value, scale: float | np.ndarray, bounds: Bounds) -> Defe
 
 
 def calibrated(x: Real, qparams: QParams) -> Deferred:
-    """``x`` with a home. Its one reader may still ask for another grid, and save a rounding."""
+    """Returns ``x`` with calibrated qparams. Its reader may ask for others, and save a rounding."""
     return Deferred(x.shape, qparams.bounds, x.to, qparams)
 
 
 class Const(Real):
-    """Known at compile time. ``step`` is the scale of each element, if it was quantized."""
+    """A tensor known at compile time. ``scales`` has each element's scale, if it was quantized."""
 
-    def __init__(self, tensor: torch.Tensor | np.ndarray | float, step: torch.Tensor | None = None):
+    def __init__(
+        self, tensor: torch.Tensor | np.ndarray | float, scales: torch.Tensor | None = None
+    ):
         if isinstance(tensor, float):
             tensor = torch.tensor(tensor, dtype=torch.float64)
-        self.tensor, self.step = torch.as_tensor(tensor), step
+        self.tensor, self.scales = torch.as_tensor(tensor), scales
         self.shape = tuple(self.tensor.shape)
 
     @cached_property
@@ -188,23 +186,24 @@ class Const(Real):
     def to(self, qparams: QParams) -> Value:
         return build.const(qparams.quantize(self.data), qparams.dtype)
 
-    def through(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Const:
-        return Const(function(self.tensor), None if self.step is None else function(self.step))
+    def transformed(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Const:
+        """Applies a data movement to the constant and to its scales."""
+        return Const(function(self.tensor), None if self.scales is None else function(self.scales))
 
     def reshape(self, shape: Sequence[int]) -> Const:
-        return self.through(lambda tensor: tensor.reshape(tuple(shape)))
+        return self.transformed(lambda tensor: tensor.reshape(tuple(shape)))
 
     def permute(self, perm: Sequence[int]) -> Const:
-        return self.through(lambda tensor: tensor.permute(tuple(perm)))
+        return self.transformed(lambda tensor: tensor.permute(tuple(perm)))
 
     def expand(self, shape: Sequence[int]) -> Const:
-        return self.through(lambda tensor: tensor.expand(tuple(shape)))
+        return self.transformed(lambda tensor: tensor.expand(tuple(shape)))
 
     def narrow(self, axis: int, start: int, length: int) -> Const:
-        return self.through(lambda tensor: tensor.narrow(axis, start, length))
+        return self.transformed(lambda tensor: tensor.narrow(axis, start, length))
 
     def compact(self) -> Const:
-        """Without the axes along which it only repeats, which broadcasting restores."""
+        """Returns the constant with size 1 along each axis on which it only repeats."""
         tensor = self.tensor
         for axis in range(tensor.dim()):
             if (tensor == (first := tensor.narrow(axis, 0, 1))).all():
@@ -213,23 +212,30 @@ class Const(Real):
 
 
 def constant(x: Real, what: str) -> Const:
+    """Returns ``x`` if it is constant, and otherwise refuses the operator, naming ``what``."""
     if not isinstance(x, Const):
         raise Unsupported(Reason.ARGUMENTS, f"its {what} must be constant")
     return x
 
 
-def hull(*tensors: Real) -> Bounds:
+def joint_bounds(*tensors: Real) -> Bounds:
+    """Returns bounds that hold for all of the tensors."""
     return min(x.bounds[0] for x in tensors), max(x.bounds[1] for x in tensors)
 
 
-def reach(x: Real) -> float:
-    """The largest magnitude that it can have."""
+def max_magnitude(x: Real) -> float:
+    """Returns the largest absolute value that ``x`` can have."""
     return max(map(abs, x.bounds))
 
 
-def side_by_side(parts: Sequence[Real], axis: int) -> Real:
-    """Each part goes straight onto the result's grid, so Vela lets its producer write in place."""
+def concatenated(parts: Sequence[Real], axis: int) -> Real:
+    """Returns the concat of the parts.
+
+    Each part is computed with the result's qparams, so Vela lets its producer write in place.
+    """
     shape = build.replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     return Deferred(
-        shape, hull(*parts), lambda qparams: build.concat([p.to(qparams) for p in parts], axis)
+        shape,
+        joint_bounds(*parts),
+        lambda qparams: build.concat([p.to(qparams) for p in parts], axis),
     )

@@ -1,4 +1,4 @@
-"""One-input functions. They compose on real values, and are rounded once, at the end."""
+"""Elementwise functions of one tensor. They compose on real values, and are rounded only once."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch_ethosu.passes.ir import DType, Shape, Value, build
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import arithmetic, tables
 from torch_ethosu.passes.legalize.qparams import Bounds, QParams
-from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, reach
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, max_magnitude
 from torch_ethosu.passes.legalize.weighted import scale_channels
 
 Function = Callable[[torch.Tensor], torch.Tensor]
@@ -25,9 +25,12 @@ def _qparams_of(x: Real) -> QParams:
 
 
 def _sample(function: Function, qparams: QParams) -> np.ndarray:
-    """At each code, dequantized in float32 as the model does it. NaN takes a neighbour's value."""
-    codes = torch.from_numpy(tables.all_values(qparams.dtype) - qparams.zero_point)
-    values = function(codes.float() * qparams.scale).double().numpy()
+    """Evaluates the function at every quantized value, dequantized in float32 as the model does.
+
+    Where the result is NaN, it takes a neighbour's value.
+    """
+    centred = torch.from_numpy(tables.all_values(qparams.dtype) - qparams.zero_point)
+    values = function(centred.float() * qparams.scale).double().numpy()
     known = np.flatnonzero(~np.isnan(values))
     if not known.size:
         raise Unsupported(
@@ -36,12 +39,12 @@ def _sample(function: Function, qparams: QParams) -> np.ndarray:
     return values[known[np.searchsorted(known, np.arange(values.size)).clip(max=known.size - 1)]]
 
 
-class Mapped(Deferred):
-    """Any function of one tensor, as a table."""
+class Lookup(Deferred):
+    """Any elementwise function of one tensor, which becomes a lookup table."""
 
     def __init__(self, source: Real, function: Function, shape: Shape) -> None:
         if source.dtype is DType.INT32:
-            raise Unsupported(Reason.ARGUMENTS, "the NPU has no tables for 32-bit integers")
+            raise Unsupported(Reason.DATA_TYPE, "the NPU has no lookup tables for 32-bit integers")
         super().__init__(
             shape, (0, 0), lambda qparams: build.reshape(self._tabulate(qparams), shape)
         )
@@ -56,26 +59,30 @@ class Mapped(Deferred):
         return Const(self.samples).bounds
 
     def _input_for(self, qparams: QParams) -> tuple[Value, np.ndarray]:
-        """A source that is not rounded yet spends no codes where the result is flat."""
-        calibrated_qparams = _qparams_of(self.source)
+        """Returns the lookup table's input, and the function's value at each quantized value.
+
+        If the source is still deferred, its range is narrowed to where the result is not flat.
+        """
+        full = _qparams_of(self.source)
         changes = np.flatnonzero(np.diff(qparams.quantize(self.samples)))
         if isinstance(self.source, Quantized) or qparams.scale == 1 or changes.size < 16:
-            return self.source.to(calibrated_qparams), self.samples
-        low, high = calibrated_qparams.dequantize(
-            changes[[0, -1]] + calibrated_qparams.dtype.min + np.array([0, 1])
-        )
-        tight = QParams.covering((low, high), calibrated_qparams.dtype)
-        if tight.scale > 0.9 * calibrated_qparams.scale:
-            return self.source.to(calibrated_qparams), self.samples
+            return self.source.to(full), self.samples
+        low, high = full.dequantize(changes[[0, -1]] + full.dtype.min + np.array([0, 1]))
+        tight = QParams.covering((low, high), full.dtype)
+        if tight.scale > 0.9 * full.scale:
+            return self.source.to(full), self.samples
         return self.source.to(tight), _sample(self.function, tight)
 
     def _tabulate(self, qparams: QParams) -> Value:
+        """Builds the lookup table whose result has the given qparams."""
         x, samples = self._input_for(qparams)
         wanted = qparams.quantize(samples)
         if qparams.dtype is DType.INT32:
             narrow = DType.INT8 if np.abs(wanted).max() < 128 else DType.INT16
             if np.abs(wanted).max() > DType.INT16.max // 2:
-                raise Unsupported(Reason.ARGUMENTS, "its integer result is too large for a table")
+                raise Unsupported(
+                    Reason.SIZE_LIMIT, "its integer result is too large for a lookup table"
+                )
             return build.widen(self.to(QParams(narrow, qparams.scale)))
         if x.dtype is DType.INT8:
             return tables.from_int8(x, wanted, qparams.dtype)
@@ -97,7 +104,7 @@ class Affine(Deferred):
         shape = np.broadcast_shapes(source.shape, self.gain.shape, self.offset.shape)
         ends = np.array([end * self.gain + self.offset for end in source.bounds])
         ends = np.clip(Const(ends).bounds, low, high)
-        super().__init__(shape, (float(ends[0]), float(ends[1])), self._finish_on)
+        super().__init__(shape, (float(ends[0]), float(ends[1])), self._build)
         if source.calibrated_qparams and self._only_scales and (low, high) == (-math.inf, math.inf):
             self.calibrated_qparams = source.calibrated_qparams.scaled(self.gain.item())
 
@@ -112,25 +119,25 @@ class Affine(Deferred):
     def function(self, x: torch.Tensor) -> torch.Tensor:
         return (x * self.gain.item() + self.offset.item()).clamp(self.low, self.high)
 
-    def _finish_on(self, qparams: QParams) -> Value:
+    def _build(self, qparams: QParams) -> Value:
+        """Builds a rescale, a lookup table or arithmetic, whichever is cheapest, and the clamp."""
         if self._only_scales:
-            codes = self.source.to(qparams.scaled(1 / self.gain.item()))
+            value = self.source.to(qparams.scaled(1 / self.gain.item()))
         elif self.is_scalar and qparams.dtype is self.source.dtype is DType.INT8:
-            return Mapped(self.source, self.function, self.shape).to(qparams)
+            return Lookup(self.source, self.function, self.shape).to(qparams)
         else:
-            codes = self._unclamped(qparams).to(qparams)
+            value = self._unclamped(qparams).to(qparams)
         return build.reshape(
-            build.clamp(codes, *qparams.quantize([self.low, self.high])), self.shape
+            build.clamp(value, *qparams.quantize([self.low, self.high])), self.shape
         )
 
     def _unclamped(self, qparams: QParams) -> Real:
+        """Returns ``source * gain + offset``, as a depthwise convolution if that fits."""
         source = self.source.reshape((1,) * (self.rank - self.source.rank) + self.source.shape)
         # Beyond what saturates the result anyway, an offset such as a mask's would only cost bits.
-        limit = max(map(abs, qparams.bounds)) + reach(source) * np.abs(self.gain).max()
-        gain, offset = (
-            Const(self.gain).compact(),
-            Const(np.asarray(self.offset.clip(-limit, limit))).compact(),
-        )
+        limit = max(map(abs, qparams.bounds)) + max_magnitude(source) * np.abs(self.gain).max()
+        gain = Const(self.gain).compact()
+        offset = Const(np.asarray(self.offset.clip(-limit, limit))).compact()
         if qparams.dtype is DType.INT16 and source.dtype is DType.INT8:
             source = source.materialized(DType.INT16)
         varying = np.broadcast_shapes(gain.shape, offset.shape, (1,) * self.rank)
@@ -147,6 +154,7 @@ class Affine(Deferred):
 
 
 def affine(x: Real, gain: Any = 1.0, offset: Any = 0.0) -> Real:
+    """Returns ``x * gain + offset``, merged with an unclamped ``Affine`` before it."""
     if isinstance(x, Const):
         return Const(np.asarray(x.data * gain + offset))
     if not np.isfinite(gain).all():
@@ -157,6 +165,7 @@ def affine(x: Real, gain: Any = 1.0, offset: Any = 0.0) -> Real:
 
 
 def clamped(x: Real, low: float, high: float) -> Real:
+    """Returns ``clamp(x, low, high)``, merged with an ``Affine`` before it."""
     low = min(low, high)
     if isinstance(x, Affine):
         return Affine(x.source, x.gain, x.offset, *np.clip([x.low, x.high], low, high))
@@ -164,8 +173,8 @@ def clamped(x: Real, low: float, high: float) -> Real:
 
 
 def as_function(x: Real) -> tuple[Real, Function]:
-    """The tensor at the start of the chain of one-input functions that ends in ``x``."""
-    if isinstance(x, Mapped) or (isinstance(x, Affine) and x.is_scalar):
+    """Returns the tensor at the start of the chain that ends in ``x``, and the chain's function."""
+    if isinstance(x, Lookup) or (isinstance(x, Affine) and x.is_scalar):
         source, inner = as_function(x.source)
         outer = x.function
         return source, lambda values: outer(inner(values))

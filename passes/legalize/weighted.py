@@ -11,33 +11,31 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
-from torch_ethosu.passes.ir.target import MAX_AXIS
+from torch_ethosu.passes.ir.target import BIAS_BITS, MAX_AXIS, MAX_WEIGHT_SUM
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import (
     Const,
     Deferred,
     Quantized,
     Real,
-    reach,
-    side_by_side,
+    concatenated,
+    max_magnitude,
 )
 
 _PART = MAX_AXIS // 2
-_BIAS_BITS = {DType.INT8: 29, DType.INT16: 38}
-_MOST_WEIGHT_SUM = 3 * 2**29 // 255  # with the bias, the 32-bit accumulator cannot overflow
-# A weight step that moves the output by less than this many of its own steps is wasted precision.
+# A weight scale is needlessly fine if one unit moves the quantized output by less than this.
 _NEGLIGIBLE = 1 / 16
 
 
-def _steps(weights: Const, rows: np.ndarray) -> np.ndarray:
-    """The scale of each output channel: the quantizer's, or else the finest that fits."""
-    if weights.step is not None:
-        given = weights.step.reshape(len(rows), -1).numpy()
-        step = given.max(1).astype(np.float64)
-        if (np.abs(rows).max(1) < 127.5 * step).all() and (
-            (given == step[:, None]) | (rows == 0)
+def _weight_scales(weights: Const, rows: np.ndarray) -> np.ndarray:
+    """Returns the scale of each output channel: the quantizer's, or else the smallest that fits."""
+    if weights.scales is not None:
+        given = weights.scales.reshape(len(rows), -1).numpy()
+        scales = given.max(1).astype(np.float64)
+        if (np.abs(rows).max(1) < 127.5 * scales).all() and (
+            (given == scales[:, None]) | (rows == 0)
         ).all():
-            return step
+            return scales
     largest = np.abs(rows).max(1)
     whole = (rows == np.rint(rows)).all(1) & (largest <= 127) & (np.count_nonzero(rows, 1) > 1)
     return np.where(whole, 1.0, largest / 127)
@@ -46,7 +44,10 @@ def _steps(weights: Const, rows: np.ndarray) -> np.ndarray:
 def convolve(
     x: Real, weights: Const, bias: Any = 0.0, depthwise: bool = False, **window: Sequence[int]
 ) -> Deferred:
-    """NHWC input. Weights are [out, height, width, in], where ``in`` is 1 for a depthwise one."""
+    """Returns the convolution of an NHWC tensor with constant weights, which it quantizes.
+
+    The weights are [out, height, width, in], where ``in`` is 1 for a depthwise convolution.
+    """
     source = x.materialized(DType.INT8 if x.dtype is DType.INT8 else DType.INT16)
     channels = weights.shape[0]
     rows = weights.data.reshape(channels, -1)
@@ -54,64 +55,67 @@ def convolve(
     if not (np.isfinite(rows).all() and np.isfinite(offsets).all()):
         raise Unsupported(Reason.ARGUMENTS, "its weights hold an infinity")
     if max(channels, x.shape[-1]) > MAX_AXIS:
-        raise Unsupported(Reason.ARGUMENTS, f"it has more than {MAX_AXIS} channels")
-    scale, step = source.qparams.scale, _steps(weights, rows)
-    # A channel whose weights are nearly zero gets a coarser step, so that its bias still fits.
-    step = np.maximum(step, np.abs(offsets) / scale / 2 ** _BIAS_BITS[source.dtype])
-    extent = float((np.abs(rows).sum(1) * reach(source) + np.abs(offsets)).max())
+        raise Unsupported(Reason.SIZE_LIMIT, f"it has more than {MAX_AXIS} channels")
+    input_scale, weight_scales = source.qparams.scale, _weight_scales(weights, rows)
+    # A channel whose weights are nearly zero gets a larger scale, so that its bias still fits.
+    weight_scales = np.maximum(
+        weight_scales, np.abs(offsets) / input_scale / 2 ** BIAS_BITS[source.dtype]
+    )
+    extent = float((np.abs(rows).sum(1) * max_magnitude(source) + np.abs(offsets)).max())
 
-    def accumulate(steps: np.ndarray) -> Value:
-        codes = np.rint(rows / steps[:, None]).astype(np.int8)
-        if np.abs(codes).sum(1, dtype=np.int64).max() > _MOST_WEIGHT_SUM:
-            raise Unsupported(Reason.ARGUMENTS, "its sums could overflow the NPU's accumulator")
-        kernel = codes.reshape(weights.shape)
+    def accumulate(scales: np.ndarray) -> Value:
+        quantized = np.rint(rows / scales[:, None]).astype(np.int8)
+        if np.abs(quantized).sum(1, dtype=np.int64).max() > MAX_WEIGHT_SUM:
+            raise Unsupported(Reason.SIZE_LIMIT, "its sums could overflow the NPU's accumulator")
+        kernel = quantized.reshape(weights.shape)
         if depthwise:
             kernel = np.moveaxis(kernel, 0, -1).reshape(*weights.shape[1:3], x.shape[-1], -1)
         wide = DType.INT32 if source.dtype is DType.INT8 else DType.INT48
         return (ops.DEPTHWISE_CONV2D if depthwise else ops.CONV2D)(
             source.value,
             build.const(kernel, DType.INT8),
-            build.const(np.rint(offsets / steps / scale), wide),
+            build.const(np.rint(offsets / scales / input_scale), wide),
             input_zp=source.qparams.zero_point,
             **{key: tuple(numbers) for key, numbers in window.items()},
         )
 
     def finish(qparams: QParams) -> Value:
-        floor = _NEGLIGIBLE * qparams.scale / (reach(source) * math.sqrt(rows.shape[1]))
+        floor = _NEGLIGIBLE * qparams.scale / (max_magnitude(source) * math.sqrt(rows.shape[1]))
         # Requantizing adds a second rounding, so it is for channels far below the floor alone.
-        steps = np.where(step < floor / 8, floor, step)
-        factors = steps * scale / qparams.scale
-        return build.rescale(accumulate(steps), qparams.dtype, factors, 0, qparams.zero_point)
+        scales = np.where(weight_scales < floor / 8, floor, weight_scales)
+        factors = scales * input_scale / qparams.scale
+        return build.rescale(accumulate(scales), qparams.dtype, factors, 0, qparams.zero_point)
 
     pad, stride = window.get("pad", (0,) * 4), window.get("stride", (1, 1))
     spans = zip(weights.shape[1:3], window.get("dilation", (1, 1)), strict=True)
     sizes = [
-        (x.shape[1 + i] + pad[2 * i] + pad[2 * i + 1] - (taps - 1) * gap - 1) // stride[i] + 1
-        for i, (taps, gap) in enumerate(spans)
+        (x.shape[1 + i] + pad[2 * i] + pad[2 * i + 1] - (taps - 1) * spacing - 1) // stride[i] + 1
+        for i, (taps, spacing) in enumerate(spans)
     ]
     return Deferred((x.shape[0], *sizes, channels), (-extent, extent), finish)
 
 
 def _as_image(shape: Sequence[int]) -> tuple[int, ...]:
-    """A batch of one, keeping the last two axes: the NPU runs each batch entry separately."""
+    """Returns an NHWC shape with a batch of one, since the NPU runs batch entries separately."""
     *outer, width, depth = (1, 1, *shape)
     return 1, math.prod(outer), width, depth
 
 
 def _project_in_parts(x: Real, weights: Const, bias: Any) -> Real:
-    """With more channels than one operation can have, as a large vocabulary does."""
-    axis, source = int(weights.shape[1] > MAX_AXIS), x.materialized()
+    """Splits a ``project`` that has more channels than one NPU operation can have."""
+    axis = 1 if weights.shape[1] > MAX_AXIS else 0
+    source = x.materialized()
     offsets, size = np.broadcast_to(np.ravel(bias), weights.shape[0]), weights.shape[axis]
     cuts = [(at, min(_PART, size - at)) for at in range(0, size, _PART)]
-    if not axis:
-        return side_by_side(
+    if axis == 0:
+        return concatenated(
             [project(source, weights.narrow(0, at, n), offsets[at : at + n]) for at, n in cuts], -1
         )
     parts = [
-        project(source.narrow(-1, at, n), weights.narrow(1, at, n), offsets * (not at))
+        project(source.narrow(-1, at, n), weights.narrow(1, at, n), offsets if at == 0 else 0.0)
         for at, n in cuts
     ]
-    extent = sum(map(reach, parts))
+    extent = sum(map(max_magnitude, parts))
 
     def finish(qparams: QParams) -> Value:
         fine = QParams(DType.INT32, max(qparams.scale / 64, extent / 2**30))
@@ -123,7 +127,7 @@ def _project_in_parts(x: Real, weights: Const, bias: Any) -> Real:
 
 
 def project(x: Real, weights: Const, bias: Any = 0.0) -> Real:
-    """``x @ weights.T + bias``."""
+    """Returns ``x @ weights.T + bias``, as a 1x1 convolution."""
     if max(weights.shape) > MAX_AXIS:
         return _project_in_parts(x, weights, bias)
     rows = x.reshape((1, 1, math.prod(x.shape[:-1]), x.shape[-1]))
@@ -132,20 +136,20 @@ def project(x: Real, weights: Const, bias: Any = 0.0) -> Real:
 
 
 def with_axis_last(x: Real, axis: int) -> tuple[Real, tuple[int, ...]]:
-    """Also gives the permutation that puts the axis back."""
+    """Returns ``x`` with one axis moved to the end, and the permutation that puts it back."""
     axis %= x.rank
     perm = [*range(axis), *range(axis + 1, x.rank), axis]
     return x.permute(perm), build.inverse(perm)
 
 
 def resample(x: Real, axis: int, matrix: np.ndarray) -> Real:
-    """Any linear map along one axis, as a matrix of [outputs, inputs]."""
+    """Applies a matrix of [outputs, inputs] along one axis."""
     rows, back = with_axis_last(x, axis)
     return project(rows, Const(matrix)).permute(back)
 
 
 def scale_channels(x: Real, axis: int, gain: np.ndarray, offset: np.ndarray) -> Real:
-    """A gain and an offset for each index of one axis, with a single rounding."""
+    """Applies a gain and an offset for each index of one axis, as a depthwise convolution."""
     rows, back = with_axis_last(x, axis)
     kernel = np.broadcast_to(np.ravel(gain), rows.shape[-1]).reshape(-1, 1, 1, 1).copy()
     image = rows.reshape(_as_image(rows.shape))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.passes.fx.nodes import aten
-from torch_ethosu.passes.legalize.registry import expands, holds, is_constant
+from torch_ethosu.passes.legalize.registry import expands, is_constant, is_known_true
 
 
 @expands(aten.scaled_dot_product_attention)
@@ -22,6 +22,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Decomposes attention into ``softmax(query @ key.T * scale + mask) @ value``."""
     if dropout_p:
         return NotImplemented
     rows, columns, shape = query.shape[-2], key.shape[-2], query.shape[:-1]
@@ -34,19 +35,19 @@ def attention(
 
     if is_causal:
         mask = torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril()
-    attends = None
+    row_attends = None
     if (
         mask is not None
         and is_constant(mask)
-        and holds(mask if mask.dtype == torch.bool else mask == 0)
+        and is_known_true(mask if mask.dtype == torch.bool else mask == 0)
     ):
         mask = None  # Hugging Face's encoders pass one that hides nothing
     if mask is not None and mask.dtype == torch.bool:
         # PyTorch gives zeros for a row that may attend to nothing.
-        attends = mask.any(-1, keepdim=True)
-        attends = None if is_causal or holds(attends) else attends
+        row_attends = mask.any(-1, keepdim=True)
+        row_attends = None if is_causal or is_known_true(row_attends) else row_attends
         scores = torch.where(
-            mask, scores, scores.new_full((), -math.inf if attends is None else -1e4)
+            mask, scores, scores.new_full((), -math.inf if row_attends is None else -1e4)
         )
     elif mask is not None:
         scores = scores + mask
@@ -55,4 +56,4 @@ def attention(
     result = (
         (weights.reshape(by_key_head) @ value).reshape(*shape, -1) if grouped else weights @ value
     )
-    return result if attends is None else result * attends.to(result.dtype)
+    return result if row_attends is None else result * row_attends.to(result.dtype)

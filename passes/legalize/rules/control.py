@@ -1,4 +1,4 @@
-"""Loops whose length depends on the data. ``quantizer/loops.py`` gives them their form."""
+"""Loops whose length depends on the data. ``canonicalize/while_loops.py`` prepares them."""
 
 from __future__ import annotations
 
@@ -8,73 +8,81 @@ import torch
 
 from torch_ethosu.passes.ir import DType, Graph, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.support import check_supported
 from torch_ethosu.passes.legalize.qparams import INTEGER_QPARAMS, QParams
 from torch_ethosu.passes.legalize.registry import Context, Subgraph, limits, lowers
-from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, hull
+from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, joint_bounds
 
 
-def _codes(x: Real, qparams: QParams) -> Value:
+def _loop_value(x: Real, qparams: QParams) -> Value:
+    """Returns ``x`` as an operand or result of a loop, where a scalar has rank 1."""
     return build.reshape(x.to(qparams), x.shape or (1,))
 
 
-def _port(x: Real, qparams: QParams) -> tuple[Value, Real]:
-    port = ops.INPUT(shape=x.shape or (1,), dtype=qparams.dtype)
-    return port, Quantized(build.reshape(port, x.shape), qparams)
+def _loop_input(x: Real, qparams: QParams) -> tuple[Value, Real]:
+    """Returns a new input of a loop's body or condition, and the tensor that it stands for."""
+    loop_input = ops.INPUT(shape=x.shape or (1,), dtype=qparams.dtype)
+    return loop_input, Quantized(build.reshape(loop_input, x.shape), qparams)
 
 
-def _holding(first: Real, later: Real) -> QParams:
-    """The body's own grid, if the first value fits it: any other costs a rounding each time."""
-    calibrated_qparams, (low, high) = later.calibrated_qparams, first.bounds
-    if (
-        calibrated_qparams
-        and calibrated_qparams.bounds[0] <= low
-        and high <= calibrated_qparams.bounds[1]
-    ):
-        return calibrated_qparams
-    return QParams.covering(hull(first, later), DType.INT16)
+def _carried_qparams(first: Real, later: Real) -> QParams:
+    """Returns the qparams of a float tensor that the loop carries.
+
+    They are those of the body's result if the first value fits them, since any others cost a
+    rounding in each iteration.
+    """
+    qparams, (low, high) = later.calibrated_qparams, first.bounds
+    if qparams and qparams.bounds[0] <= low and high <= qparams.bounds[1]:
+        return qparams
+    return QParams.covering(joint_bounds(first, later), DType.INT16)
 
 
 @lowers(torch.ops.higher_order.while_loop)
 def while_loop(
-    b: Context, test: Subgraph, body: Subgraph, carried: Sequence[Real], others: Sequence[Real]
+    context: Context,
+    test: Subgraph,
+    body: Subgraph,
+    carried: Sequence[Real],
+    others: Sequence[Real],
 ) -> list[Real]:
-    if b.target.is_u55:
+    """Lowers a loop to WHILE_LOOP. Run-time tensors that it only reads are carried unchanged."""
+    if not context.target.has_control_flow:
         raise Unsupported(
-            Reason.ARGUMENTS, "only the Ethos-U85 runs a loop whose length depends on the data"
+            Reason.NEEDS_U85, "only the Ethos-U85 runs a loop whose length depends on the data"
         )
-    grids = [
+    loop_qparams = [
         INTEGER_QPARAMS.get(dtype)
         or x.calibrated_qparams
         or QParams.covering(x.bounds, DType.INT16)
         for x, dtype in zip([*carried, *others], body.types, strict=True)
     ]
     varying = [
-        at
-        for at, x in enumerate([*carried, *others])
-        if at < len(carried) or not isinstance(x, Const)
+        index
+        for index, x in enumerate([*carried, *others])
+        if index < len(carried) or not isinstance(x, Const)
     ]
 
-    def lowered(region: Subgraph) -> tuple[tuple[Value, ...], list[Real]]:
-        operands, ports = [*carried, *others], []
-        for at in varying:
-            port, operands[at] = _port(operands[at], grids[at])
-            ports.append(port)
-        return tuple(ports), region.lower(operands)
+    def lowered(subgraph: Subgraph) -> tuple[tuple[Value, ...], list[Real]]:
+        operands, inputs = [*carried, *others], []
+        for index in varying:
+            loop_input, operands[index] = _loop_input(operands[index], loop_qparams[index])
+            inputs.append(loop_input)
+        return tuple(inputs), subgraph.lower(operands)
 
-    for at, later in enumerate(lowered(body)[1]):  # a dry run, for the grids of its results
-        if body.types[at].is_floating_point:
-            grids[at] = _holding(carried[at], later)
+    for index, later in enumerate(lowered(body)[1]):  # a dry run, for the qparams of its results
+        if body.types[index].is_floating_point:
+            loop_qparams[index] = _carried_qparams(carried[index], later)
 
-    ports, results = lowered(body)
-    step = Graph(ports, (*map(_codes, results, grids), *ports[len(results) :]))
-    ports, (flag,) = lowered(test)
-    again = build.binary(ops.GREATER, _codes(flag, INTEGER_QPARAMS[torch.int32]), 0)
-    b.target.check(step.values())
-    first = [_codes([*carried, *others][at], grids[at]) for at in varying]
-    loop = ops.WHILE_LOOP(*first, test=Graph(ports, (again,)), body=step)
+    inputs, results = lowered(body)
+    body_graph = Graph(inputs, (*map(_loop_value, results, loop_qparams), *inputs[len(results) :]))
+    inputs, (flag,) = lowered(test)
+    again = build.binary(ops.GREATER, _loop_value(flag, INTEGER_QPARAMS[torch.int32]), 0)
+    check_supported(body_graph.values(), context.target)
+    first = [_loop_value([*carried, *others][index], loop_qparams[index]) for index in varying]
+    loop = ops.WHILE_LOOP(*first, test=Graph(inputs, (again,)), body=body_graph)
     return [
-        Quantized(build.reshape(ops.RESULT(loop, index=at), x.shape), grids[at])
-        for at, x in enumerate(carried)
+        Quantized(build.reshape(ops.RESULT(loop, index=index), x.shape), loop_qparams[index])
+        for index, x in enumerate(carried)
     ]
 
 

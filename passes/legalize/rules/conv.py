@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +14,13 @@ from torch.fx import Node
 
 from torch_ethosu.passes.fx.nodes import arguments, aten
 from torch_ethosu.passes.ir import Value, build
+from torch_ethosu.passes.ir.target import BRICK_CHANNELS
 from torch_ethosu.passes.legalize.registry import Context, expands, is_constant, limits, lowers
-from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, constant, side_by_side
+from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, concatenated, constant
 from torch_ethosu.passes.legalize.weighted import convolve
 
 Ints = Sequence[int]
 Pads = list[tuple[int, int]]
-# The NPU multiplies this many input channels at once, so smaller groups are merged with zeros.
-_CHANNELS_AT_ONCE = 16
 _TRANSPOSED = (
     aten.conv_transpose1d.default,
     aten.conv_transpose2d.input,
@@ -34,6 +34,7 @@ _CONVOLUTIONS = [
 
 
 def _block_diagonal(weights: Tensor, groups: int) -> Tensor:
+    """Returns grouped weights as the weights of one group, with zeros between the groups."""
     outputs, inputs = len(weights) // groups, weights.shape[-1]
     merged = weights.new_zeros(*weights.shape[:-1], inputs * groups)
     for group in range(groups):
@@ -43,44 +44,53 @@ def _block_diagonal(weights: Tensor, groups: int) -> Tensor:
 
 
 def _grouped(x: Real, weights: Const, bias: np.ndarray, groups: int, **window: Any) -> Real:
-    """NHWC input, and [out, height, width, in / groups] weights."""
+    """Builds a 2-D convolution of NHWC input with [out, height, width, in / groups] weights.
+
+    Groups become a concat of convolutions. Small groups are merged, to fill the input channels that
+    the NPU multiplies at once.
+    """
     outputs, inputs = weights.shape[0] // groups, weights.shape[3]
     if groups == 1 or inputs == outputs == 1:
         return convolve(x, weights, bias, depthwise=groups > 1, **window)
-    if inputs == 1 and groups > _CHANNELS_AT_ONCE:  # a depth multiplier
+    if inputs == 1 and groups > BRICK_CHANNELS:  # a depth multiplier
         repeated = x.materialized().take(3, np.repeat(np.arange(groups), outputs))
         return convolve(repeated, weights, bias, depthwise=True, **window)
-    source, together, parts = x.materialized(), max(1, _CHANNELS_AT_ONCE // inputs), []
+    source, together, parts = x.materialized(), max(1, BRICK_CHANNELS // inputs), []
     for first in range(0, groups, together):
         count = min(together, groups - first)
         kernel = weights.narrow(0, first * outputs, count * outputs)
-        kernel = kernel.through(lambda tensor, count=count: _block_diagonal(tensor, count))  # type: ignore[misc]
+        kernel = kernel.transformed(functools.partial(_block_diagonal, groups=count))
         offsets = bias[first * outputs : (first + count) * outputs]
         parts.append(
             convolve(source.narrow(3, first * inputs, count * inputs), kernel, offsets, **window)
         )
-    return side_by_side(parts, 3)
+    return concatenated(parts, 3)
 
 
 def _stack_depth(
-    x: Quantized, taps: int, pad: tuple[int, int], stride: int, gap: int, groups: int
+    x: Quantized, taps: int, pad: tuple[int, int], stride: int, spacing: int, groups: int
 ) -> Real:
-    """[N, D, H, W, C] to [N * D', H, W, C * taps], each group's taps next to each other."""
+    """Rearranges [N, D, H, W, C] to [N * D', H, W, C * taps], with each group's taps together."""
 
-    def move(codes: Value) -> Value:
-        codes = build.pad_axis(codes, 1, *pad, x.qparams.zero_point)
-        starts = np.arange(0, codes.shape[1] - (taps - 1) * gap, stride)
-        stacked = build.concat([build.take(codes, 1, starts + tap * gap) for tap in range(taps)], 4)
+    def rearrange(value: Value) -> Value:
+        value = build.pad_axis(value, 1, *pad, x.qparams.zero_point)
+        starts = np.arange(0, value.shape[1] - (taps - 1) * spacing, stride)
+        stacked = build.concat(
+            [build.take(value, 1, starts + tap * spacing) for tap in range(taps)], 4
+        )
         order = np.arange(stacked.shape[4]).reshape(taps, groups, -1).transpose(1, 0, 2)
         return build.take(build.reshape(stacked, (-1, *stacked.shape[2:])), 3, order)
 
-    return x.moved(move)
+    return x.rearranged(rearrange)
 
 
 def _channels_last(
     x: Real, weights: Const, bias: np.ndarray, groups: int, pads: Pads, stride: Ints, dilation: Ints
 ) -> Real:
-    """[N, ..., C] with one to three spatial axes, and [out, ..., in / groups] weights."""
+    """Builds a convolution of [N, ..., C] input with [out, ..., in / groups] weights.
+
+    One or three spatial axes are reduced to two.
+    """
     batch, outputs = x.shape[0], weights.shape[0]
     if x.rank == 3:  # along the width, where the NPU is nearly twice as quick
         image = x.reshape((batch, 1, *x.shape[1:]))
@@ -109,6 +119,7 @@ def _channels_last(
 
 
 def each_axis(numbers: Ints, rank: int) -> list[int]:
+    """Returns one number for each axis, repeating a single one as PyTorch does."""
     return list(numbers) * (rank // len(numbers))
 
 
@@ -126,9 +137,12 @@ def _bias(bias: Real | None, channels: int) -> np.ndarray:
 
 
 def _pads(padding: Ints | str, kernel: Ints, dilation: Ints) -> Pads:
+    """Returns the padding before and after each spatial axis."""
     if not isinstance(padding, str):
         return [(amount, amount) for amount in each_axis(padding, len(kernel))]
-    totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
+    if padding != "same":
+        return [(0, 0)] * len(kernel)
+    totals = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
     return [(total // 2, total - total // 2) for total in totals]
 
 
@@ -143,6 +157,7 @@ def conv(
     dilation: Ints,
     groups: int,
 ) -> Real:
+    """Lowers a convolution with constant weights to CONV2D or DEPTHWISE_CONV2D in NHWC."""
     weights = constant(weight, "weights")
     rank = weights.rank - 2
     stride, dilation = each_axis(stride, rank), each_axis(dilation, rank)
@@ -156,13 +171,13 @@ def conv(
 
 
 def _phase(
-    weights: Tensor, axis: int, phase: int, stride: int, pad: int, gap: int
+    weights: Tensor, axis: int, phase: int, stride: int, pad: int, spacing: int
 ) -> tuple[Tensor, int]:
-    """The kernel that gives outputs ``phase, phase + stride, ...``, and the padding before it."""
+    """Returns the kernel for outputs ``phase, phase + stride, ...``, and the padding before it."""
     reads = {
-        (phase + pad - tap * gap) // stride: tap
+        (phase + pad - tap * spacing) // stride: tap
         for tap in range(weights.shape[axis])
-        if (phase + pad - tap * gap) % stride == 0
+        if (phase + pad - tap * spacing) % stride == 0
     }
     first, last = min(reads, default=0), max(reads, default=0)
     kernel = weights.new_zeros(build.replaced(weights.shape, axis, last - first + 1))
@@ -172,7 +187,10 @@ def _phase(
 
 
 def _transposed_weights(node: Node) -> dict[int, int]:
-    """With groups, no axis of the weights is the output's channels, so one scale serves all."""
+    """Returns the output-channel axis of weights that may be transposed.
+
+    With groups, no axis of transposed weights is the output's channels: -1 asks for one scale.
+    """
     args = arguments(node)
     if len(args) == 9:  # aten.convolution
         return {1: 0} if not args[6] else {1: 1 if args[8] == 1 else -1}
@@ -181,7 +199,7 @@ def _transposed_weights(node: Node) -> dict[int, int]:
 
 @lowers(*_TRANSPOSED, weights=_transposed_weights)
 def conv_transpose(
-    b: Context,
+    context: Context,
     x: Real,
     weight: Real,
     bias: Real | None,
@@ -191,7 +209,10 @@ def conv_transpose(
     groups: int,
     dilation: Ints,
 ) -> Real:
-    """One ordinary convolution for each phase of the stride, so no zeros are inserted."""
+    """Lowers a transposed convolution to one ordinary convolution for each phase of the stride.
+
+    Their results are interleaved, so no zeros are inserted into the input.
+    """
     weights = constant(weight, "weights")
     rank = weights.rank - 2
     stride, padding, dilation = (each_axis(each, rank) for each in (stride, padding, dilation))
@@ -199,7 +220,7 @@ def conv_transpose(
         (0, 2, *range(3, rank + 3), 1)
     )
     kernel = kernel.reshape((-1, *kernel.shape[2:]))
-    source, sizes = _to_channels_last(x, weights).materialized(), b.shape[-rank:]
+    source, sizes = _to_channels_last(x, weights).materialized(), context.shape[-rank:]
     counts = [math.ceil(size / step) for size, step in zip(sizes, stride, strict=True)]
 
     def phases(kernel: Const, pads: Pads) -> Real:
@@ -211,13 +232,13 @@ def conv_transpose(
         parts = []
         for phase in range(stride[axis]):
             where = (axis + 1, phase, stride[axis], padding[axis], dilation[axis])
-            part = kernel.through(lambda tensor, where=where: _phase(tensor, *where)[0])  # type: ignore[misc]
+            part = kernel.transformed(lambda tensor, where=where: _phase(tensor, *where)[0])  # type: ignore[misc]
             before = _phase(kernel.tensor, *where)[1]
             after = counts[axis] + part.shape[axis + 1] - 1 - before - source.shape[axis + 1]
             parts.append(phases(part, [*pads, (before, after)]))
-        return side_by_side(parts, axis + 2)
+        return concatenated(parts, axis + 2)
 
-    # Each join is on the axis after its own, so the bytes are already in the result's order.
+    # Each concat is on the axis after its own, so the bytes are already in the result's order.
     grown = [count * step for count, step in zip(counts, stride, strict=True)]
     result = phases(kernel, []).reshape((source.shape[0], *grown, kernel.shape[0]))
     for axis, size in enumerate(sizes):
@@ -226,22 +247,23 @@ def conv_transpose(
 
 
 @lowers(aten.convolution, weights=_transposed_weights)
-def convolution(b: Context, x: Real, weight: Real, bias: Real | None, *rest: Any) -> Real:
+def convolution(context: Context, x: Real, weight: Real, bias: Real | None, *rest: Any) -> Real:
+    """Lowers the general form as ``conv`` or ``conv_transpose``."""
     stride, padding, dilation, transposed, extra, groups = rest
     if transposed:
-        return conv_transpose(b, x, weight, bias, stride, padding, extra, groups, dilation)
-    return conv(b, x, weight, bias, stride, padding, dilation, groups)
+        return conv_transpose(context, x, weight, bias, stride, padding, extra, groups, dilation)
+    return conv(context, x, weight, bias, stride, padding, dilation, groups)
 
 
 def _columns(x: Tensor, kernel: Ints, dilation: Ints, pads: Pads, stride: Ints) -> Tensor:
-    """[..., *spatial] to [..., taps, *windows]."""
+    """Gathers the taps of every window: [..., *spatial] becomes [..., taps, *windows]."""
     rank, outer = len(kernel), x.shape[: -len(kernel)]
     if any(amounts := [amount for pair in reversed(pads) for amount in pair]):
         x = torch.nn.functional.pad(x, amounts)
     counts = []
-    for axis, taps, gap, step in zip(range(-rank, 0), kernel, dilation, stride, strict=True):
-        starts = torch.arange(0, x.shape[axis] - (taps - 1) * gap, step, device=x.device)
-        offsets = torch.arange(taps, device=x.device)[:, None] * gap
+    for axis, taps, spacing, step in zip(range(-rank, 0), kernel, dilation, stride, strict=True):
+        starts = torch.arange(0, x.shape[axis] - (taps - 1) * spacing, step, device=x.device)
+        offsets = torch.arange(taps, device=x.device)[:, None] * spacing
         x = x.index_select(axis, (offsets + starts).flatten())
         counts.append(len(starts))
     for axis in range(1, rank):  # each axis's taps move in front of the windows before them
@@ -257,13 +279,17 @@ def _columns(x: Tensor, kernel: Ints, dilation: Ints, pads: Pads, stride: Ints) 
 
 @expands(aten.im2col)
 def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
+    """Decomposes ``unfold`` of an image into padding and constant indexing."""
     columns = _columns(x, kernel, dilation, [(amount, amount) for amount in padding], stride)
     return columns.flatten(-2).flatten(-3, -2)
 
 
 @expands(*_CONVOLUTIONS)
 def conv_of_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
-    """Weights that are computed at run time make it a matrix product."""
+    """Decomposes a convolution with run-time weights into a matrix product.
+
+    A run-time bias becomes a separate addition.
+    """
     if is_constant(weight) and is_constant(bias):
         return NotImplemented
     (stride, padding, dilation, groups), rank = options, weight.dim() - 2

@@ -19,7 +19,7 @@ from torch_ethosu.passes.legalize.qparams import INT32, MASK, QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, limits, lowers
 from torch_ethosu.passes.legalize.rules.movement import overwritten
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along
-from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, hull
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, joint_bounds
 
 U55_TABLE_ROWS = 1024
 U55_COMPARED_ELEMENTS = 1 << 18
@@ -27,7 +27,7 @@ U55_WRITTEN_ROWS = 64
 
 
 def _positions(index: Real, size: int, wraps: bool) -> Real:
-    """From 0 to size - 1. Where PyTorch would raise an error, the nearest position is used."""
+    """Returns indices from 0 to size - 1. Where PyTorch would raise, the nearest one is used."""
     if isinstance(index, Const):
         return Const(index.tensor.long() % size)
     value = index.to(INT32)
@@ -37,7 +37,7 @@ def _positions(index: Real, size: int, wraps: bool) -> Real:
 
 
 def _one_hot(positions: Value, size: int) -> Value:
-    """A mask with a new last axis."""
+    """Returns the one-hot mask of the positions, along a new last axis."""
     column = build.rescale(build.reshape(positions, (*positions.shape, 1)), DType.INT16)
     places = build.with_rank(build.const(np.arange(size), DType.INT16), column.rank)
     distance = build.rescale(ops.SUB(build.widen(column), build.widen(places)), DType.INT8)
@@ -45,7 +45,10 @@ def _one_hot(positions: Value, size: int) -> Value:
 
 
 def _rows_by_convolution(table: np.ndarray, positions: Value, dtype: DType) -> Value:
-    """The table is the weights of a one-hot input. 16-bit entries are split into two bytes."""
+    """Picks rows of a constant by a convolution of a one-hot input, with the rows as weights.
+
+    16-bit entries are split into two bytes.
+    """
     hot = build.reshape(_one_hot(positions, len(table)), (1, 1, -1, len(table)))
     weights, bias, wide = table.T, 0, DType.INT32
     if dtype is DType.INT16:
@@ -55,18 +58,20 @@ def _rows_by_convolution(table: np.ndarray, positions: Value, dtype: DType) -> V
     return build.rescale(ops.CONV2D(hot, kernel, build.const([bias] * len(weights), wide)), dtype)
 
 
-def _gathered(b: Context, x: Real, positions: Value) -> Real:
-    """[N, K, C] at [N, W] gives [N, W, C]."""
+def _gathered(context: Context, x: Real, positions: Value) -> Real:
+    """Picks rows at run-time positions: [N, K, C] at [N, W] gives [N, W, C]."""
     (batch, size, width), count = x.shape, positions.shape[1]
     shape = (batch, count, width)
 
     def finish(qparams: QParams) -> Value:
         rows = x.to(qparams)
-        if not b.target.is_u55:
+        if context.target.has_gather:
             return ops.GATHER(rows, positions)
         if size > U55_TABLE_ROWS:
             raise Unsupported(
-                Reason.ARGUMENTS, f"the U55 has no gather, and {size} rows exceed {U55_TABLE_ROWS}"
+                Reason.NEEDS_U85,
+                f"the U55 has no gather, and can emulate one from at most {U55_TABLE_ROWS} "
+                f"rows, not {size}",
             )
         if rows.op is ops.CONST and batch == 1 and qparams.dtype is not DType.INT32:
             return build.reshape(
@@ -74,44 +79,47 @@ def _gathered(b: Context, x: Real, positions: Value) -> Real:
             )
         if size * math.prod(shape) > U55_COMPARED_ELEMENTS:
             raise Unsupported(
-                Reason.ARGUMENTS,
-                "the U55 has no gather, and this one is too large to do with masks",
+                Reason.NEEDS_U85, "the U55 has no gather, and this one is too large to emulate"
             )
         hot = Quantized(_one_hot(positions, size), MASK).reshape((batch, count, size, 1))
         choices = Quantized(rows, qparams).reshape((batch, 1, size, width))
-        chosen = arithmetic.select(hot, choices, Const(-math.inf), b.target).to(qparams)
-        return build.reshape(extreme_along(b, chosen, 2, largest=True), shape)
+        chosen = arithmetic.select(hot, choices, Const(-math.inf), context.target).to(qparams)
+        return build.reshape(extreme_along(context, chosen, 2, largest=True), shape)
 
     return Deferred(shape, x.bounds, finish, x.calibrated_qparams)
 
 
 def _for_each(batch: int, positions: Real) -> Value:
+    """Returns the positions, flattened and repeated for each entry of a batch."""
     return build.broadcast_to(
         build.reshape(positions.to(INT32), (1, -1)), (batch, math.prod(positions.shape))
     )
 
 
-def _pick(b: Context, x: Real, axis: int, positions: Real) -> Real:
-    """``x`` with one axis replaced by the axes of ``positions``."""
+def _pick(context: Context, x: Real, axis: int, positions: Real) -> Real:
+    """Returns ``x`` indexed along one axis, which the axes of ``positions`` replace."""
     shape = build.replaced(x.shape, axis, *positions.shape)
     if isinstance(positions, Const):
         return x.take(axis, positions.tensor.numpy()).reshape(shape)
     rows = x.reshape(build.around(x.shape, axis))
-    return _gathered(b, rows, _for_each(rows.shape[0], positions)).reshape(shape)
+    return _gathered(context, rows, _for_each(rows.shape[0], positions)).reshape(shape)
 
 
 @lowers(aten.index_select.default, role=Role.DATA_MOVEMENT)
-def index_select(b: Context, x: Real, dim: int, index: Real) -> Real:
-    return _pick(b, x, dim, _positions(index, x.shape[dim], wraps=False))
+def index_select(context: Context, x: Real, dim: int, index: Real) -> Real:
+    """Lowers constant indices to TAKE, and run-time ones to GATHER or to one-hot masks."""
+    return _pick(context, x, dim, _positions(index, x.shape[dim], wraps=False))
 
 
 @lowers(aten.embedding, role=Role.DATA_MOVEMENT)
-def embedding(b: Context, table: Real, ids: Real, *_: Any) -> Real:
-    return index_select(b, table, 0, ids)
+def embedding(context: Context, table: Real, ids: Real, *_: Any) -> Real:
+    """Lowers an embedding as ``index_select`` of its rows."""
+    return index_select(context, table, 0, ids)
 
 
 @lowers(aten.gather.default, role=Role.DATA_MOVEMENT)
-def gather(b: Context, x: Real, dim: int, index: Real, **_: Any) -> Real:
+def gather(context: Context, x: Real, dim: int, index: Real, **_: Any) -> Real:
+    """Lowers ``gather`` as one pick of single elements from each row along ``dim``."""
     dim %= x.rank
     for axis in set(range(x.rank)) - {dim}:
         x = x.narrow(axis, 0, index.shape[axis])
@@ -123,7 +131,7 @@ def gather(b: Context, x: Real, dim: int, index: Real, **_: Any) -> Real:
         starts = np.arange(rows.shape[0])[:, None] * x.shape[dim]
         picked = rows.reshape((math.prod(x.shape),)).take(0, starts + flat.tensor.numpy())
     else:
-        picked = _gathered(b, rows, flat.to(INT32))
+        picked = _gathered(context, rows, flat.to(INT32))
     return picked.reshape(positions.shape).permute(build.inverse(perm))
 
 
@@ -136,9 +144,10 @@ def _is_mask(index: Real) -> bool:
 def _flattened(
     x: Real, indices: Sequence[Real | None]
 ) -> tuple[Real, int, Real, Sequence[int], Shape]:
-    """Advanced indexing as one index into one axis: the tensor, the axis and the positions.
+    """Rewrites advanced indexing as one index into one axis.
 
-    Also gives the permutation that brought the indexed axes together, and the shape after it.
+    Returns the reshaped tensor, the axis, the positions, the permutation that brought the indexed
+    axes together, and the shape after that permutation.
     """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(_is_mask(index) for index in given.values()):
@@ -155,57 +164,58 @@ def _flattened(
             scaled = arithmetic.integer(ops.MUL, total, Const(float(x.shape[axis])))
             positions = arithmetic.integer(ops.ADD, scaled, positions)
         total = positions
-    moved = x.permute(perm)
+    permuted = x.permute(perm)
     size = math.prod(x.shape[axis] for axis in axes)
-    shape = (*moved.shape[:first], size, *moved.shape[first + len(axes) :])
+    shape = (*permuted.shape[:first], size, *permuted.shape[first + len(axes) :])
     assert total is not None
-    return moved.reshape(shape), first, total, perm, moved.shape
+    return permuted.reshape(shape), first, total, perm, permuted.shape
 
 
 @lowers(aten.index.Tensor, role=Role.DATA_MOVEMENT)
-def index(b: Context, x: Real, indices: Sequence[Real | None]) -> Real:
-    return _pick(b, *_flattened(x, indices)[:3])
+def index(context: Context, x: Real, indices: Sequence[Real | None]) -> Real:
+    """Lowers advanced indexing as one ``index_select`` on the merged axes."""
+    return _pick(context, *_flattened(x, indices)[:3])
 
 
-def _scattered(b: Context, x: Real, positions: Real, rows: Real) -> Real:
-    """[N, K, C] with the rows [N, W, C] written at W positions."""
+def _scattered(context: Context, x: Real, positions: Real, rows: Real) -> Real:
+    """Returns [N, K, C] with the rows [N, W, C] written at W run-time positions."""
     (batch, size, _), count = x.shape, rows.shape[1]
 
     def finish(qparams: QParams) -> Value:
-        if not b.target.is_u55:
+        if context.target.has_scatter:
             return ops.SCATTER(x.to(qparams), _for_each(batch, positions), rows.to(qparams))
         if count > U55_WRITTEN_ROWS or size > DType.INT16.max:
             raise Unsupported(
-                Reason.ARGUMENTS,
-                "the U55 has no scatter, and this one is too large to do with masks",
+                Reason.NEEDS_U85, "the U55 has no scatter, and this one is too large to emulate"
             )
         hot = Quantized(_one_hot(build.reshape(positions.to(INT32), (count,)), size), MASK)
-        result, new = x.on(qparams), rows.on(qparams)
+        result, new = x.quantized(qparams), rows.quantized(qparams)
         for row in range(count):
             here = hot.narrow(0, row, 1).reshape((1, size, 1))
-            result = arithmetic.select(here, new.narrow(1, row, 1), result, b.target).on(qparams)
+            result = arithmetic.select(
+                here, new.narrow(1, row, 1), result, context.target
+            ).quantized(qparams)
         return result.value
 
-    return Deferred(x.shape, hull(x, rows), finish)
+    return Deferred(x.shape, joint_bounds(x, rows), finish)
 
 
 @lowers(aten.index_put.default)
 def index_put(
-    b: Context, x: Real, indices: Sequence[Real | None], new: Real, accumulate: bool
+    context: Context, x: Real, indices: Sequence[Real | None], new: Real, accumulate: bool
 ) -> Real:
+    """Lowers constant indices to a concat and TAKE, and run-time ones to SCATTER or to masks."""
     if accumulate:
-        raise Unsupported(
-            Reason.ARGUMENTS, "it accumulates at more indices than a one-hot product can hold"
-        )
+        raise Unsupported(Reason.SIZE_LIMIT, "it accumulates at too many indices, or with a mask")
     flat, axis, positions, perm, shape = _flattened(x, indices)
     count = math.prod(positions.shape)
     new = new.expand(build.replaced(flat.shape, axis, *positions.shape))
     new = new.reshape(build.replaced(flat.shape, axis, count))
     if isinstance(positions, Const):
-        result = overwritten(b, flat, new, axis, positions.tensor.numpy().ravel())
+        result = overwritten(context, flat, new, axis, positions.tensor.numpy().ravel())
     else:
         old, rows = (each.reshape(build.around(each.shape, axis)) for each in (flat, new))
-        result = _scattered(b, old, positions, rows)
+        result = _scattered(context, old, positions, rows)
     return result.reshape(shape).permute(build.inverse(perm))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu._support.compat import name_of
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
@@ -27,21 +28,21 @@ from torch_ethosu.passes.legalize.registry import (
     lowers,
 )
 from torch_ethosu.passes.legalize.rules.compare import combine_masks, truth
-from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, reach
-from torch_ethosu.passes.legalize.unary import Affine, Mapped, affine, as_function
+from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, max_magnitude
+from torch_ethosu.passes.legalize.unary import Affine, Lookup, affine, as_function
 
-# A 16-bit table cannot hold many steps, so these compute them.
-_STEPS: dict[str, Any] = {
+# Staircase functions. A 16-bit lookup table cannot hold many jumps, so only int8 inputs use one.
+_STAIRCASE: dict[str, Any] = {
     "role": Role.POINTWISE,
-    "tabulate": lambda x: as_function(x)[0].dtype is DType.INT8,
+    "use_lookup_table": lambda x: as_function(x)[0].dtype is DType.INT8,
 }
 
 
 def _floor(x: Quantized, gain: float = 1.0, offset: float = 0.0) -> Value:
-    """``floor(x * gain + offset)`` as int32."""
-    bits = min(20, 28 - math.ceil(math.log2(reach(x) + 2)))
+    """Returns ``floor(x * gain + offset)`` as int32."""
+    bits = min(20, 28 - math.ceil(math.log2(max_magnitude(x) + 2)))
     if bits < 2:
-        raise Unsupported(Reason.ARGUMENTS, "its result does not fit 32 bits")
+        raise Unsupported(Reason.SIZE_LIMIT, "its result does not fit 32 bits")
     fixed = x.centred(x.qparams.scale * abs(gain) * 2**bits)
     start = build.scalar(round((offset - 0.5) * 2**bits), fixed)
     lowered = ops.ADD(start, fixed) if gain > 0 else ops.SUB(start, fixed)
@@ -49,6 +50,7 @@ def _floor(x: Quantized, gain: float = 1.0, offset: float = 0.0) -> Value:
 
 
 def _rounded(x: Real, mode: str) -> Value:
+    """Returns ``x`` as int32, rounded by ``mode``: floor, ceil, trunc or round."""
     source = x.materialized()
     if source.dtype is DType.INT32:
         return source.value
@@ -61,77 +63,93 @@ def _rounded(x: Real, mode: str) -> Value:
 
 
 def _as_real(whole: Value, like: Real) -> Real:
-    """In 16 bits if it fits, since only those can go on into real arithmetic."""
-    if reach(like) >= DType.INT16.max:
-        return Quantized(whole, INT32).on(QParams.covering(like.bounds, DType.INT16))
+    """Returns int32 whole numbers as a 16-bit tensor, which float arithmetic can go on with."""
+    if max_magnitude(like) >= DType.INT16.max:
+        return Quantized(whole, INT32).quantized(QParams.covering(like.bounds, DType.INT16))
     return Quantized(build.rescale(whole, DType.INT16), QParams(DType.INT16))
 
 
-@lowers(aten.floor, aten.ceil, aten.trunc, aten.round.default, **_STEPS)
-def to_whole(b: Context, x: Real) -> Real:
-    return x if b.is_integer else _as_real(_rounded(x, b.op._opname), x)
+@lowers(aten.floor, aten.ceil, aten.trunc, aten.round.default, **_STAIRCASE)
+def to_whole(context: Context, x: Real) -> Real:
+    """Lowers floor, ceil, trunc and round to fixed-point shifts."""
+    return x if context.is_integer else _as_real(_rounded(x, name_of(context.op)), x)
 
 
 @lowers(aten.sign, role=Role.POINTWISE)
 def sign(_: Context, x: Real) -> Real:
+    """Lowers the sign of an integer to a clamp."""
     return Quantized(build.clamp(x.to(INT32), -1, 1), INT32)
 
 
-@lowers(aten._to_copy, role=Role.POINTWISE, tabulate=lambda x: isinstance(x, Mapped | Affine))
-def cast(b: Context, x: Real, **_: Any) -> Real:
-    if b.dtype is torch.bool:
+@lowers(
+    aten._to_copy, role=Role.POINTWISE, use_lookup_table=lambda x: isinstance(x, Lookup | Affine)
+)
+def cast(context: Context, x: Real, **_: Any) -> Real:
+    """Lowers a cast: to bool is ``x != 0``, float to integer truncates, and others are free."""
+    if context.dtype is torch.bool:
         return truth(x)
     is_whole = x.calibrated_qparams is not None and x.calibrated_qparams.scale == 1
-    return Quantized(_rounded(x, "trunc"), INT32) if b.is_integer and not is_whole else x
+    return Quantized(_rounded(x, "trunc"), INT32) if context.is_integer and not is_whole else x
 
 
 def _masked(x: Value, bits: int) -> Value:
-    """``x & bits`` from shifts, a run of ones at a time: the U55 has no bitwise operations."""
+    """Returns ``x & bits`` from shifts, one run of ones at a time: the U55 has no bitwise AND."""
 
     def from_bit(first: int) -> Value:
         high = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, x, first, round=False)
         return build.binary(ops.LOGICAL_LEFT_SHIFT, high, first) if first else x
 
     runs = [run.span() for run in re.finditer("1+", f"{bits % 2**32:032b}"[::-1])]
-    parts = [from_bit(a) if b == 32 else ops.SUB(from_bit(a), from_bit(b)) for a, b in runs]
+    parts = [
+        from_bit(start) if end == 32 else ops.SUB(from_bit(start), from_bit(end))
+        for start, end in runs
+    ]
     return functools.reduce(ops.ADD, parts) if parts else build.binary(ops.MUL, x, 0)
 
 
-@lowers(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor, **_STEPS)
-def bitwise(b: Context, x: Real, other: Real) -> Real:
-    if b.dtype is torch.bool:
-        return combine_masks(b.op._opname, x, other)
+@lowers(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor, **_STAIRCASE)
+def bitwise(context: Context, x: Real, other: Real) -> Real:
+    """Lowers and, or and xor to TOSA's bitwise operators, or with one constant on the U55 to
+    shifts.
+    """
+    if context.dtype is torch.bool:
+        return combine_masks(name_of(context.op), x, other)
     if isinstance(x, Const):
         x, other = other, x
-    if not (b.target.is_u55 and isinstance(other, Const) and other.is_scalar):
-        return arithmetic.integer(getattr(ops, b.op._opname.upper()), x, other)
-    codes, bits = x.to(INT32), int(other.data.item())
-    both = _masked(codes, bits)
-    if b.op is aten.bitwise_and.Tensor:
+    if context.target.has_bitwise or not (isinstance(other, Const) and other.is_scalar):
+        return arithmetic.integer(getattr(ops, name_of(context.op).upper()), x, other)
+    value, bits = x.to(INT32), int(other.data.item())
+    both = _masked(value, bits)
+    if context.op is aten.bitwise_and.Tensor:
         return Quantized(both, INT32)
-    only_x = ops.SUB(codes, both)
+    only_x = ops.SUB(value, both)
     rest = build.scalar(bits, both)
-    rest = rest if b.op is aten.bitwise_or.Tensor else ops.SUB(rest, both)
+    rest = rest if context.op is aten.bitwise_or.Tensor else ops.SUB(rest, both)
     return Quantized(ops.ADD(only_x, rest), INT32)
 
 
-@lowers(aten.bitwise_not, **_STEPS)
+@lowers(aten.bitwise_not, **_STAIRCASE)
 def bitwise_not(_: Context, x: Real) -> Real:
+    """Lowers ``~x`` to ``-1 - x``."""
     return arithmetic.integer(ops.SUB, Const(-1.0), x)
 
 
 def _limited(count: Real, most: int) -> Real:
-    """To PyTorch a negative count is too large, and TOSA leaves one above 31 undefined."""
+    """Returns shift counts limited to ``most``, which also replaces negative ones.
+
+    PyTorch treats a negative count as too large, and TOSA leaves one above 31 undefined.
+    """
     if isinstance(count, Const):
         return Const(np.where(count.data < 0, most, count.data.clip(max=most)).astype(np.int32))
-    codes = count.to(INT32)
-    if_negative = build.binary(ops.MUL, build.clamp(codes, -1, 0), -most)
-    return Quantized(ops.ADD(build.clamp(codes, 0, most), if_negative), INT32)
+    value = count.to(INT32)
+    if_negative = build.binary(ops.MUL, build.clamp(value, -1, 0), -most)
+    return Quantized(ops.ADD(build.clamp(value, 0, most), if_negative), INT32)
 
 
-@lowers(aten.bitwise_left_shift.Tensor, **_STEPS)
-def shift_left(b: Context, x: Real, count: Real) -> Real:
-    bits = 8 * b.dtype.itemsize
+@lowers(aten.bitwise_left_shift.Tensor, **_STAIRCASE)
+def shift_left(context: Context, x: Real, count: Real) -> Real:
+    """Lowers ``<<`` to one shift, or to two where the count may reach 32."""
+    bits = 8 * context.dtype.itemsize
     first = _limited(count, min(bits, 31))
     shifted = arithmetic.integer(ops.LOGICAL_LEFT_SHIFT, x, first)
     if bits < 32 or (isinstance(first, Const) and first.data.max() < 31):
@@ -140,8 +158,9 @@ def shift_left(b: Context, x: Real, count: Real) -> Real:
     return arithmetic.integer(ops.LOGICAL_LEFT_SHIFT, shifted, last_bit)
 
 
-@lowers(aten.bitwise_right_shift.Tensor, **_STEPS)
+@lowers(aten.bitwise_right_shift.Tensor, **_STAIRCASE)
 def shift_right(_: Context, x: Real, count: Real) -> Real:
+    """Lowers ``>>`` to an arithmetic shift that does not round."""
     return arithmetic.integer(ops.ARITHMETIC_RIGHT_SHIFT, x, _limited(count, 31), round=False)
 
 
@@ -156,7 +175,10 @@ for _python, _named in {
 
 
 def _over_constant(x: Value, divisor: int, mode: str) -> Value:
-    """By a multiplication, which the U55 can do too, and the U85 does faster than it divides."""
+    """Divides int32 by a constant, using a multiplication and a correction.
+
+    The U55 can do that too, and the U85 does it faster than it divides.
+    """
     if divisor < 0:
         return _over_constant(ops.SUB(build.scalar(0, x), x), -divisor, mode)
     if mode == "trunc":
@@ -165,18 +187,20 @@ def _over_constant(x: Value, divisor: int, mode: str) -> Value:
     if divisor == 1 << bits:
         return build.binary(ops.ARITHMETIC_RIGHT_SHIFT, x, bits, round=False)
     scaled = build.binary(ops.MUL, x, 2 ** (30 + bits) // divisor, shift=31)
-    near = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, scaled, bits - 1, round=False)
-    left = ops.SUB(x, build.binary(ops.MUL, near, divisor))
-    too_low = build.clamp(build.binary(ops.SUB, left, divisor - 1), 0, 1)
-    return ops.ADD(ops.ADD(near, build.clamp(left, -1, 0)), too_low)
+    estimate = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, scaled, bits - 1, round=False)
+    rest = ops.SUB(x, build.binary(ops.MUL, estimate, divisor))
+    too_low = build.clamp(build.binary(ops.SUB, rest, divisor - 1), 0, 1)
+    return ops.ADD(ops.ADD(estimate, build.clamp(rest, -1, 0)), too_low)
 
 
-def _quotient(b: Context, x: Real, other: Real, mode: str) -> Real:
-    if not b.is_integer:
+def _quotient(context: Context, x: Real, other: Real, mode: str) -> Real:
+    """Returns ``x / other``, rounded by ``mode``: floor or trunc."""
+    if not context.is_integer:
         if not isinstance(other, Const):
             raise Unsupported(
-                Reason.ARGUMENTS,
-                "a division by a tensor needs the range of its result, from our quantizer",
+                Reason.NOT_QUANTIZED,
+                "it divides by a run-time tensor, which needs the model to be quantized by "
+                "EthosUQuantizer",
             )
         ratio = affine(x, other.tensor.double().reciprocal().numpy())
         return _as_real(_rounded(ratio, mode), ratio)
@@ -185,60 +209,73 @@ def _quotient(b: Context, x: Real, other: Real, mode: str) -> Real:
     quotient = arithmetic.integer(ops.INTDIV, x, other)
     if mode == "trunc":
         return quotient
-    # One lower where what is left over has the opposite sign to the divisor.
-    left = arithmetic.integer(ops.SUB, x, arithmetic.integer(ops.MUL, quotient, other))
-    signs = arithmetic.integer(ops.MUL, sign(b, left), sign(b, other))
+    # The floor is one lower where the remainder has the opposite sign to the divisor.
+    rest = arithmetic.integer(ops.SUB, x, arithmetic.integer(ops.MUL, quotient, other))
+    signs = arithmetic.integer(ops.MUL, sign(context, rest), sign(context, other))
     return arithmetic.integer(ops.ADD, quotient, Quantized(build.clamp(signs.value, -1, 0), INT32))
 
 
-@lowers(aten.div.Tensor_mode, **_STEPS)
-def divide_and_round(b: Context, x: Real, other: Real, rounding_mode: str | None = None) -> Real:
+@lowers(aten.div.Tensor_mode, **_STAIRCASE)
+def divide_and_round(
+    context: Context, x: Real, other: Real, rounding_mode: str | None = None
+) -> Real:
+    """Lowers a rounding division to a multiplication, or to INTDIV for a tensor of divisors."""
     if rounding_mode is None:
         raise Unsupported(
-            Reason.ARGUMENTS, "it has no rounding mode, and our quantizer has not rewritten it"
+            Reason.NOT_QUANTIZED,
+            "it has no rounding mode, which needs the model to be quantized by EthosUQuantizer",
         )
-    return _quotient(b, x, other, rounding_mode)
+    return _quotient(context, x, other, rounding_mode)
 
 
-@lowers(aten.remainder.Tensor, aten.fmod.Tensor, **_STEPS)
-def remainder(b: Context, x: Real, other: Real) -> Real:
-    quotient = _quotient(b, x, other, "floor" if b.op is aten.remainder.Tensor else "trunc")
-    if b.is_integer:
+@lowers(aten.remainder.Tensor, aten.fmod.Tensor, **_STAIRCASE)
+def remainder(context: Context, x: Real, other: Real) -> Real:
+    """Lowers ``remainder`` and ``fmod`` to ``x - quotient * other``."""
+    quotient = _quotient(
+        context, x, other, "floor" if context.op is aten.remainder.Tensor else "trunc"
+    )
+    if context.is_integer:
         return arithmetic.integer(ops.SUB, x, arithmetic.integer(ops.MUL, quotient, other))
     assert isinstance(other, Const)
-    multiple = affine(quotient, other.data).on(
-        QParams.covering((0, reach(x) + reach(other)), DType.INT16)
+    multiple = affine(quotient, other.data).quantized(
+        QParams.covering((0, max_magnitude(x) + max_magnitude(other)), DType.INT16)
     )
     return arithmetic.add(x, multiple, subtract=True)
 
 
 def _needs_ratio(x: Tensor, other: Tensor | float) -> bool:
+    """Returns whether this is a float division by a run-time tensor."""
     return not is_constant(other) and torch.result_type(x, other).is_floating_point
 
 
 def _divmod(x: Tensor, y: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    """A rounded ratio may fall just short of a whole number, so what is left over corrects it."""
+    """Returns the quotient and remainder of float tensors.
+
+    A quantized ratio may fall just short of a whole number, so the remainder's sign corrects it.
+    """
 
     def wide(tensor: Tensor) -> Tensor:
         return hint(tensor, wide=True)
 
     if mode == "trunc":
-        quotient, left = _divmod(x.abs(), y.abs(), "floor")
-        return wide(quotient) * (x.sign() * y.sign()), wide(left) * x.sign()
+        quotient, rest = _divmod(x.abs(), y.abs(), "floor")
+        return wide(quotient) * (x.sign() * y.sign()), wide(rest) * x.sign()
     nearest = wide(wide(x / y).round())
-    left = wide(x - wide(nearest * y))
-    too_far = (wide(left * y.sign()) < 0).to(left.dtype)
-    return nearest - too_far, left + too_far * y
+    rest = wide(x - wide(nearest * y))
+    too_far = (wide(rest * y.sign()) < 0).to(rest.dtype)
+    return nearest - too_far, rest + too_far * y
 
 
 @expands(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide_tensors(x: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
+    """Decomposes a division that does not round, or whose divisor is a run-time float tensor."""
     if rounding_mode is None:
         return x / other
     return _divmod(x, other, rounding_mode)[0] if _needs_ratio(x, other) else NotImplemented
 
 
 def _remainder_of_tensors(x: Tensor, other: Tensor, mode: str) -> Any:
+    """Decomposes a remainder whose divisor is a run-time tensor."""
     if _needs_ratio(x, other):
         return _divmod(x, other, mode)[1]
     # Where the CPU divides, this avoids ExecuTorch's remainder, which is wrong for negative ints.
@@ -246,6 +283,7 @@ def _remainder_of_tensors(x: Tensor, other: Tensor, mode: str) -> Any:
 
 
 def _with_number_first(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """Returns a decomposition that turns a number as first operand into a tensor."""
     return lambda number, x: function(x.new_full((), number, dtype=torch.result_type(number, x)), x)
 
 

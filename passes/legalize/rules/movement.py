@@ -1,4 +1,4 @@
-"""Operators that move data: views, slices, joins and pads."""
+"""Data movement: views, slices, concats and pads."""
 
 from __future__ import annotations
 
@@ -15,9 +15,16 @@ from torch_ethosu.passes.ir import Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, lowers
-from torch_ethosu.passes.legalize.tensors import Const, Deferred, Real, hull, reach, side_by_side
+from torch_ethosu.passes.legalize.tensors import (
+    Const,
+    Deferred,
+    Real,
+    concatenated,
+    joint_bounds,
+    max_magnitude,
+)
 
-_BOTTOMLESS = -1e30  # minus infinity, or the least float
+_MINUS_INFINITY = -1e30  # a pad value below this counts as minus infinity
 _RANGE_RATIO_TO_MENTION = 16  # the smaller part then has four bits fewer
 
 
@@ -27,12 +34,14 @@ _RANGE_RATIO_TO_MENTION = 16  # the smaller part then has four bits fewer
     *(aten.clone, aten.alias, aten.detach),
     role=Role.DATA_MOVEMENT,
 )
-def reshape(b: Context, x: Real, *_: Any, **__: Any) -> Real:
-    return x.reshape(b.shape)
+def reshape(context: Context, x: Real, *_: Any, **__: Any) -> Real:
+    """Lowers views and copies to RESHAPE."""
+    return x.reshape(context.shape)
 
 
 @lowers(aten.dropout, role=Role.DATA_MOVEMENT)
 def dropout(_: Context, x: Real, p: float, train: bool) -> Real:
+    """Lowers dropout in eval mode to nothing."""
     if train and p:
         raise Unsupported(Reason.ARGUMENTS, "it is in training mode")
     return x
@@ -47,24 +56,29 @@ def permute(_: Context, x: Real, dims: Sequence[int]) -> Real:
 
 
 @lowers(aten.expand, role=Role.DATA_MOVEMENT)
-def expand(b: Context, x: Real, *_: Any, **__: Any) -> Real:
-    return x.expand(b.shape)
+def expand(context: Context, x: Real, *_: Any, **__: Any) -> Real:
+    return x.expand(context.shape)
 
 
 @expands(aten.copy.default)
 def copy(old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
+    """Decomposes the functional form of ``copy_`` into a cast and a broadcast."""
     return new.to(old.dtype).expand(old.shape).clone()
 
 
 @lowers(aten.repeat, role=Role.DATA_MOVEMENT)
 def repeat(_: Context, x: Real, repeats: Sequence[int]) -> Real:
+    """Lowers ``repeat`` to TILE."""
     if max(repeats, default=1) == 1:
         return x
-    return x.moved(lambda v: ops.TILE(build.with_rank(v, len(repeats)), multiples=tuple(repeats)))
+    return x.rearranged(
+        lambda v: ops.TILE(build.with_rank(v, len(repeats)), multiples=tuple(repeats))
+    )
 
 
 @lowers(aten.slice.Tensor, role=Role.DATA_MOVEMENT)
 def slice_(_: Context, x: Real, dim: int, start: int | None, end: int | None, step: int) -> Real:
+    """Lowers a slice with any step to TAKE."""
     return x.take(dim, np.arange(x.shape[dim])[start:end:step])
 
 
@@ -80,6 +94,7 @@ def split(_: Context, x: Real, sizes: Sequence[int], dim: int) -> list[Real]:
 
 @expands(aten.split_with_sizes)
 def split_into_slices(x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
+    """Decomposes a split into slices, which the quantizer can treat separately."""
     return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
 
@@ -88,6 +103,7 @@ expands(aten.unbind.int)(lambda x, dim: [x.select(dim, index) for index in range
 
 @lowers(aten.flip, role=Role.DATA_MOVEMENT)
 def flip(_: Context, x: Real, dims: Sequence[int]) -> Real:
+    """Lowers ``flip`` to a TAKE of the reversed indices along each axis."""
     for dim in dims if x.rank else ():
         x = x.take(dim, np.arange(x.shape[dim])[::-1])
     return x
@@ -95,6 +111,7 @@ def flip(_: Context, x: Real, dims: Sequence[int]) -> Real:
 
 @expands(aten.roll)
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    """Decomposes ``roll`` into constant indexing."""
     if not dims:
         return roll(x.flatten(), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -104,7 +121,7 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
 
 @expands(aten.unfold)
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    """Windows of the logical tensor: unlike ``as_strided``, it means the same for any storage."""
+    """Decomposes ``unfold`` into constant indexing, which does not depend on the storage."""
     if not x.dim():
         return x.reshape(size)
     places = torch.arange(x.shape[dim], device=x.device)
@@ -118,74 +135,92 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 @expands(aten.diagonal.default)
 def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    """Decomposes ``diagonal`` into constant indexing of the flattened planes."""
     planes = x.movedim((dim1, dim2), (-2, -1))
     places = torch.arange(x.shape[dim1] * x.shape[dim2], device=x.device).reshape(planes.shape[-2:])
     return planes.flatten(-2).index_select(-1, places.diagonal(offset))
 
 
-def joined(b: Context, parts: Sequence[Real], axis: int) -> Real:
+def _concatenate(context: Context, parts: Sequence[Real], axis: int) -> Real:
+    """Returns the concat of the parts, and warns if a model output mixes very different ranges."""
     parts = [part for part in parts if 0 not in part.shape]
-    ranges = [reach(part) for part in parts if not isinstance(part, Const)]
-    if b.is_result and not b.is_integer and max(ranges) > _RANGE_RATIO_TO_MENTION * min(ranges):
-        b.notes.append(
-            f"one output joins tensors of very different range ({min(ranges):.3g} and "
+    ranges = [max_magnitude(part) for part in parts if not isinstance(part, Const)]
+    if (
+        context.is_result
+        and not context.is_integer
+        and max(ranges) > _RANGE_RATIO_TO_MENTION * min(ranges)
+    ):
+        context.notes.append(
+            f"one output concatenates tensors of very different range ({min(ranges):.3g} and "
             f"{max(ranges):.3g}), and the smaller loses precision: return them separately"
         )
-    return side_by_side(parts, axis)
+    return concatenated(parts, axis)
 
 
 @lowers(aten.cat.default)
-def cat(b: Context, parts: Sequence[Real], dim: int) -> Real:
-    return joined(b, parts, dim)
+def cat(context: Context, parts: Sequence[Real], dim: int) -> Real:
+    """Lowers ``cat`` to CONCAT."""
+    return _concatenate(context, parts, dim)
 
 
 @lowers(aten.slice_scatter)
 def slice_scatter(
-    b: Context, x: Real, new: Real, dim: int, start: int | None, end: int | None, step: int
+    context: Context, x: Real, new: Real, dim: int, start: int | None, end: int | None, step: int
 ) -> Real:
-    return overwritten(b, x, new, dim, np.arange(x.shape[dim])[start:end:step])
+    """Lowers a write into a slice to a concat and a TAKE."""
+    return overwritten(context, x, new, dim, np.arange(x.shape[dim])[start:end:step])
 
 
-def overwritten(b: Context, x: Real, new: Real, axis: int, positions: np.ndarray) -> Real:
-    """``x`` with ``new`` at constant positions along one axis."""
+def overwritten(context: Context, x: Real, new: Real, axis: int, positions: np.ndarray) -> Real:
+    """Returns ``x`` with ``new`` written at constant positions along one axis."""
     picks = np.arange(x.shape[axis])
     picks[positions] = x.shape[axis] + np.arange(len(positions))
-    return joined(b, [x, new], axis).take(axis, picks)
+    return _concatenate(context, [x, new], axis).take(axis, picks)
 
 
 @expands(aten.select_scatter)
 def select_scatter(x: Tensor, new: Tensor, dim: int, index: int) -> Tensor:
+    """Decomposes ``select_scatter`` into ``slice_scatter``."""
     index %= x.shape[dim]
     return x.slice_scatter(new.unsqueeze(dim), dim, index, index + 1)
 
 
 def _pad_role(node: Node) -> Role:
-    """To a maximum, the lowest code is as good as minus infinity."""
+    """Returns a pad's role: it is data movement if its input's qparams can hold the pad value.
+
+    They always hold zero. Before a max pool, the lowest quantized value serves as minus infinity.
+    """
     value = arguments(node)[2]
     pooled = all("max_pool" in str(user.target) for user in node.users)
-    return Role.DATA_MOVEMENT if not value or (value < _BOTTOMLESS and pooled) else Role.COMPUTE
+    return Role.DATA_MOVEMENT if not value or (value < _MINUS_INFINITY and pooled) else Role.COMPUTE
 
 
 @lowers(aten.constant_pad_nd, role=_pad_role)
-def constant_pad(b: Context, x: Real, pad: Sequence[int], value: float) -> Real:
+def constant_pad(context: Context, x: Real, pad: Sequence[int], value: float) -> Real:
+    """Lowers padding with a constant to PAD. Negative amounts crop."""
+
     def finish(qparams: QParams) -> Value:
-        codes = x.to(qparams)
+        padded = x.to(qparams)
         for index in range(len(pad) // 2):
             before, after = pad[2 * index : 2 * index + 2]
-            codes = build.pad_axis(
-                codes, x.rank - 1 - index, before, after, int(qparams.quantize(value))
+            padded = build.pad_axis(
+                padded, x.rank - 1 - index, before, after, int(qparams.quantize(value))
             )
-        return codes
+        return padded
 
-    if value < _BOTTOMLESS:
-        return Deferred(b.shape, x.bounds, finish, x.calibrated_qparams)
+    if value < _MINUS_INFINITY:
+        return Deferred(context.shape, x.bounds, finish, x.calibrated_qparams)
     return Deferred(
-        b.shape, hull(x, Const(float(value))), finish, None if value else x.calibrated_qparams
+        context.shape,
+        joint_bounds(x, Const(float(value))),
+        finish,
+        None if value else x.calibrated_qparams,
     )
 
 
 @expands(aten.pad)
 def pad_from_edges(x: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Any:
+    """Decomposes reflect, replicate and circular padding into constant indexing."""
     if mode == "constant":
         return NotImplemented
     for index in range(len(pad) // 2):

@@ -1,4 +1,4 @@
-"""Normalisations, whole, with 16- and 32-bit insides."""
+"""Normalisations. Each is lowered as a whole, with 16- and 32-bit intermediate values."""
 
 from __future__ import annotations
 
@@ -14,26 +14,39 @@ from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import arithmetic, reciprocal
-from torch_ethosu.passes.legalize.registry import Context, Role, expands, hint, is_constant, lowers
+from torch_ethosu.passes.legalize.calls import NORMALISE
+from torch_ethosu.passes.legalize.registry import (
+    Context,
+    Role,
+    expands,
+    hint,
+    is_constant,
+    lowers,
+    lowers_pattern,
+)
 from torch_ethosu.passes.legalize.rules.reduce import summed
 from torch_ethosu.passes.legalize.tensors import Const, Real, constant
 from torch_ethosu.passes.legalize.unary import affine
 
 
+@lowers_pattern(NORMALISE, role=Role.NORM)
 def normalise(_: Context, x: Real, axes: Sequence[int], eps: float, factor: float = 1.0) -> Real:
+    """Lowers ``factor * x / sqrt(mean(x**2, axes) + eps)`` to sums, a lookup table and products."""
     return affine(reciprocal.over_root_mean_square(x.materialized(DType.INT16), axes, eps), factor)
 
 
-def _standardised(b: Context, x: Real, axes: Sequence[int], eps: float) -> Real:
+def _standardised(context: Context, x: Real, axes: Sequence[int], eps: float) -> Real:
+    """Returns ``x`` with zero mean and unit variance over the axes."""
     wide = x.materialized(DType.INT16)
-    mean = summed(wide, axes, mean=True).on(wide.qparams)
-    centred = arithmetic.add(wide, mean, subtract=True).on(wide.qparams.scaled(2))
-    return normalise(b, centred, axes, eps)
+    mean = summed(wide, axes, mean=True).quantized(wide.qparams)
+    centred = arithmetic.add(wide, mean, subtract=True).quantized(wide.qparams.scaled(2))
+    return normalise(context, centred, axes, eps)
 
 
 def _with_affine(x: Real, weight: Real | None, bias: Real | None, shape: Sequence[int]) -> Real:
-    gain = 1.0 if weight is None else constant(weight, "scale").data.reshape(shape)
-    return affine(x, gain, 0.0 if bias is None else constant(bias, "shift").data.reshape(shape))
+    """Applies a norm's constant weight and bias, reshaped to ``shape``."""
+    gain = 1.0 if weight is None else constant(weight, "weight").data.reshape(shape)
+    return affine(x, gain, 0.0 if bias is None else constant(bias, "bias").data.reshape(shape))
 
 
 def _last_axes(x: Real, shape: Sequence[int]) -> range:
@@ -42,7 +55,7 @@ def _last_axes(x: Real, shape: Sequence[int]) -> range:
 
 @lowers(aten.layer_norm, role=Role.NORM)
 def layer_norm(
-    b: Context,
+    context: Context,
     x: Real,
     shape: Sequence[int],
     weight: Real | None,
@@ -50,7 +63,8 @@ def layer_norm(
     eps: float,
     *_: Any,
 ) -> Real:
-    return _with_affine(_standardised(b, x, _last_axes(x, shape), eps), weight, bias, shape)
+    """Lowers a layer norm to a subtraction of the mean, ``normalise``, and the weight and bias."""
+    return _with_affine(_standardised(context, x, _last_axes(x, shape), eps), weight, bias, shape)
 
 
 lowers(aten.native_layer_norm, role=Role.NORM)(lambda *args: [layer_norm(*args)])
@@ -58,15 +72,16 @@ lowers(aten.native_layer_norm, role=Role.NORM)(lambda *args: [layer_norm(*args)]
 
 @lowers(aten.rms_norm, role=Role.NORM)
 def rms_norm(
-    b: Context, x: Real, shape: Sequence[int], weight: Real | None, eps: float | None
+    context: Context, x: Real, shape: Sequence[int], weight: Real | None, eps: float | None
 ) -> Real:
-    eps = torch.finfo(b.dtype).eps if eps is None else eps
-    return _with_affine(normalise(b, x, _last_axes(x, shape), eps), weight, None, shape)
+    """Lowers an RMS norm to ``normalise`` and the weight."""
+    eps = torch.finfo(context.dtype).eps if eps is None else eps
+    return _with_affine(normalise(context, x, _last_axes(x, shape), eps), weight, None, shape)
 
 
 @expands(aten.layer_norm, aten.rms_norm)
 def norm_with_tensors(x: Tensor, shape: Sequence[int], weight: Tensor | None, *rest: Any) -> Any:
-    """A scale or a shift that is computed at run time is applied on its own."""
+    """Decomposes a norm with a run-time weight or bias into a bare norm, a product and a sum."""
     bias, eps = (None, rest[0]) if len(rest) == 1 else rest[:2]
     if is_constant(weight) and is_constant(bias):
         return NotImplemented
@@ -78,16 +93,18 @@ def norm_with_tensors(x: Tensor, shape: Sequence[int], weight: Tensor | None, *r
 
 @lowers(aten.native_group_norm, role=Role.NORM)
 def native_group_norm(
-    b: Context, x: Real, weight: Real | None, bias: Real | None, *rest: Any
+    context: Context, x: Real, weight: Real | None, bias: Real | None, *rest: Any
 ) -> list[Real]:
+    """Lowers a group norm as a layer norm over each group."""
     batch, channels, places, groups, eps = rest
-    rows = _standardised(b, x.reshape((batch, groups, channels // groups * places)), [2], eps)
+    rows = _standardised(context, x.reshape((batch, groups, channels // groups * places)), [2], eps)
     shape = (channels, *[1] * (x.rank - 2))
     return [_with_affine(rows.reshape(x.shape), weight, bias, shape)]
 
 
 @expands(aten.instance_norm)
 def instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+    """Decomposes an instance norm into a group norm, or with running statistics a batch norm."""
     mean, variance, use_input_statistics, _, eps, _ = rest
     if use_input_statistics:
         return torch.nn.functional.group_norm(x, x.shape[1], weight, bias, eps)
@@ -107,26 +124,28 @@ def _batch_norm(
 
 @lowers(aten._native_batch_norm_legit_no_training)
 def frozen_batch_norm(
-    b: Context, x: Real, weight: Real | None, bias: Real | None, *rest: Any
+    context: Context, x: Real, weight: Real | None, bias: Real | None, *rest: Any
 ) -> list[Real]:
+    """Lowers a batch norm with running statistics to a gain and an offset for each channel."""
     mean, variance = (constant(statistic, "statistics").data for statistic in rest[:2])
-    gain = (1.0 if weight is None else constant(weight, "scale").data) / np.sqrt(
+    gain = (1.0 if weight is None else constant(weight, "weight").data) / np.sqrt(
         variance + rest[-1]
     )
-    offset = (0.0 if bias is None else constant(bias, "shift").data) - mean * gain
+    offset = (0.0 if bias is None else constant(bias, "bias").data) - mean * gain
     return [_with_affine(x, Const(gain), Const(offset), (-1, *[1] * (x.rank - 2)))]
 
 
 @lowers(aten.batch_norm)
-def batch_norm(b: Context, x: Real, *rest: Any) -> Real:
+def batch_norm(context: Context, x: Real, *rest: Any) -> Real:
+    """Lowers a batch norm in eval mode as ``frozen_batch_norm``."""
     *tensors, training, _, eps, _ = rest
     if training:
         raise Unsupported(Reason.ARGUMENTS, "it is in training mode")
-    return frozen_batch_norm(b, x, *tensors, eps)[0]
+    return frozen_batch_norm(context, x, *tensors, eps)[0]
 
 
 def unit_length(x: Tensor, axes: Sequence[int], eps: float, factor: float) -> Tensor:
-    """``factor * x / sqrt(mean(x**2, axes) + eps)``, as the one operator that has a rule."""
+    """Returns ``factor * x / sqrt(mean(x**2, axes) + eps)``, written with ``rms_norm``."""
     last = list(range(x.dim() - len(axes), x.dim()))
     rows = x if list(axes) == last else x.movedim(list(axes), last)
     rows = aten.rms_norm.default(rows, rows.shape[last[0] :], None, eps)
@@ -136,6 +155,7 @@ def unit_length(x: Tensor, axes: Sequence[int], eps: float, factor: float) -> Te
 
 @expands(aten.cosine_similarity)
 def cosine_similarity(x: Tensor, y: Tensor, dim: int, eps: float) -> Tensor:
+    """Decomposes ``cosine_similarity`` into the mean product of two normalised tensors."""
     x, y = torch.broadcast_tensors(x, y)
     axes, count = [dim % x.dim()], x.shape[dim]
     x, y = (hint(unit_length(each, axes, eps**2 / count, 1.0), wide=True) for each in (x, y))

@@ -1,6 +1,6 @@
 """Activations and elementwise arithmetic.
 
-With one run-time operand these become tables, unless they only scale, shift or clamp it.
+With one run-time operand these become lookup tables, unless they only scale, shift or clamp it.
 """
 
 from __future__ import annotations
@@ -26,109 +26,119 @@ from torch_ethosu.passes.legalize.registry import (
     lowers,
     pointwise,
 )
-from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, reach
-from torch_ethosu.passes.legalize.unary import Mapped, affine, as_function, clamped
+from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, max_magnitude
+from torch_ethosu.passes.legalize.unary import Lookup, affine, as_function, clamped
 
-_MOST_RADIANS = 16.0
+_MAX_RADIANS = 16.0
 
-_TABLES = """
+_LOOKUP_TABLES = """
     acos acosh asin asinh atan atanh cosh sinh sinc tan tanh deg2rad rad2deg
     exp expm1 log log10 log1p log2 logit sqrt rsqrt reciprocal square erf erfinv
     sigmoid log_sigmoid gelu silu mish softplus elu selu celu leaky_relu hardsigmoid
     hardswish hardshrink softshrink threshold atan2 isnan isinf nan_to_num frac lgamma i0
 """
-pointwise(*(getattr(aten, name) for name in _TABLES.split()))
+pointwise(*(getattr(aten, name) for name in _LOOKUP_TABLES.split()))
 
 
 def _has_few_turns(x: Real) -> bool:
-    return as_function(x)[0].dtype is DType.INT8 or reach(x) <= _MOST_RADIANS
+    """Returns whether one lookup table can hold a sine over the whole range of ``x``."""
+    return as_function(x)[0].dtype is DType.INT8 or max_magnitude(x) <= _MAX_RADIANS
 
 
-@lowers(aten.sin, aten.cos, role=Role.POINTWISE, tabulate=_has_few_turns)
-def periodic(b: Context, x: Real) -> Real:
-    """A table has too few knots for many turns, so it gets the angle within one."""
+@lowers(aten.sin, aten.cos, role=Role.POINTWISE, use_lookup_table=_has_few_turns)
+def periodic(context: Context, x: Real) -> Real:
+    """Lowers a sine or cosine of a large angle to a lookup table on the angle modulo 2 pi."""
     angle, turn = x.materialized(), QParams(DType.INT16, 2 * math.pi / 2**16)
-    if reach(angle) / turn.scale >= DType.INT32.max:
+    if max_magnitude(angle) / turn.scale >= DType.INT32.max:
         raise Unsupported(
-            Reason.ARGUMENTS, "its angle spans more turns than 16 bits can tell apart"
+            Reason.SIZE_LIMIT, "the range of its angle is too large to reduce to one period"
         )
     phase = arithmetic.wrapped(angle.centred(angle.qparams.scale / turn.scale), turn)
-    return Mapped(Quantized(phase, turn), b.op, b.shape)
+    return Lookup(Quantized(phase, turn), context.op, context.shape)
 
 
-def _is_table(x: Real) -> bool:
-    return isinstance(x, Mapped)
+def _is_lookup(x: Real) -> bool:
+    return isinstance(x, Lookup)
 
 
-_LINEAR: dict[str, Any] = {"role": Role.POINTWISE, "tabulate": _is_table}
-_CLAMPS: dict[str, Any] = {"role": Role.CLAMP, "tabulate": _is_table}
+_LINEAR: dict[str, Any] = {"role": Role.POINTWISE, "use_lookup_table": _is_lookup}
+_CLAMPS: dict[str, Any] = {"role": Role.CLAMP, "use_lookup_table": _is_lookup}
 
 
 @lowers(aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor, **_LINEAR)
-def add(b: Context, x: Real, other: Real, alpha: float = 1) -> Real:
-    if b.op is aten.rsub.Tensor:
+def add(context: Context, x: Real, other: Real, alpha: float = 1) -> Real:
+    """Lowers a sum or difference to ADD or SUB, or with a constant to an ``Affine``."""
+    if context.op is aten.rsub.Tensor:
         x, other = other, x
-    weight = alpha if b.op is aten.add.Tensor else -alpha
-    if b.dtype is torch.bool:
+    weight = alpha if context.op is aten.add.Tensor else -alpha
+    if context.dtype is torch.bool:
         return arithmetic.extremum(ops.MAXIMUM, x, other)
-    if b.is_integer:
+    if context.is_integer:
         if abs(weight) != 1:
             other = arithmetic.integer(ops.MUL, other, Const(float(abs(weight))))
         return arithmetic.integer(ops.SUB if weight < 0 else ops.ADD, x, other)
     if isinstance(other, Const):
-        return affine(x, offset=other.data * weight).expand(b.shape)
+        return affine(x, offset=other.data * weight).expand(context.shape)
     if isinstance(x, Const):
-        return affine(other, weight, x.data).expand(b.shape)
+        return affine(other, weight, x.data).expand(context.shape)
     return arithmetic.add(x, other if abs(weight) == 1 else affine(other, abs(weight)), weight < 0)
 
 
 @lowers(aten.mul.Tensor, **_LINEAR)
-def mul(b: Context, x: Real, other: Real) -> Real:
-    if b.is_integer:
+def mul(context: Context, x: Real, other: Real) -> Real:
+    """Lowers a product to MUL, or with a constant to an ``Affine``."""
+    if context.is_integer:
         return arithmetic.integer(ops.MUL, x, other)
     if isinstance(x, Const):
         x, other = other, x
     if isinstance(other, Const):
-        return affine(x, other.data).expand(b.shape)
+        return affine(x, other.data).expand(context.shape)
     return arithmetic.multiply(x, other)
 
 
 @lowers(aten.div.Tensor, **_LINEAR)
-def div(b: Context, x: Real, other: Real) -> Real:
+def div(context: Context, x: Real, other: Real) -> Real:
+    """Lowers division by a constant to a product, and a number over a tensor to a lookup table."""
     if isinstance(other, Const):
-        return affine(x, other.tensor.double().reciprocal().numpy()).expand(b.shape)
+        return affine(x, other.tensor.double().reciprocal().numpy()).expand(context.shape)
     if isinstance(x, Const) and x.is_scalar:
-        return Mapped(other, lambda values: x.data.item() / values, b.shape)
+        return Lookup(other, lambda values: x.data.item() / values, context.shape)
     raise Unsupported(
-        Reason.ARGUMENTS,
-        "a division by a tensor needs the range of its reciprocal, from our quantizer",
+        Reason.NOT_QUANTIZED,
+        "it divides by a run-time tensor, which needs the model to be quantized by EthosUQuantizer",
     )
 
 
 @expands(aten.div.Tensor)
 def divide_by_tensor(x: Tensor, other: Tensor | float) -> Any:
+    """Decomposes a division by a run-time tensor into a product with its 16-bit reciprocal."""
     if is_constant(other) or (is_constant(x) and x.numel() == 1):
         return NotImplemented
     return x * hint(torch.reciprocal(other), wide=True)  # type: ignore[arg-type]
 
 
 @lowers(aten.neg, **_LINEAR)
-def neg(b: Context, x: Real) -> Real:
-    return arithmetic.integer(ops.SUB, Const(0.0), x) if b.is_integer else affine(x, -1.0)
+def neg(context: Context, x: Real) -> Real:
+    return arithmetic.integer(ops.SUB, Const(0.0), x) if context.is_integer else affine(x, -1.0)
 
 
-@lowers(aten.abs, role=Role.POINTWISE, tabulate=lambda x: _is_table(x) or x.dtype is DType.INT8)
-def absolute(b: Context, x: Real) -> Real:
-    return arithmetic.extremum(ops.MAXIMUM, x, neg(b, x))
+@lowers(
+    aten.abs, role=Role.POINTWISE, use_lookup_table=lambda x: _is_lookup(x) or x.dtype is DType.INT8
+)
+def absolute(context: Context, x: Real) -> Real:
+    """Lowers ``abs`` to ``maximum(x, -x)``."""
+    return arithmetic.extremum(ops.MAXIMUM, x, neg(context, x))
 
 
 @lowers(aten.pow.Tensor_Tensor, role=Role.POINTWISE)
-def power(b: Context, x: Real, exponent: Real) -> Real:
+def power(context: Context, x: Real, exponent: Real) -> Real:
+    """Lowers an integer tensor to a constant power as repeated products."""
     whole = isinstance(exponent, Const) and exponent.is_scalar and 1 <= exponent.data.item() <= 31
-    if not (b.is_integer and isinstance(exponent, Const) and whole):
+    if not (context.is_integer and isinstance(exponent, Const) and whole):
         raise Unsupported(
             Reason.ARGUMENTS,
-            "it needs a single positive whole exponent, or operands from our quantizer",
+            "its exponent must be one whole number from 1 to 31, unless its operands are "
+            "floats that EthosUQuantizer has quantized",
         )
     result = x
     for _ in range(int(exponent.data.item()) - 1):
@@ -138,7 +148,10 @@ def power(b: Context, x: Real, exponent: Real) -> Real:
 
 @expands(aten.pow.Tensor_Tensor)
 def power_of_tensors(x: Tensor, exponent: Tensor) -> Any:
-    """exp(y log|x|). A negative base has a power only for whole y, whose sign is cos(pi y)."""
+    """Decomposes ``x ** y`` into ``exp(y * log|x|)``.
+
+    A negative base has a power only for whole ``y``, and its sign is then ``cos(pi * y)``.
+    """
     if any(is_constant(each) and each.numel() == 1 for each in (x, exponent)):
         return NotImplemented
     if not (x.is_floating_point() or exponent.is_floating_point()):
@@ -151,23 +164,26 @@ def power_of_tensors(x: Tensor, exponent: Tensor) -> Any:
 
 @lowers(aten.clamp.default, aten.clamp_min.default, aten.hardtanh, **_CLAMPS)
 def clamp(_: Context, x: Real, low: float | None = None, high: float | None = None) -> Real:
+    """Lowers a clamp to CLAMP after the requantization of its input, where Vela fuses it."""
     return clamped(x, -math.inf if low is None else low, math.inf if high is None else high)
 
 
-lowers(aten.relu, **_CLAMPS)(lambda b, x: clamp(b, x, 0))
-lowers(aten.relu6, **_CLAMPS)(lambda b, x: clamp(b, x, 0, 6))
-lowers(aten.clamp_max.default, **_CLAMPS)(lambda b, x, high: clamp(b, x, None, high))
+lowers(aten.relu, **_CLAMPS)(lambda context, x: clamp(context, x, 0))
+lowers(aten.relu6, **_CLAMPS)(lambda context, x: clamp(context, x, 0, 6))
+lowers(aten.clamp_max.default, **_CLAMPS)(lambda context, x, high: clamp(context, x, None, high))
 
 
 @lowers(aten.maximum, aten.minimum, **_LINEAR)
-def extremum(b: Context, x: Real, other: Real) -> Real:
+def extremum(context: Context, x: Real, other: Real) -> Real:
+    """Lowers ``maximum`` and ``minimum`` to MAXIMUM and MINIMUM."""
     return arithmetic.extremum(
-        ops.MAXIMUM if b.op is aten.maximum.default else ops.MINIMUM, x, other
+        ops.MAXIMUM if context.op is aten.maximum.default else ops.MINIMUM, x, other
     )
 
 
 @expands(aten.clamp.Tensor, aten.clamp_min.Tensor)
 def clamp_by_tensors(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    """Decomposes a clamp with tensor limits into ``maximum`` and ``minimum``."""
     x = x if low is None else torch.maximum(x, low)
     return x if high is None else torch.minimum(x, high)
 
@@ -177,12 +193,14 @@ expands(aten.clamp_max.Tensor)(torch.minimum)
 
 @expands(aten.prelu)
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    """Decomposes ``prelu`` into its positive part plus its scaled negative part."""
     slope = weight.reshape(-1, *[1] * (x.dim() - 2)) if weight.numel() > 1 else weight.reshape(())
     return x.relu() + x.clamp_max(0) * slope
 
 
 @expands(aten.glu)
 def glu(x: Tensor, dim: int) -> Tensor:
+    """Decomposes ``glu`` into two slices, a sigmoid and a product."""
     half = x.shape[dim] // 2
     return x.narrow(dim, 0, half) * x.narrow(dim, half, half).sigmoid()
 

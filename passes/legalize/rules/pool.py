@@ -12,19 +12,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_ethosu._support.compat import name_of
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import Value, build, ops
+from torch_ethosu.passes.ir.target import MAX_KERNEL_HEIGHT, MAX_PADDED_AVG_POOL_KERNEL, MAX_STRIDE
 from torch_ethosu.passes.legalize import arithmetic
-from torch_ethosu.passes.legalize.registry import Context, Role, expands, limits, lowers, table_like
+from torch_ethosu.passes.legalize.registry import (
+    Context,
+    Role,
+    constant_like,
+    expands,
+    limits,
+    lowers,
+)
 from torch_ethosu.passes.legalize.rules.conv import each_axis
 from torch_ethosu.passes.legalize.rules.reduce import extreme_along, summed
-from torch_ethosu.passes.legalize.rules.resize import MOST_MATRIX_ELEMENTS, check_matrix_size
-from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, hull
+from torch_ethosu.passes.legalize.rules.resize import MAX_MATRIX_ELEMENTS, check_matrix_size
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, joint_bounds
 from torch_ethosu.passes.legalize.unary import affine
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
 Ints = Sequence[int]
-_LONGEST_STRIDE, _TALLEST_KERNEL = 3, 64
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,14 @@ class _Window:
     kernel: int
     stride: int
     before: int
-    gap: int = 1
+    dilation: int = 1
 
     @property
     def after(self) -> int:
-        """Negative where the last elements are in no window."""
+        """The padding after the axis. It is negative where the last elements are in no window."""
         return (
             (self.count - 1) * self.stride
-            + (self.kernel - 1) * self.gap
+            + (self.kernel - 1) * self.dilation
             + 1
             - self.size
             - self.before
@@ -51,17 +59,20 @@ class _Window:
 
     @property
     def is_whole_axis(self) -> bool:
-        return self.count == 1 and self.gap == 1 and self.after >= 0
+        return self.count == 1 and self.dilation == 1 and self.after >= 0
 
     @property
     def is_native(self) -> bool:
-        return self.gap == 1 and self.stride <= _LONGEST_STRIDE and self.kernel <= _TALLEST_KERNEL
+        return self.dilation == 1 and self.stride <= MAX_STRIDE and self.kernel <= MAX_KERNEL_HEIGHT
 
-    def in_two_steps(self) -> tuple[_Window, _Window] | None:
-        """Native windows, and windows over their results. Tiles of four are pairs of pairs."""
+    def in_two_stages(self) -> tuple[_Window, _Window] | None:
+        """Splits the pool into a native one and one over its results, or returns None.
+
+        For example, windows of 4 with stride 4 are windows of 2 with stride 2, twice.
+        """
         if self.is_native:
             return self, _Window(self.count, self.count, 1, 1, 0)
-        tiles = (self.kernel, self.before, self.gap) == (self.stride, 0, 1) and self.after <= 0
+        tiles = (self.kernel, self.before, self.dilation) == (self.stride, 0, 1) and self.after <= 0
         if not tiles or not (first := next((n for n in (3, 2) if self.kernel % n == 0), None)):
             return None
         rest = self.kernel // first
@@ -71,28 +82,32 @@ class _Window:
         )
 
     def members(self, padding: int = 0) -> np.ndarray:
-        """How many elements each window has, counting so much padding on each side."""
+        """Returns how many elements each window has, counting ``padding`` elements on each side."""
         starts = np.arange(self.count) * self.stride - self.before
         return np.minimum(starts + self.kernel, self.size + padding) - np.maximum(starts, -padding)
 
 
 def _windows(
-    b: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, gap: Ints = (1,)
+    context: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
 ) -> list[_Window]:
-    rank = 3 if "3d" in b.op._opname else 2
-    options = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, gap))
-    return [_Window(*each) for each in zip(x.shape[-rank:], b.shape[-rank:], *options, strict=True)]
+    """Returns the windows along each spatial axis of a pool."""
+    rank = 3 if "3d" in name_of(context.op) else 2
+    options = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation))
+    return [
+        _Window(*each)
+        for each in zip(x.shape[-rank:], context.shape[-rank:], *options, strict=True)
+    ]
 
 
 def _stages(windows: Sequence[_Window]) -> list[tuple[_Window, ...]]:
-    """Two cheaper pools in place of one whose stride the NPU lacks, if there are any."""
-    steps = [pair for w in windows if (pair := w.in_two_steps())]
-    needed = any(w.stride > _LONGEST_STRIDE and w.count > 1 for w in windows)
-    return list(zip(*steps, strict=True)) if needed and len(steps) == len(windows) else []
+    """Returns the windows of two pools that replace one with too long a stride, or no stages."""
+    pairs = [pair for w in windows if (pair := w.in_two_stages())]
+    needed = any(w.stride > MAX_STRIDE and w.count > 1 for w in windows)
+    return list(zip(*pairs, strict=True)) if needed and len(pairs) == len(windows) else []
 
 
 def _as_images(x: Real, windows: Sequence[_Window]) -> tuple[Real, dict[str, Any]]:
-    """NHWC, cropped to what the windows cover, and TOSA's attributes for them."""
+    """Returns ``x`` as NHWC, cropped to what the windows cover, and TOSA's pad and stride."""
     image = x.reshape((math.prod(x.shape[:-3]), *x.shape[-3:])).permute((0, 2, 3, 1))
     for axis, w in enumerate(windows, 1):
         image = image.narrow(axis, 0, w.size + min(w.after, 0))
@@ -100,48 +115,51 @@ def _as_images(x: Real, windows: Sequence[_Window]) -> tuple[Real, dict[str, Any
     return image, {"pad": pad, "stride": tuple(w.stride for w in windows)}
 
 
-def _max_along(b: Context, x: Value, axis: int, w: _Window) -> Value:
+def _max_along(context: Context, x: Value, axis: int, w: _Window) -> Value:
+    """Builds a max pool along one axis, with any window, from reductions or maxima of slices."""
     if w.is_whole_axis:
-        return extreme_along(b, x, axis, largest=True)
+        return extreme_along(context, x, axis, largest=True)
     x = build.pad_axis(x, axis, w.before, w.after, x.dtype.min)
-    if w.kernel == w.stride and w.gap == 1:
+    if w.kernel == w.stride and w.dilation == 1:
         split = build.reshape(x, (math.prod(x.shape[:axis]) * w.count, w.kernel, -1))
         return build.reshape(
-            extreme_along(b, split, 1, largest=True), build.replaced(x.shape, axis, w.count)
+            extreme_along(context, split, 1, largest=True), build.replaced(x.shape, axis, w.count)
         )
     # Each pass doubles the taps that an element stands for.
     taps = 1
     while taps < w.kernel:
-        shift = min(taps, w.kernel - taps) * w.gap
+        shift = min(taps, w.kernel - taps) * w.dilation
         halves = (build.narrow(x, axis, start, x.shape[axis] - shift) for start in (0, shift))
-        x, taps = arithmetic.extreme_codes(ops.MAXIMUM, *halves), taps + shift // w.gap
+        x, taps = arithmetic.min_or_max(ops.MAXIMUM, *halves), taps + shift // w.dilation
     return build.take(x, axis, np.arange(w.count) * w.stride)
 
 
-def _max_of_images(b: Context, x: Real, windows: Sequence[_Window]) -> Real:
+def _max_of_images(context: Context, x: Real, windows: Sequence[_Window]) -> Real:
+    """Returns the max pool of the last two axes, as MAX_POOL2D where the NPU has the window."""
     if stages := _stages(windows):
-        return _max_of_images(b, _max_of_images(b, x, stages[0]), stages[1])
+        return _max_of_images(context, _max_of_images(context, x, stages[0]), stages[1])
     image, attributes = _as_images(x, windows)
 
-    def pooled(codes: Value) -> Value:
+    def pooled(value: Value) -> Value:
         if all(w.is_native for w in windows):
-            return ops.MAX_POOL2D(codes, kernel=tuple(w.kernel for w in windows), **attributes)
+            return ops.MAX_POOL2D(value, kernel=tuple(w.kernel for w in windows), **attributes)
         for axis, w in enumerate(windows, 1):
-            codes = _max_along(b, codes, axis, replace(w, size=codes.shape[axis]))
-        return codes
+            value = _max_along(context, value, axis, replace(w, size=value.shape[axis]))
+        return value
 
-    result = image.moved(pooled).permute((0, 3, 1, 2))
+    result = image.rearranged(pooled).permute((0, 3, 1, 2))
     return result.reshape((*x.shape[:-2], *result.shape[2:]))
 
 
 @lowers(aten.max_pool2d, aten.max_pool3d, role=Role.DATA_MOVEMENT)
 def max_pool(
-    b: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, gap: Ints, _: bool
+    context: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, _: bool
 ) -> Real:
-    windows = _windows(b, x, kernel, stride, padding, gap)
+    """Lowers a max pool to MAX_POOL2D, or to maxima along one axis at a time."""
+    windows = _windows(context, x, kernel, stride, padding, dilation)
     if len(windows) == 3:
-        x = x.moved(lambda codes: _max_along(b, codes, codes.rank - 3, windows[0]))
-    return _max_of_images(b, x, windows[-2:])
+        x = x.rearranged(lambda value: _max_along(context, value, value.rank - 3, windows[0]))
+    return _max_of_images(context, x, windows[-2:])
 
 
 lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, role=Role.DATA_MOVEMENT)(
@@ -152,6 +170,7 @@ lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, role=Role.DAT
 def _mean_along(
     x: Real, axis: int, starts: np.ndarray, ends: np.ndarray, divisors: np.ndarray
 ) -> Real:
+    """Returns the means of uneven windows along one axis, as a product with a constant matrix."""
     check_matrix_size(len(starts), x.shape[axis])
     places = np.arange(x.shape[axis])
     matrix = ((starts[:, None] <= places) & (places < ends[:, None])) / divisors[:, None]
@@ -160,6 +179,11 @@ def _mean_along(
 
 
 def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.ndarray]) -> Real:
+    """Returns an average pool, given each window's divisor along each axis.
+
+    It is a sum if the window is the whole input, AVG_POOL2D if padding is left out of the count and
+    the NPU has the window, and otherwise a depthwise convolution.
+    """
     mean: Real
     if len(windows) == 2 and (stages := _stages(windows)):
         first, second = stages
@@ -183,39 +207,46 @@ def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.
     kernel, most = tuple(w.kernel for w in windows), divisors[0].max() * divisors[1].max()
     even = not any(np.ptp(d) for d in divisors)
     unpadded = all((d == w.members()).all() for w, d in zip(windows, divisors, strict=True))
-    if not even and unpadded and max(kernel) <= 8 and max(attributes["stride"]) <= _LONGEST_STRIDE:
+    is_native = (
+        max(kernel) <= MAX_PADDED_AVG_POOL_KERNEL and max(attributes["stride"]) <= MAX_STRIDE
+    )
+    if not even and unpadded and is_native:
         source = image.materialized()
         zero_points = dict.fromkeys(("input_zp", "output_zp"), source.qparams.zero_point)
-        codes = ops.AVG_POOL2D(source.value, kernel=kernel, **attributes, **zero_points)
-        mean = Quantized(codes, source.qparams)
+        value = ops.AVG_POOL2D(source.value, kernel=kernel, **attributes, **zero_points)
+        mean = Quantized(value, source.qparams)
     else:
-        # A convolution, unlike a pool, rounds straight to the result's own range.
+        # A convolution, unlike a pool, requantizes straight to the result's qparams.
         weights = Const(np.full((image.shape[3], *kernel, 1), 1 / most))
         mean = convolve(image, weights, depthwise=True, **attributes)
-        mean = Deferred(mean.shape, hull(x, Const(0.0)), mean.to)
+        mean = Deferred(mean.shape, joint_bounds(x, Const(0.0)), mean.to)
         if not even:
             mean = arithmetic.multiply(mean, Const(most / np.outer(*divisors)[:, :, None]))
     return mean.permute((0, 3, 1, 2)).reshape((*x.shape[:-2], *mean.shape[1:3]))
 
 
 @lowers(aten.avg_pool2d, aten.avg_pool3d)
-def avg_pool(b: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, *options: Any) -> Real:
+def avg_pool(
+    context: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, *options: Any
+) -> Real:
+    """Lowers an average pool to a depthwise convolution, AVG_POOL2D or a sum."""
     _, count_include_pad, divisor = options
-    windows = _windows(b, x, kernel, stride, padding)
+    windows = _windows(context, x, kernel, stride, padding)
     if not divisor:
-        return _mean_of_windows(
-            x, windows, [w.members(w.before * count_include_pad) for w in windows]
-        )
+        counts = [w.members(w.before if count_include_pad else 0) for w in windows]
+        return _mean_of_windows(x, windows, counts)
     mean = _mean_of_windows(x, windows, [np.full(w.count, w.kernel) for w in windows])
     return affine(mean, math.prod(w.kernel for w in windows) / divisor)
 
 
 def _adaptive_ends(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where each window of an adaptive pool starts and ends."""
     return np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
 
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
-def adaptive_avg_pool(b: Context, x: Real, sizes: Ints) -> Real:
+def adaptive_avg_pool(context: Context, x: Real, sizes: Ints) -> Real:
+    """Lowers equal windows as an average pool, and uneven ones to a matrix product per axis."""
     pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
     if not any(size % count for size, count in pairs):
         windows = [_Window(size, count, size // count, size // count, 0) for size, count in pairs]
@@ -227,10 +258,13 @@ def adaptive_avg_pool(b: Context, x: Real, sizes: Ints) -> Real:
 
 
 def _maxima_and_places(x: Tensor, windows: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
-    """``windows`` has [count, taps] positions for each of the last axes."""
+    """Returns each window's maximum and its index in the flattened pooled axes.
+
+    ``windows`` has [count, taps] positions for each of the last axes.
+    """
     places, step = None, 1
     for axis, picks in reversed(list(enumerate(windows, x.dim() - len(windows)))):
-        index = table_like(x, picks.ravel())
+        index = constant_like(x, picks.ravel())
         in_order = np.array_equal(picks.ravel(), np.arange(x.shape[axis]))
         inner = [1] * (x.dim() - 1 - axis)
         candidates = (index * step).reshape(*picks.shape, *inner)
@@ -247,7 +281,10 @@ def _maxima_and_places(x: Tensor, windows: Sequence[np.ndarray]) -> tuple[Tensor
 
 @expands(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(x: Tensor, sizes: Ints) -> tuple[Tensor, Tensor]:
-    """Short windows repeat their last element, so that all have one length."""
+    """Decomposes an adaptive max pool into constant indexing, ``amax`` and ``argmax``.
+
+    Short windows repeat their last element, so that all have one length.
+    """
     windows = []
     for size, count in zip(x.shape[-len(sizes) :], sizes, strict=True):
         starts, ends = _adaptive_ends(size, count)
@@ -257,15 +294,20 @@ def adaptive_max_pool(x: Tensor, sizes: Ints) -> tuple[Tensor, Tensor]:
 
 
 def _max_pool_with_indices(pool: Any, rank: int, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    """Taps in the padding repeat the nearest one that is not."""
-    kernel, stride, padding, gap, _ = options
+    """Decomposes a max pool with indices into a plain pool and a search for the indices.
+
+    Taps in the padding repeat the nearest tap inside the tensor.
+    """
+    kernel, stride, padding, dilation, _ = options
     values, windows = pool(x, *options), []
-    per_axis = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, gap))
+    per_axis = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation))
     for each in zip(x.shape[-rank:], values.shape[-rank:], *per_axis, strict=True):
         w = _Window(*each)
         starts = np.arange(w.count)[:, None] * w.stride - w.before
-        taps = np.clip(np.arange(w.kernel), -(starts // w.gap), (w.size - 1 - starts) // w.gap)
-        windows.append(starts + taps * w.gap)
+        taps = np.clip(
+            np.arange(w.kernel), -(starts // w.dilation), (w.size - 1 - starts) // w.dilation
+        )
+        windows.append(starts + taps * w.dilation)
     return values, _maxima_and_places(x, windows)[1]
 
 
@@ -274,6 +316,6 @@ expands(aten.max_pool3d_with_indices)(functools.partial(_max_pool_with_indices, 
 
 
 limits(
-    f"uneven windows with inputs x outputs up to {MOST_MATRIX_ELEMENTS} for each axis",
+    f"uneven windows with inputs x outputs up to {MAX_MATRIX_ELEMENTS} for each axis",
     *(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
 )

@@ -14,56 +14,71 @@ from torch import Tensor
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import InvalidGraph, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.target import (
+    RESIZE_SIDE_LIMIT,
+    U55_RESIZE_FACTORS,
+    U85_MAX_RESIZE_FACTOR,
+)
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, expands, limits, lowers
-from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, side_by_side
+from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, concatenated
 from torch_ethosu.passes.legalize.weighted import convolve, resample
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_MOST_PHASES = 64
+_MAX_PHASES = 64
 _CLIPPED_SHARE = 0.02
-MOST_MATRIX_ELEMENTS = 1 << 24
+MAX_MATRIX_ELEMENTS = 1 << 24
 
 
 def check_matrix_size(count: int, size: int) -> None:
-    if count * size > MOST_MATRIX_ELEMENTS:
+    """Refuses an operator that needs too large a matrix to resample one axis."""
+    if count * size > MAX_MATRIX_ELEMENTS:
         raise Unsupported(
-            Reason.ARGUMENTS, f"resampling an axis from {size} to {count} takes too large a matrix"
+            Reason.SIZE_LIMIT, f"resampling an axis from {size} to {count} takes too large a matrix"
         )
 
 
-def _along(b: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np.ndarray:
-    """The operator on rows of ``probe``, as if they lay along one spatial axis."""
+def _along(context: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np.ndarray:
+    """Runs the operator on the rows of ``probe``, as if they lay along one spatial axis."""
     *flags, scales = options
     image = probe[None, :, :, None] if axis == 0 else probe[None, :, None, :]
     size, scales = (
         [n if i == axis else 1 for i, n in enumerate(each)] if each else None
         for each in (size, scales)
     )
-    return b.op(image, size, *flags, scales).reshape(len(probe), -1).double().numpy()
+    return context.op(image, size, *flags, scales).reshape(len(probe), -1).double().numpy()
 
 
 @lowers(aten.upsample_nearest2d.vec, role=Role.DATA_MOVEMENT)
-def nearest(b: Context, x: Real, *options: Any) -> Real:
-    picks = [_along(b, torch.arange(float(x.shape[2 + a]))[None], a, *options)[0] for a in range(2)]
+def nearest(context: Context, x: Real, *options: Any) -> Real:
+    """Lowers nearest-neighbour resizing to RESIZE if the NPU has the factors, or else to TAKE."""
+    picks = [
+        _along(context, torch.arange(float(x.shape[2 + a]))[None], a, *options)[0] for a in range(2)
+    ]
     factors = [len(p) // size for p, size in zip(picks, x.shape[2:], strict=True)]
     repeats = all(
         f and np.array_equal(p, np.arange(len(p)) // f) and len(p) == f * n
         for p, f, n in zip(picks, factors, x.shape[2:], strict=True)
     )
-    native = set(factors) in ({2}, {4}, {8}) if b.target.is_u55 else 1 < max(factors) <= 64
-    if not (repeats and native and max(b.shape[2:]) < 16384) or b.is_integer:
+    if context.target.has_general_resize:
+        native = 1 < max(factors) <= U85_MAX_RESIZE_FACTOR
+    else:
+        native = factors[0] == factors[1] and factors[0] in U55_RESIZE_FACTORS
+    if (
+        not (repeats and native and max(context.shape[2:]) < RESIZE_SIDE_LIMIT)
+        or context.is_integer
+    ):
         return x.take(2, picks[0].astype(int)).take(3, picks[1].astype(int))
     scale = (2 * factors[0], 2, 2 * factors[1], 2)
     offset, border = tuple(1 - f for f in factors), tuple(f - 1 for f in factors)
     image = x.permute(_TO_NHWC)
-    return image.moved(lambda v: ops.RESIZE(v, scale=scale, offset=offset, border=border)).permute(
-        _TO_NCHW
-    )
+    return image.rearranged(
+        lambda v: ops.RESIZE(v, scale=scale, offset=offset, border=border)
+    ).permute(_TO_NCHW)
 
 
 def _native_bilinear(x: Real, matrices: list[np.ndarray], align_corners: bool) -> Real | None:
-    """TOSA's RESIZE, where it samples just as PyTorch does."""
+    """Returns a bilinear RESIZE, or None if it would not sample just where PyTorch does."""
     scale, offset, border = [], [], []
     for matrix in matrices:
         count, size = matrix.shape
@@ -91,19 +106,22 @@ def _native_bilinear(x: Real, matrices: list[np.ndarray], align_corners: bool) -
         return None
 
     def finish(qparams: QParams) -> Value:
-        # Codes in and codes out, so the zero point cancels. The input must not saturate.
+        # Input and output share qparams, so the zero point cancels. The input must not saturate.
         (low, high), (least, most) = x.bounds, qparams.bounds
         fits = max(least - low, high - most) <= _CLIPPED_SHARE * (high - low)
-        source = x.on(qparams) if fits and qparams.dtype is x.dtype else x.materialized()
+        source = x.quantized(qparams) if fits and qparams.dtype is x.dtype else x.materialized()
         total = ops.RESIZE(source.value, **attributes)
-        codes = build.rescale(total, source.dtype, 1 / (scale[0] * scale[2]))
-        return Quantized(codes, source.qparams).to(qparams)
+        value = build.rescale(total, source.dtype, 1 / (scale[0] * scale[2]))
+        return Quantized(value, source.qparams).to(qparams)
 
     return Deferred(shape, x.bounds, finish)
 
 
 def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
-    """Whole factors: one small depthwise convolution for each phase, on an edge-padded input."""
+    """Returns bilinear upsampling by whole factors, or None for other factors.
+
+    Each phase is one small depthwise convolution of the edge-padded input.
+    """
     kernels = []
     for matrix in matrices:
         (count, size), factor = matrix.shape, len(matrix) // matrix.shape[1]
@@ -115,7 +133,7 @@ def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
         if not np.allclose((taps @ edges).reshape(count, size), matrix, atol=1e-4):
             return None
         kernels.append(taps)
-    if len(kernels[0]) * len(kernels[1]) > _MOST_PHASES:
+    if len(kernels[0]) * len(kernels[1]) > _MAX_PHASES:
         return None
     padded: Real = x.materialized()
     for axis in (1, 2):
@@ -128,22 +146,26 @@ def _polyphase(x: Real, matrices: list[np.ndarray]) -> Real | None:
         kernel = np.outer(*(each[each > 0] for each in taps))[None, :, :, None]
         return convolve(part, Const(kernel).expand((x.shape[3], *kernel.shape[1:])), depthwise=True)
 
-    rows = [side_by_side([phase(y, each) for each in kernels[1]], 3) for y in kernels[0]]
-    return side_by_side(rows, 2).reshape((x.shape[0], *map(len, matrices), x.shape[3]))
+    rows = [concatenated([phase(y, each) for each in kernels[1]], 3) for y in kernels[0]]
+    return concatenated(rows, 2).reshape((x.shape[0], *map(len, matrices), x.shape[3]))
 
 
 @lowers(aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)
-def interpolate(b: Context, x: Real, size: Any, align_corners: bool, scales: Any) -> Real:
-    for count, length in zip(b.shape[2:], x.shape[2:], strict=True):
+def interpolate(context: Context, x: Real, size: Any, align_corners: bool, scales: Any) -> Real:
+    """Lowers interpolation to RESIZE, depthwise convolutions, or a matrix product for each axis."""
+    for count, length in zip(context.shape[2:], x.shape[2:], strict=True):
         check_matrix_size(max(count, length), length)
     matrices = [
-        _along(b, torch.eye(x.shape[2 + a]), a, size, align_corners, scales).T for a in range(2)
+        _along(context, torch.eye(x.shape[2 + a]), a, size, align_corners, scales).T
+        for a in range(2)
     ]
     image, result = x.permute(_TO_NHWC), None
-    if b.is_integer:
-        raise Unsupported(Reason.ARGUMENTS, "it interpolates integers: convert them to float first")
-    if b.op is aten.upsample_bilinear2d.vec:
-        native = None if b.target.is_u55 else _native_bilinear(image, matrices, align_corners)
+    if context.is_integer:
+        raise Unsupported(Reason.DATA_TYPE, "it interpolates integers: convert them to float first")
+    if context.op is aten.upsample_bilinear2d.vec:
+        native = None
+        if context.target.has_general_resize:
+            native = _native_bilinear(image, matrices, align_corners)
         result = native or _polyphase(image, matrices)
     if result is not None:
         return result.permute(_TO_NCHW)
@@ -152,6 +174,7 @@ def interpolate(b: Context, x: Real, size: Any, align_corners: bool, scales: Any
 
 @expands(aten.upsample_nearest1d.vec, aten.upsample_nearest3d.vec)
 def nearest_by_axis(x: Tensor, size: Any, scales: Any, mode: str = "nearest") -> Tensor:
+    """Decomposes nearest-neighbour resizing into constant indexing along each axis."""
     for axis in range(2, x.dim()):
         count, scale = size and size[axis - 2], scales and scales[axis - 2]
         places = torch.arange(x.shape[axis], device=x.device, dtype=torch.float32)[None, None]
@@ -170,12 +193,14 @@ expands(
 
 @expands(aten.upsample_linear1d.vec)
 def linear_as_bilinear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
+    """Decomposes linear interpolation into bilinear interpolation of one row."""
     size, scales = size and [1, *size], scales and [1.0, *scales]
     return aten.upsample_bilinear2d.vec(x.unsqueeze(2), size, align_corners, scales).squeeze(2)
 
 
 @expands(aten.upsample_trilinear3d.vec)
 def trilinear_as_bilinear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
+    """Decomposes trilinear interpolation into a bilinear and a linear one."""
     plane, depth = (
         (size and size[1:], scales and scales[1:]),
         (size and size[:1], scales and scales[:1]),
@@ -187,7 +212,7 @@ def trilinear_as_bilinear(x: Tensor, size: Any, align_corners: bool, scales: Any
 
 
 def _antialiased(op: Any, x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
-    """ExecuTorch has no such operator, so each axis becomes the matrix that PyTorch applies."""
+    """Decomposes antialiased resizing, which ExecuTorch lacks, into a matrix product per axis."""
     for axis in (1, 0):
         probe = torch.eye(x.shape[3], device=x.device)[None, :, None]
         along = (size and [1, size[axis]], align_corners, scales and [1.0, scales[axis]])
@@ -200,7 +225,7 @@ for _op in (aten._upsample_bilinear2d_aa.vec, aten._upsample_bicubic2d_aa.vec):
 
 
 limits(
-    f"axes of up to {math.isqrt(MOST_MATRIX_ELEMENTS)}",
+    f"axes of up to {math.isqrt(MAX_MATRIX_ELEMENTS)}",
     *(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec),
     aten.upsample_trilinear3d.vec,
 )

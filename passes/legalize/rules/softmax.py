@@ -1,4 +1,4 @@
-"""Softmax and log-softmax, whole: the insides have known bounds, and need no observers."""
+"""Softmax and log-softmax, each as a whole: their intermediate values have known bounds."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
+from torch_ethosu.passes.ir.target import INT16_TABLE_STEP
 from torch_ethosu.passes.legalize import arithmetic, reciprocal, tables
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import Context, lowers
@@ -23,37 +24,50 @@ _EXP_QPARAMS = {
 _LONGEST_16_BIT_ROW = 65_536
 
 
-def _less_row_maximum(b: Context, x: Quantized, axis: int) -> Real:
-    top = x.moved(lambda codes: extreme_along(b, codes, axis, largest=True))
+def _less_row_maximum(context: Context, x: Quantized, axis: int) -> Real:
+    """Returns ``x - max(x)`` along one axis."""
+    top = x.rearranged(lambda value: extreme_along(context, value, axis, largest=True))
     return arithmetic.add(x, top, subtract=True)
 
 
-def _exponentials(differences: Real, step: float, source: DType, dtype: DType) -> Quantized:
-    """``step`` is the scores' scale. 8-bit differences land exactly on the table's entries."""
+def _exponentials(differences: Real, scale: float, source: DType, dtype: DType) -> Quantized:
+    """Returns ``exp(differences)`` as a lookup table. ``scale`` and ``source`` describe the scores.
+
+    Differences of 8-bit scores land exactly on the table's entries.
+    """
     result = _EXP_QPARAMS[dtype]
     vanishes_at = math.log(2 / result.scale)
     if source is DType.INT16:
-        step = min(step * 256, vanishes_at / 255)
-    qparams = QParams(dtype, step, 127) if dtype is DType.INT8 else QParams(dtype, step / 128)
+        scale = min(scale * 256, vanishes_at / 255)
+    qparams = (
+        QParams(dtype, scale, 127)
+        if dtype is DType.INT8
+        else QParams(dtype, scale / INT16_TABLE_STEP)
+    )
     wanted = result.quantize(np.exp(np.minimum(qparams.dequantize(tables.all_values(dtype)), 0)))
     x = differences.to(qparams)
     if dtype is DType.INT8:
         return Quantized(arithmetic.lookup(x, wanted), result)
-    return Quantized(tables.interpolated(x, np.append(wanted[::128], wanted[-1])), result)
+    return Quantized(
+        tables.interpolated(x, np.append(wanted[::INT16_TABLE_STEP], wanted[-1])), result
+    )
 
 
 class Softmax(Deferred):
-    """Not yet divided by its sum, which a matrix product after it can do more cheaply."""
+    """A softmax whose division by the sum is deferred: a matrix product can do it more cheaply."""
 
-    def __init__(self, b: Context, scores: Quantized, axis: int, shape: Sequence[int]) -> None:
+    def __init__(
+        self, context: Context, scores: Quantized, axis: int, shape: Sequence[int]
+    ) -> None:
         super().__init__(tuple(shape), (0.0, 1.0), self._probabilities)
-        self.context, self.scores, self.scores_axis = b, scores, axis
+        self.context, self.scores, self.scores_axis = context, scores, axis
         self.axis = axis + len(shape) - scores.rank
 
     def exponentials(self, dtype: DType) -> Quantized:
+        """Returns ``exp(scores - max(scores))``, not yet divided by its sum."""
         differences = _less_row_maximum(self.context, self.scores, self.scores_axis)
         exp = _exponentials(differences, self.scores.qparams.scale, self.scores.dtype, dtype)
-        return exp.moved(lambda codes: build.reshape(codes, self.shape))
+        return exp.rearranged(lambda value: build.reshape(value, self.shape))
 
     def reshape(self, shape: Sequence[int]) -> Real:
         if (
@@ -65,6 +79,7 @@ class Softmax(Deferred):
         return super().reshape(shape)
 
     def _probabilities(self, qparams: QParams) -> Value:
+        """Builds the exponentials divided by their sum."""
         exp, target = self.exponentials(DType.INT16), self.context.target
         total, one = _row_sum(exp, self.axis)
         if qparams.dtype is DType.INT16:
@@ -76,11 +91,10 @@ class Softmax(Deferred):
 
 
 def _row_sum(exp: Quantized, axis: int) -> tuple[Value, int]:
-    """The sum as int32, and what 1.0 is in it."""
+    """Returns the sum along one axis as int32, and the integer that stands for 1.0 in it."""
     dropped = (exp.shape[axis] // _LONGEST_16_BIT_ROW).bit_length()
-    return reciprocal.sum_axes(
-        reciprocal.shifted_down(exp.centred(), dropped), [axis]
-    ), 32767 >> dropped
+    terms = reciprocal.shifted_down(exp.centred(), dropped)
+    return reciprocal.sum_axes(terms, [axis]), 32767 >> dropped
 
 
 def _scores(x: Real) -> Quantized:
@@ -88,25 +102,31 @@ def _scores(x: Real) -> Quantized:
 
 
 @lowers(aten._softmax)
-def softmax(b: Context, x: Real, dim: int, _: bool) -> Real:
+def softmax(context: Context, x: Real, dim: int, _: bool) -> Real:
+    """Lowers a softmax to a maximum, a lookup table for exp, a sum and a reciprocal."""
     scores = _scores(x)
-    return Softmax(b, scores, dim % scores.rank, scores.shape)
+    return Softmax(context, scores, dim % scores.rank, scores.shape)
 
 
 @lowers(aten._log_softmax)
-def log_softmax(b: Context, x: Real, dim: int, _: bool) -> Real:
+def log_softmax(context: Context, x: Real, dim: int, _: bool) -> Real:
+    """Lowers a log-softmax to ``x - max(x) - log(sum(exp(x - max(x))))``."""
     scores = _scores(x)
     axis = dim % scores.rank
-    total, one = _row_sum(Softmax(b, scores, axis, scores.shape).exponentials(DType.INT16), axis)
-    # log(total) = log(mantissa) + exponent * log(2), in steps of 2**-11.
-    spare, step = reciprocal.spare_bits(total), 2.0**-11
+    total, one = _row_sum(
+        Softmax(context, scores, axis, scores.shape).exponentials(DType.INT16), axis
+    )
+    # log(total) = log(mantissa) + exponent * log(2), with a scale of 2**-11.
+    spare, scale = reciprocal.spare_bits(total), 2.0**-11
     mantissas = np.maximum(tables.all_values(DType.INT16), 2**14)
     fraction = tables.from_int16(
-        reciprocal.mantissa_of(total, spare), np.log(mantissas * 2.0**16 / one) / step
+        reciprocal.mantissa_of(total, spare), np.log(mantissas * 2.0**16 / one) / scale
     )
-    exponent = build.binary(ops.MUL, spare, round(math.log(2) / step * 256), shift=8)
+    exponent = build.binary(ops.MUL, spare, round(math.log(2) / scale * 256), shift=8)
     log_sum = build.rescale(ops.SUB(build.widen(fraction), exponent), DType.INT16)
 
     low, high = scores.bounds
-    shifted = _less_row_maximum(b, scores, axis).on(QParams.covering((low - high, 0), DType.INT16))
-    return arithmetic.add(shifted, Quantized(log_sum, QParams(DType.INT16, step)), subtract=True)
+    shifted = _less_row_maximum(context, scores, axis).quantized(
+        QParams.covering((low - high, 0), DType.INT16)
+    )
+    return arithmetic.add(shifted, Quantized(log_sum, QParams(DType.INT16, scale)), subtract=True)

@@ -1,0 +1,47 @@
+"""Evaluates calls whose operands are all constant, keeping the scales of quantized weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_ethosu._support.compat import OpOverload, tree_leaves, tree_map, tree_map_only
+from torch_ethosu.passes.fx.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS
+from torch_ethosu.passes.legalize.calls import Call
+from torch_ethosu.passes.legalize.registry import Role, rule_of
+from torch_ethosu.passes.legalize.tensors import Const, Real
+
+
+def can_fold(call: Call, args: Any, kwargs: Any) -> bool:
+    """Returns whether the call is a deterministic operator on constants alone."""
+    if not isinstance(call.op, OpOverload) or torch.Tag.nondeterministic_seeded in call.op.tags:
+        return False
+    return all(isinstance(x, Const) for x in tree_leaves((args, kwargs)) if isinstance(x, Real))
+
+
+def fold(call: Call, args: Any, kwargs: Any) -> Any:
+    """Runs the call on the CPU, and returns its results as ``Const``.
+
+    A dequantized constant remembers each element's scale, and data movement moves those along, so
+    that a rule can give the NPU exactly the weights that the quantizer chose.
+    """
+
+    def run(tensor_of: Callable[[Const], torch.Tensor]) -> Any:
+        positional, keywords = tree_map_only(Const, tensor_of, (args, kwargs))
+        if "device" in keywords:
+            keywords = keywords | {"device": "cpu"}
+        return call.op(*positional, **keywords)
+
+    result = run(lambda x: x.tensor)
+    if call.op in (DEQUANTIZE, DEQUANTIZE_CHANNELS):
+        scale = torch.as_tensor(args[1] if call.op is DEQUANTIZE else args[1].tensor).float()
+        shape = [-1 if scale.dim() and axis == args[3] else 1 for axis in range(result.dim())]
+        return Const(result, scale.reshape(shape).expand(result.shape))
+    rule, first = rule_of(call.op), args[0] if args else None
+    is_data_movement = rule is not None and rule.role_of(call.node) is Role.DATA_MOVEMENT
+    if is_data_movement and isinstance(first, Const) and first.scales is not None:
+        scales = first.scales.contiguous()
+        return tree_map(Const, result, run(lambda x: scales if x is first else x.tensor))
+    return tree_map_only(torch.Tensor, Const, result)
