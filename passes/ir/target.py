@@ -7,10 +7,9 @@ Throughout, "the U55" includes the U65, which has the same instruction set.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch_ethosu.passes.ir.graph import DType, Value
+from torch_ethosu.passes.ir.graph import DType
 
 PLAIN_TOSA = "TOSA-1.0+INT"
 _MAC_COUNTS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
@@ -205,18 +204,6 @@ class Target:
     def has_fast_elementwise(self) -> bool:
         """Whether int8 elementwise operations are quicker than pools and depthwise convolutions."""
         return not self.is_u55
-
-    def check(self, values: Iterable[Value]) -> None:
-        """Calls ``support.check_supported``."""
-        from torch_ethosu.passes.ir.support import check_supported
-
-        check_supported(values, self)
-
-    def check_trusted(self, value: Value) -> None:
-        """Calls ``support.check_trusted``."""
-        from torch_ethosu.passes.ir.support import check_trusted
-
-        check_trusted([value], self)
 
 
 NPUS = tuple(Target(family, macs) for family, counts in _MAC_COUNTS.items() for macs in counts)
