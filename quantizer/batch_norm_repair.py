@@ -1,8 +1,11 @@
-"""Puts back the batch norms that torchao folded where that changes what the model computes.
+"""Prevents or undoes torchao's folding of batch norms, where it changes what a model computes.
 
 ``prepare_pt2e`` folds before it calls any quantizer, also into a layer whose result or weights have
-a second reader, as in pre-activation and siamese networks. The graph keeps no trace of that. FX
-does keep the Python source of every graph that it has compiled, so the old wiring is read there.
+a second reader, as in pre-activation and siamese networks.
+
+Where we call ``prepare_pt2e`` ourselves, ``shield_batch_norms`` prevents the folding. Where the user
+calls it, ``restore_batch_norms`` undoes it. The folded graph keeps no trace of the norms, but FX
+keeps the Python source of every graph that it has compiled, so the original is read from there.
 """
 
 from __future__ import annotations
@@ -14,20 +17,40 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node, graph_module, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
-from torch_ethosu._support.compat import OpOverload
+from torch_ethosu._support.compat import OpOverload, generated_sources
 from torch_ethosu.passes.canonicalize.editor import Editor
-from torch_ethosu.passes.fx.nodes import aten
+from torch_ethosu.passes.canonicalize.fold_affine import BATCH_NORMS
+from torch_ethosu.passes.fx.edit import add_call
+from torch_ethosu.passes.fx.nodes import aten, attribute
 
-#: For each form, where its arguments have epsilon.
-_NORMS = {"batch_norm": 7, "_native_batch_norm_legit_no_training": 6}
+# The position of epsilon among the arguments of each batch norm operator.
+_EPS_POSITION = {"batch_norm": 7, "_native_batch_norm_legit_no_training": 6}
+# A float32 bias cannot be recovered if the norm's shift is more than this many times its scale.
+_MAX_CANCELLATION = 1e4
+# The name under which the output node is listed among the calls.
+_OUTPUT = "return"
 
-_MOST_CANCELLATION = 1e4  # of a bias, in float32
-_RESULT = "return"
+
+def shield_batch_norms(module: GraphModule) -> None:
+    """Hides every batch norm from torchao's folding. Canonicalization later folds the safe ones.
+
+    Before:  batch_norm(conv(x))
+    After:   batch_norm(alias(conv(x)))
+    """
+    for node in list(module.graph.nodes):
+        if node.target in BATCH_NORMS:
+            source = node.all_input_nodes[0]
+            with module.graph.inserting_before(node):
+                alias = add_call(module.graph, aten.alias.default, (source,), meta=source.meta)
+            node.update_arg(0, alias)
+    module.recompile()
 
 
 class _Norm(NamedTuple):
+    """A batch norm that torchao has removed from the graph."""
+
     operand: str
     #: The attributes that hold its weight, bias, mean and variance.
     attributes: list[str | None]
@@ -35,7 +58,7 @@ class _Norm(NamedTuple):
 
 
 def _path(expression: ast.expr) -> str:
-    """``getattr(self, "0").weight`` is ``self.0.weight``."""
+    """Returns an expression's dotted name: ``self.0.weight`` for ``getattr(self, "0").weight``."""
     match expression:
         case ast.Attribute(value=owner, attr=name):
             return f"{_path(owner)}.{name}"
@@ -44,30 +67,33 @@ def _path(expression: ast.expr) -> str:
     return getattr(expression, "id", "")
 
 
-class _Wiring:
-    """What each node of an earlier graph read, and its batch norms that are gone."""
+class _EarlierGraph:
+    """A graph parsed from its Python source. ``present`` names the calls that exist today."""
 
     def __init__(self, source: str, present: set[str]) -> None:
         forward = next(f for f in ast.parse(source).body if isinstance(f, ast.FunctionDef))
+        #: The expression that computes each node.
         self.values: dict[str, ast.expr] = {}
         known = {argument.arg for argument in forward.args.args[1:]}
         for line in forward.body:
             match line:
                 case ast.Return(value=ast.expr() as value):
-                    self.values[_RESULT] = value
+                    self.values[_OUTPUT] = value
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
                     self.values.setdefault(name, value)  # the second assignment frees it
                 case ast.Assign(targets=[ast.Tuple(elts=inputs)]):
                     known.update(map(_path, inputs))
         known.update(self.values)
+        #: The operands of each node, in order.
         self.reads = {}
         for name, value in self.values.items():
             found = [x for x in ast.walk(value) if isinstance(x, ast.Name) and x.id in known]
             self.reads[name] = [x.id for x in sorted(found, key=lambda x: x.col_offset)]
         gone = (name for name in self.values if name not in present)
-        self.norms = {name: norm for name in gone if (norm := self._norm(self.values[name]))}
+        self.norms = {name: norm for name in gone if (norm := self._parse_norm(self.values[name]))}
 
-    def _norm(self, value: ast.expr) -> _Norm | None:
+    def _parse_norm(self, value: ast.expr) -> _Norm | None:
+        """Returns the batch norm that an expression calls, if it calls one."""
         wanted = "batch_norm"
         if isinstance(value, ast.Subscript) and getattr(value.slice, "value", None) == 0:
             value = self.values.get(_path(value.value), value)
@@ -79,12 +105,14 @@ class _Wiring:
             return None
         tensors = (self.values.get(_path(argument)) for argument in value.args[1:5])
         attributes = [_path(each).removeprefix("self.") if each else None for each in tensors]
-        return _Norm(_path(value.args[0]), attributes, ast.literal_eval(value.args[_NORMS[wanted]]))
+        return _Norm(_path(value.args[0]), attributes, ast.literal_eval(value.args[_EPS_POSITION[wanted]]))
 
     def layer_of(self, name: str) -> str:
+        """Returns the layer that a removed norm was folded into. Other names are unchanged."""
         return self.layer_of(self.norms[name].operand) if name in self.norms else name
 
     def folds_into(self, calls: dict[str, Node], buffers: set[str]) -> bool:
+        """Returns whether folding this graph's norms gives the graph that has these calls."""
         for name, node in calls.items():
             operands: list[Node] = []
             map_arg((node.args, node.kwargs), operands.append)
@@ -100,98 +128,107 @@ class _Wiring:
             for name, norm in self.norms.items()
         )
 
-    def misfolded(self) -> list[str]:
-        """Norms whose layer, or its weight or bias, served anything else."""
+    def wrongly_folded(self) -> list[str]:
+        """Returns the norms whose layer, or its weight or bias, had another reader."""
         readers = Counter(x for reads in self.reads.values() for x in reads)
-        each_layer = Counter(map(self.layer_of, self.norms))
-        return [
-            name
-            for name, layer in zip(self.norms, map(self.layer_of, self.norms), strict=True)
-            if max(each_layer[layer], *(readers[x] for x in (layer, *self.reads[layer][1:]))) > 1
-        ]
+        norms_per_layer = Counter(map(self.layer_of, self.norms))
+        found = []
+        for name in self.norms:
+            layer = self.layer_of(name)
+            changed = (layer, *self.reads[layer][1:])
+            if norms_per_layer[layer] > 1 or any(readers[x] > 1 for x in changed):
+                found.append(name)
+        return found
 
 
-def _wiring_before_folding(model: GraphModule, calls: dict[str, Node]) -> _Wiring | None:
-    """The latest source that folds into this graph, leaving out what the folding itself compiled.
+def _graph_before_folding(model: GraphModule, calls: dict[str, Node]) -> _EarlierGraph | None:
+    """Returns the newest graph compiled before the folding that folds into this one, if any.
 
-    That is the last one and, if any norm outlasted the convolutions, the one before it.
+    torchao compiles sources of its own while it folds, which are skipped: the newest and, if any
+    norm was left after it had folded those of convolutions, the one before it.
     """
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     if not buffers or any(not node.users for node in model.graph.find_nodes(op="get_attr")):
-        return None  # a norm has buffers, and the folding sweeps the graph
+        return None  # a norm has buffers, and the folding removes unread attributes
+    # A quick test before parsing: the source must assign the last few calls.
     marks = [f" {name} = " for name in [*calls][-4:-1]]
-    for age, source in enumerate(reversed(list(graph_module._loader.eval_cache.values()))):
-        if age and all(mark in source for mark in marks):
-            wiring = _Wiring(source, set(calls))
-            if not wiring.folds_into(calls, buffers):
+    for age, source in enumerate(reversed(generated_sources())):
+        if age > 0 and all(mark in source for mark in marks):
+            earlier = _EarlierGraph(source, set(calls))
+            if not earlier.folds_into(calls, buffers):
                 continue
-            layers = {calls[wiring.layer_of(name)].target for name in wiring.norms}
+            layers = {calls[earlier.layer_of(name)].target for name in earlier.norms}
             if age > 1 or "batch_norm" not in source or layers - {aten.linear.default}:
-                return wiring
+                return earlier
     return None
 
 
-def _tensor(editor: Editor, attribute: str | None, default: float = 0.0) -> Any:
-    return operator.attrgetter(attribute)(editor.module).double() if attribute else default
-
-
-def _store(editor: Editor, node: Any, value: Tensor) -> None:
-    """The folding made this tensor, so it is not the caller's."""
-    editor.attribute(node).copy_(value)
-
-
 def _restore_weights(editor: Editor, layer: Node, norm: _Norm, had_bias: bool) -> None:
-    gain, shift, mean, variance = (
-        _tensor(editor, attribute, default)
-        for attribute, default in zip(norm.attributes, (1.0, 0.0, 0.0, 1.0), strict=True)
-    )
+    """Divides a norm out of a layer's weight and bias.
+
+    They are changed in place: the folding made these tensors, so they are not the caller's.
+    """
+
+    def read(name: str | None, default: float) -> Any:
+        return operator.attrgetter(name)(editor.module).double() if name else default
+
+    gain, shift, mean, variance = map(read, norm.attributes, (1.0, 0.0, 0.0, 1.0))
     scale = gain / (variance + norm.eps).sqrt()
-    least = abs(shift) / _MOST_CANCELLATION if had_bias else 0.0
-    if (scale.abs() <= least + torch.finfo(torch.float32).tiny ** 0.5).any():
+    min_scale = abs(shift) / _MAX_CANCELLATION if had_bias else 0.0
+    if (scale.abs() <= min_scale + torch.finfo(torch.float32).tiny ** 0.5).any():
         raise ValueError(
             f"prepare_pt2e folded the batch norm '{str(norm.attributes[2]).rpartition('.')[0]}' "
-            "into a layer that serves more than that norm, and a gain near zero keeps this from "
-            "being undone. Give the norm x.clone() in place of x, or use torch_ethosu.compile"
+            "into a layer whose result or weights are also used elsewhere, which changes the "
+            "model. This cannot be undone, because the norm has a weight near zero. Give the "
+            "norm x.clone() in place of x, or use torch_ethosu.compile"
         )
-    weight = editor.attribute(layer.all_input_nodes[1])
-    axis = int("transpose" in str(layer.target))
-    _store(editor, layer.args[1], (weight.movedim(axis, -1) / scale).movedim(-1, axis))
+    weight = attribute(layer.all_input_nodes[1])
+    axis = 1 if "transpose" in str(layer.target) else 0  # of the output channels
+    weight.copy_((weight.movedim(axis, -1) / scale).movedim(-1, axis))
     if had_bias:
-        bias = editor.attribute(layer.all_input_nodes[2])
-        _store(editor, layer.args[2], (bias - shift) / scale + mean)
+        bias = attribute(layer.all_input_nodes[2])
+        bias.copy_((bias - shift) / scale + mean)
 
 
-def _reinserted(editor: Editor, norm: _Norm, operand: Node) -> Node:
+def _insert_norm(editor: Editor, norm: _Norm, operand: Node) -> Node:
+    """Adds the batch norm again, right after its operand."""
     with editor.graph.inserting_before(operand.next):
         tensors = [editor.graph.get_attr(each) if each else None for each in norm.attributes]
         for node in filter(None, tensors):
-            node.meta["val"] = editor.fake(editor.attribute(node))
+            node.meta["val"] = editor.fake(attribute(node))
         arguments = (operand, *tensors, False, 0.0, norm.eps, False)
         return editor.call(operand, aten.batch_norm.default, *arguments)
 
 
 @torch.no_grad()
 def restore_batch_norms(editor: Editor) -> None:
+    """Puts back each batch norm that torchao folded into a layer with another reader.
+
+    Before:  y = conv(x, folded_weight); y + y
+    After:   y = conv(x, weight); batch_norm(y) + y
+    """
     graph = editor.graph
     calls = {node.name: node for node in graph.nodes if node.op == "call_function"}
-    calls[_RESULT] = graph.output_node()
-    wiring = _wiring_before_folding(editor.module, calls)
-    if wiring is None or not (names := wiring.misfolded()):
+    calls[_OUTPUT] = graph.output_node()
+    earlier = _graph_before_folding(editor.module, calls)
+    if earlier is None or not (names := earlier.wrongly_folded()):
         return
-    layers = {name: calls[wiring.layer_of(name)] for name in names}
-    has_bias = {layer: len(wiring.reads[layer.name]) > 2 for layer in layers.values()}
+    layers = {name: calls[earlier.layer_of(name)] for name in names}
+    has_bias = {layer: len(earlier.reads[layer.name]) > 2 for layer in layers.values()}
     # Only the first norm changes a weight. torchao drops any later one.
     first = {layers[name].args[1]: name for name in reversed(names)}
     for name in sorted(first.values(), key=names.index, reverse=True):
-        _restore_weights(editor, layers[name], wiring.norms[name], has_bias[layers[name]])
-    for layer in (layer for layer, has in has_bias.items() if not has):
-        layer.update_arg(2, None)
+        _restore_weights(editor, layers[name], earlier.norms[name], has_bias[layers[name]])
+    for layer, had_bias in has_bias.items():
+        if not had_bias:
+            layer.update_arg(2, None)
     restored: dict[str, Node] = {}
     for name in names:
-        norm = wiring.norms[name]
-        restored[name] = _reinserted(editor, norm, restored.get(norm.operand, layers[name]))
+        norm = earlier.norms[name]
+        restored[name] = _insert_norm(editor, norm, restored.get(norm.operand, layers[name]))
+    # Each operand that was one of these norms becomes that norm again.
     for name, node in calls.items():
-        before = iter(wiring.reads[name])
+        before = iter(earlier.reads[name])
         node.args, node.kwargs = map_arg(
             (node.args, node.kwargs),
             lambda x, before=before: restored.get(next(before, ""), x),  # type: ignore[misc]

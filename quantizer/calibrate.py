@@ -1,4 +1,4 @@
-"""The steps from a float model to a converted one, for the tester and the one-call flow."""
+"""Takes a float model through torchao's prepare, calibrate and convert steps."""
 
 from __future__ import annotations
 
@@ -12,30 +12,13 @@ import torch
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from torch_ethosu.passes.fx import state
+from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
-_BATCH_NORMS = (
-    torch.ops.aten.batch_norm.default,
-    torch.ops.aten._native_batch_norm_legit_no_training.default,
-)
 
-
-def _shield_batch_norms(module: GraphModule) -> None:
-    """torchao folds a batch norm even into a layer whose result or weights have another reader.
-
-    That changes what the model computes. An alias hides them all, and our quantizer folds the rest.
-    """
-    for node in list(module.graph.nodes):
-        if node.target in _BATCH_NORMS:
-            with module.graph.inserting_before(node):
-                alias = module.graph.call_function(torch.ops.aten.alias.default, (node.args[0],))
-            alias.meta = dict(node.all_input_nodes[0].meta)
-            node.update_arg(0, alias)
-    module.recompile()
-
-
-def _own_buffers(module: GraphModule) -> None:
-    """An exported module shares its buffers with the caller's, and calibration writes them."""
+def _copy_buffers(module: GraphModule) -> None:
+    """Gives an exported module its own buffers, so that calibration leaves the caller's alone."""
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False)):
             setattr(owner, name, buffer.detach().clone())
@@ -47,18 +30,19 @@ def quantize(
     calibration: Iterable[Sequence[Any]],
     fold_quantize: bool = True,
 ) -> GraphModule:
-    """Prepares, calibrates, rewinds and converts ``exported.module()``, which it uses up."""
-    _own_buffers(module)
-    _shield_batch_norms(module)
+    """Returns the quantized form of ``exported.module()``, which is modified and cannot be reused.
+
+    State that calibration writes is reset to its initial value before the conversion.
+    """
+    _copy_buffers(module)
+    shield_batch_norms(module)
     prepared = prepare_pt2e(module, quantizer)
-    writes = prepared.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    targets = (write.args[0] for write in writes)
-    state = [prepared.get_buffer(node.target) for node in targets if node.op == "get_attr"]
-    initial = [buffer.clone() for buffer in state]
+    buffers = [prepared.get_buffer(name) for name in state.written_attributes(prepared)]
+    initial = [buffer.clone() for buffer in buffers]
     with torch.no_grad():
         for inputs in calibration:
             prepared(*copy.deepcopy(inputs))
-        for buffer, value in zip(state, initial, strict=True):
+        for buffer, value in zip(buffers, initial, strict=True):
             buffer.copy_(value)
     return convert_pt2e(prepared, fold_quantize=fold_quantize)
 

@@ -1,7 +1,7 @@
-"""Finds the range with the least squared error, from the tails of what calibration saw.
+"""Finds the range with the least squared error, from the extremes that calibration saw.
 
 torchao's HistogramObserver does the same by a search in Python, which takes longer than all the
-rest of a compile, and clips tensors too small to have rare values.
+rest of a compile, and clips tensors that are too small to have rare values.
 """
 
 from __future__ import annotations
@@ -9,41 +9,61 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-_BLOCK, _KEPT = 64, 4096
-_FEWEST = 4096  # elements, below which an extreme is not known to be rare
-# Calibration sees fewer extremes than use will, and a large value tends to matter more.
+_BLOCK_SIZE = 64
+_TAIL_LENGTH = 4096
+# With fewer elements than this, an extreme is not known to be rare.
+_MIN_ELEMENTS = 4096
+# Clipping errors count this many times as much as rounding errors: calibration sees fewer extremes
+# than deployment will, and a large value tends to matter more.
 _CLIPPING_WEIGHT = 4.0
 
 
-class Sample:
-    """The largest and smallest values seen, and how many values were rounded at all."""
+class _Tail:
+    """The largest of the values that it is given."""
 
     def __init__(self) -> None:
-        self.count = self.rounded = 0
-        self.tails: list[list[Tensor]] = [[], []]
+        self.chunks: list[Tensor] = []
+
+    def add(self, values: Tensor) -> None:
+        self.chunks.append(values)
+        if sum(map(len, self.chunks)) > 16 * _TAIL_LENGTH:
+            self.chunks = [torch.cat(self.chunks).topk(_TAIL_LENGTH).values]
+
+    def clipping_errors(self, limits: Tensor) -> Tensor:
+        """Returns, for each limit, the sum of squared errors from clipping the values to it."""
+        values = torch.cat(self.chunks).cpu().double()
+        values = values.topk(min(_TAIL_LENGTH, len(values))).values
+        return (values - limits[:, None]).clamp_min(0).square().sum(1)
+
+
+class TailStatistics:
+    """The two tails of a tensor's distribution, and how many values it has had."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        #: Zero is represented exactly, so only these values have a rounding error.
+        self.nonzero_count = 0
+        self.negated_lower, self.upper = _Tail(), _Tail()
 
     def add(self, tensor: Tensor) -> None:
         flat = tensor.flatten()
         self.count += flat.numel()
-        self.rounded += int(flat.count_nonzero())
+        self.nonzero_count += int(flat.count_nonzero())
         # One extreme from each block is enough, and far quicker than sorting.
-        blocks = flat[: flat.numel() // _BLOCK * _BLOCK].reshape(_BLOCK, -1)
+        blocks = flat[: flat.numel() // _BLOCK_SIZE * _BLOCK_SIZE].reshape(_BLOCK_SIZE, -1)
         rest = flat[blocks.numel() :]
-        for tail, extremes in zip(self.tails, (-blocks.amin(0), blocks.amax(0)), strict=True):
-            tail.append(torch.cat([extremes, rest if tail is self.tails[1] else -rest]))
-            if sum(map(len, tail)) > 16 * _KEPT:
-                tail[:] = [torch.cat(tail).topk(_KEPT).values]
+        self.negated_lower.add(-torch.cat([blocks.amin(0), rest]))
+        self.upper.add(torch.cat([blocks.amax(0), rest]))
 
     def best_range(self, low: float, high: float, steps: int) -> tuple[float, float]:
-        if self.count < _FEWEST:
+        """Returns the part of this range that has the least rounding and clipping error together."""
+        if self.count < _MIN_ELEMENTS:
             return low, high
         fractions = torch.linspace(1, 0.4, 61, dtype=torch.float64)
-        ends, losses = [], []
-        for tail, end in zip(self.tails, (-low, high), strict=True):
-            values = torch.cat(tail).cpu().double()
-            values = values.topk(min(_KEPT, len(values))).values
-            ends.append(end * fractions)
-            losses.append((values - ends[-1][:, None]).clamp_min(0).square().sum(1))
-        rounding = self.rounded * ((ends[0][:, None] + ends[1]) / steps) ** 2 / 12
-        best = int((rounding + _CLIPPING_WEIGHT * (losses[0][:, None] + losses[1])).argmin())
-        return -float(ends[0][best // len(fractions)]), float(ends[1][best % len(fractions)])
+        negated_lows, highs = -low * fractions, high * fractions
+        # In both tables, a row is a candidate for the lower end, and a column one for the upper.
+        rounding = self.nonzero_count * ((negated_lows[:, None] + highs) / steps) ** 2 / 12
+        below = self.negated_lower.clipping_errors(negated_lows)
+        clipping = below[:, None] + self.upper.clipping_errors(highs)
+        row, column = divmod(int((rounding + _CLIPPING_WEIGHT * clipping).argmin()), len(fractions))
+        return -float(negated_lows[row]), float(highs[column])

@@ -1,4 +1,4 @@
-"""Quantization configs: which types activations and weights get, and who observes them."""
+"""Quantization configs: the types of activations and weights, and their observers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ import torch
 from torchao.quantization.pt2e import FakeQuantize, MinMaxObserver, PerChannelMinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-from torch_ethosu.quantizer.observers import MovingRangeObserver, RangeObserver, Watch
+from torch_ethosu._support import compat
+from torch_ethosu.quantizer.observers import MovingRangeObserver, RangeObserver, TensorInfo
 
 _EPS = 2.0**-32
 
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """torchao specs for one operator.
+    """The torchao specs with which an operator is quantized.
 
     ``bias`` is not used: a bias is quantized when it is lowered, where it is known to fit.
     """
@@ -29,68 +30,67 @@ class QuantizationConfig:
 
 
 def _constructor(spec: QuantizationSpec) -> tuple[Any, dict[str, Any]]:
-    constructor: Any = spec.observer_or_fake_quant_ctr
-    keywords: dict[str, Any] = {}
-    while hasattr(constructor, "p"):
-        constructor, keywords = constructor.p.func, constructor.p.keywords | keywords
-    return constructor, keywords
+    """Returns the class of a spec's observer or fake quantizer, and the arguments bound to it."""
+    return compat.unwrap_constructor(spec.observer_or_fake_quant_ctr)
 
 
 def is_qat(config: QuantizationConfig) -> bool:
+    """Returns whether the config is for quantization-aware training."""
     specs = (config.input_activation, config.output_activation, config.weight)
     return any("FakeQuantize" in _constructor(spec)[0].__name__ for spec in specs if spec)
 
 
-def watching(spec: QuantizationSpec, watch: Watch) -> QuantizationSpec:
-    """A spec whose observer knows its tensor. One with the user's own observer stays as it is."""
+def with_tensor_info(spec: QuantizationSpec, info: TensorInfo) -> QuantizationSpec:
+    """Returns the spec with ``info`` passed to its observer, unless that is the user's own."""
     constructor, keywords = _constructor(spec)
     if keywords.get("observer", constructor) not in (RangeObserver, MovingRangeObserver):
         return spec
-    return replace(spec, observer_or_fake_quant_ctr=constructor.with_args(**keywords, watch=watch))
+    return replace(spec, observer_or_fake_quant_ctr=constructor.with_args(**keywords, info=info))
 
 
 def _activation(dtype: torch.dtype, low: int, high: int, qat: bool, eps: float) -> QuantizationSpec:
     limits = torch.iinfo(dtype)
     if not limits.min <= low < high <= limits.max:
         raise ValueError(f"activations from {low} to {high} do not fit {dtype}")
-    trainer = FakeQuantize.with_args(observer=MovingRangeObserver, eps=eps)
+    fake_quantize = FakeQuantize.with_args(observer=MovingRangeObserver, eps=eps)
     return QuantizationSpec(
         dtype=dtype,
         quant_min=low,
         quant_max=high,
         qscheme=torch.per_tensor_symmetric if dtype is torch.int16 else torch.per_tensor_affine,
-        observer_or_fake_quant_ctr=trainer if qat else RangeObserver.with_args(eps=eps),
+        observer_or_fake_quant_ctr=fake_quantize if qat else RangeObserver.with_args(eps=eps),
     )
 
 
-def sixteen_bits(qat: bool, eps: float = _EPS) -> QuantizationSpec:
+def int16_activation(qat: bool, eps: float = _EPS) -> QuantizationSpec:
+    """Returns the spec of a symmetric int16 activation."""
     return _activation(torch.int16, -32767, 32767, qat, eps)
 
 
 def _weight(per_channel: bool, low: int, high: int, qat: bool, eps: float) -> QuantizationSpec:
     if not -128 <= low < 0 < high <= 127:
         raise ValueError(f"weights from {low} to {high} are not signed numbers of at most 8 bits")
-    kind = PerChannelMinMaxObserver if per_channel else MinMaxObserver
-    trainer = FakeQuantize.with_args(observer=kind, eps=eps)
+    observer = PerChannelMinMaxObserver if per_channel else MinMaxObserver
+    fake_quantize = FakeQuantize.with_args(observer=observer, eps=eps)
     return QuantizationSpec(
         dtype=torch.int8,
         quant_min=low,
         quant_max=high,
         qscheme=torch.per_channel_symmetric if per_channel else torch.per_tensor_symmetric,
         ch_axis=0 if per_channel else None,
-        observer_or_fake_quant_ctr=trainer if qat else kind.with_args(eps=eps),
+        observer_or_fake_quant_ctr=fake_quantize if qat else observer.with_args(eps=eps),
     )
 
 
 def weight_along(spec: QuantizationSpec, axis: int) -> QuantizationSpec:
-    """For output channels on this axis, or with one scale for all if the axis is -1."""
+    """Returns a weight's spec for output channels on this axis. An axis of -1 means per tensor."""
     if spec.qscheme is not torch.per_channel_symmetric:
         return spec
     constructor, keywords = _constructor(spec)
-    trained = "FakeQuantize" in constructor.__name__
+    qat = "FakeQuantize" in constructor.__name__
     if axis < 0:
-        return _weight(False, spec.quant_min or -127, spec.quant_max or 127, trained, _EPS)
-    if trained:  # torchao drops ch_axis unless the class's name says "PerChannel"
+        return _weight(False, spec.quant_min or -127, spec.quant_max or 127, qat, _EPS)
+    if qat:  # torchao drops ch_axis unless the class's name says "PerChannel"
         constructor = constructor.with_args(**keywords | {"ch_axis": axis})
         return replace(spec, ch_axis=axis, observer_or_fake_quant_ctr=constructor)
     return replace(spec, ch_axis=axis)
@@ -114,9 +114,10 @@ def get_symmetric_quantization_config(
     weight_qmax: int = 127,
     eps: float = _EPS,
 ) -> QuantizationConfig:
-    """int8 activations and symmetric int8 weights. ``eps`` is the smallest scale.
+    """Returns the config for int8 activations and symmetric int8 weights.
 
-    The few tensors that need it, such as the input of a normalisation, keep 16 bits.
+    ``eps`` is the smallest scale. The few tensors that need it, such as the input of a norm,
+    keep 16 bits.
     """
     refuse_dynamic(is_dynamic)
     activation = _activation(torch.int8, act_qmin, act_qmax, is_qat, eps)
@@ -132,9 +133,9 @@ def get_symmetric_a16w8_quantization_config(
     weight_qmax: int = 127,
     epsilon: float = _EPS,
 ) -> QuantizationConfig:
-    """int16 activations and int8 weights."""
+    """Returns the config for int16 activations and int8 weights."""
     refuse_dynamic(is_dynamic)
-    activation = sixteen_bits(is_qat, epsilon)
+    activation = int16_activation(is_qat, epsilon)
     weight = _weight(is_per_channel, weight_qmin, weight_qmax, is_qat, epsilon)
     return QuantizationConfig(activation, activation, weight)
 
@@ -142,7 +143,7 @@ def get_symmetric_a16w8_quantization_config(
 def get_symmetric_a8w4_quantization_config(
     is_per_channel: bool = True, is_qat: bool = False, is_dynamic: bool = False
 ) -> QuantizationConfig:
-    """int8 activations and 4-bit weights, which Vela compresses to about half the flash."""
+    """Returns the config for int8 activations and 4-bit weights, which take about half the flash."""
     return get_symmetric_quantization_config(
         is_per_channel, is_qat, is_dynamic, weight_qmin=-7, weight_qmax=7
     )
@@ -151,7 +152,7 @@ def get_symmetric_a8w4_quantization_config(
 def get_uint8_io_quantization_config(
     is_qat: bool = False, is_dynamic: bool = False, eps: float = _EPS
 ) -> QuantizationConfig:
-    """For ``set_io``: the delegate takes and gives uint8, and converts on the NPU."""
+    """Returns the config for ``set_io`` with which the delegate takes and returns uint8."""
     refuse_dynamic(is_dynamic)
     activation = _activation(torch.uint8, 0, 255, is_qat, eps)
     return QuantizationConfig(activation, activation, None)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from torch_ethosu.passes.canonicalize import pipeline
-from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP, REGION, SPECULATIVE, Editor
+from torch_ethosu._support import compat
+from torch_ethosu.passes.canonicalize.constants import find_constants
+from torch_ethosu.passes.canonicalize.pipeline import canonicalize
+from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SUBGRAPH, SPECULATIVE, Editor
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
@@ -22,10 +24,22 @@ _Config = QuantizationConfig | None
 
 
 class NodeFinder(Protocol):
+    """What ``set_node_finder`` takes."""
+
     def find_nodes(self, model: GraphModule) -> Iterable[Node]: ...
 
 
+class _Selection(NamedTuple):
+    """Some of a model's nodes, and the config that the user chose for them."""
+
+    find_nodes: Callable[[GraphModule], Iterable[Node]]
+    config: _Config
+    #: What to name in the warning if no node matches. Without it, there is no warning.
+    description: str = ""
+
+
 def _checked(config: _Config) -> _Config:
+    """Returns the config, or raises if the NPU cannot use it."""
     if config is None:
         return None
     if not all(
@@ -40,8 +54,16 @@ def _checked(config: _Config) -> _Config:
 
 
 def _calls(model: GraphModule) -> list[Node]:
+    """Returns the calls in a model and in all its subgraphs."""
     graphs = [module.graph for module in model.modules() if isinstance(module, GraphModule)]
     return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+
+
+def _remove_working_meta(module: GraphModule) -> None:
+    """Removes the entries of ``node.meta`` that only canonicalization and annotation need."""
+    for node in module.graph.nodes:
+        for key in (CONFIG, HINT, SPECULATIVE, VALUE):
+            node.meta.pop(key, None)
 
 
 class EthosUQuantizer(Quantizer):
@@ -57,28 +79,29 @@ class EthosUQuantizer(Quantizer):
         self.compile_spec = compile_spec
         self._global: _Config = None
         self._io: _Config = None
-        self._selections: list[tuple[Callable[[GraphModule], Iterable[Node]], _Config, str]] = []
+        self._selections: list[_Selection] = []
         self._others: list[Quantizer] = []
 
     def set_global(self, quantization_config: _Config) -> EthosUQuantizer:
+        """Sets the config of every operator that no other selection matches."""
         self._global = _checked(quantization_config)
         return self
 
     def set_io(self, quantization_config: _Config) -> EthosUQuantizer:
-        """The types in which the model's inputs and outputs cross to and from the NPU."""
+        """Sets the types in which the model's inputs and outputs pass to and from the NPU."""
         self._io = _checked(quantization_config)
         return self
 
     def _select(
-        self, test: Callable[[Node], bool], config: _Config, required: str = ""
+        self, test: Callable[[Node], bool], config: _Config, description: str = ""
     ) -> EthosUQuantizer:
         self._selections.append(
-            (lambda model: filter(test, _calls(model)), _checked(config), required)
+            _Selection(lambda model: filter(test, _calls(model)), _checked(config), description)
         )
         return self
 
     def set_module_name(self, module_name: str, quantization_config: _Config) -> EthosUQuantizer:
-        """A module, named as in ``named_modules()``, with all that is inside it."""
+        """Sets the config of a module, named as in ``named_modules()``, and of all inside it."""
         return self._select(
             lambda node: nodes.is_in_module(node, module_name),
             quantization_config,
@@ -86,16 +109,19 @@ class EthosUQuantizer(Quantizer):
         )
 
     def set_module_type(self, module_type: type, quantization_config: _Config) -> EthosUQuantizer:
+        """Sets the config of every module of this class."""
         return self._select(
             lambda node: nodes.is_in_module_type(node, module_type), quantization_config
         )
 
     def set_node_name(self, node_name: str, quantization_config: _Config) -> EthosUQuantizer:
+        """Sets the config of one node of the exported graph."""
         return self._select(
             lambda node: node.name == node_name, quantization_config, f"node {node_name!r}"
         )
 
     def set_node_target(self, node_target: Any, quantization_config: _Config) -> EthosUQuantizer:
+        """Sets the config of every call of this ATen operator."""
         return self._select(
             lambda node: nodes.calls_operator(node, node_target), quantization_config
         )
@@ -103,36 +129,37 @@ class EthosUQuantizer(Quantizer):
     def set_node_finder(
         self, quantization_config: _Config, node_finder: NodeFinder
     ) -> EthosUQuantizer:
-        """The nodes that ``node_finder.find_nodes(model)`` yields."""
-        self._selections.append((node_finder.find_nodes, _checked(quantization_config), ""))
+        """Sets the config of the nodes that ``node_finder.find_nodes(model)`` yields."""
+        self._selections.append(_Selection(node_finder.find_nodes, _checked(quantization_config)))
         return self
 
     def add_quantizer(self, quantizer: Quantizer) -> EthosUQuantizer:
-        """Let another quantizer annotate first. The nodes that it takes are left to it."""
+        """Lets another quantizer annotate first. The nodes that it annotates are left to it."""
         self._others.insert(0, quantizer)
         return self
 
     def _editor(self, model: GraphModule) -> Editor:
-        configs = [self._global, *(config for _, config, _ in self._selections)]
-        return Editor(model, trainable=any(config and is_qat(config) for config in configs))
+        configs = [self._global, *(selection.config for selection in self._selections)]
+        return Editor(model, is_qat=any(config and is_qat(config) for config in configs))
 
     def _assign_configs(self, model: GraphModule) -> None:
+        """Stores each call's config in its ``meta``, after the other quantizers have annotated."""
         if self._global is None and not self._selections and not self._others:
             raise ValueError(
                 "the quantizer has no config: call set_global(get_symmetric_quantization_config())"
             )
         chosen = dict.fromkeys(_calls(model), self._global)
-        for find, config, required in self._selections:
-            found = list(find(model))
-            if required and not found:
+        for find_nodes, config, description in self._selections:
+            found = list(find_nodes(model))
+            if description and not found:
                 warnings.warn(
-                    f"the quantizer's selection of {required} matches nothing", stacklevel=4
+                    f"the quantizer's selection of {description} matches nothing", stacklevel=4
                 )
             chosen |= dict.fromkeys(found, config)
         for other in self._others:
             other.annotate(model)
         for node, config in chosen.items():
-            taken = ANNOTATION in node.meta and node.meta[ANNOTATION]._annotated
+            taken = ANNOTATION in node.meta and compat.is_finished(node.meta[ANNOTATION])
             node.meta[CONFIG] = None if taken else config
             if not nodes.is_getitem(node):
                 nodes.remember_operator(node)
@@ -140,27 +167,30 @@ class EthosUQuantizer(Quantizer):
                 nodes.refuse(node, Reason.KEPT_ON_CPU, "the quantizer was told to keep it in float")
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        if REGION in model.meta:
+        """Canonicalizes the model in place. torchao calls this before ``annotate``."""
+        if SUBGRAPH in model.meta:
             return model
         restore_batch_norms(self._editor(model))
         self._assign_configs(model)
-        pipeline.canonicalize(self._editor(model))
+        canonicalize(self._editor(model))
         model.recompile()
         return model
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        if model.meta.get(REGION, LOOP) != LOOP:
+        """Annotates the model, or the body of a loop. Other subgraphs stay in float."""
+        if model.meta.get(SUBGRAPH, LOOP_BODY) != LOOP_BODY:
             return model
         if not any(CONFIG in node.meta for node in model.graph.nodes):
             self._assign_configs(model)
         editor = self._editor(model)
-        pipeline.find_constants(editor)
-        annotate(editor, None if REGION in model.meta else self._io)
-        regions = [m for m in model.modules() if isinstance(m, GraphModule) and m is not model]
-        finished = [model, *(m for m in regions if m.meta.setdefault(REGION, None) != LOOP)]
-        for node in (node for module in finished for node in module.graph.nodes):
-            for key in (CONFIG, HINT, SPECULATIVE, VALUE):
-                node.meta.pop(key, None)
+        find_constants(editor)
+        annotate(editor, None if SUBGRAPH in model.meta else self._io)
+        _remove_working_meta(model)
+        for subgraph in model.modules():
+            if isinstance(subgraph, GraphModule) and subgraph is not model:
+                subgraph.meta.setdefault(SUBGRAPH, None)
+                if subgraph.meta[SUBGRAPH] != LOOP_BODY:  # a loop's body is annotated later
+                    _remove_working_meta(subgraph)
         return model
 
     def validate(self, model: GraphModule) -> None:

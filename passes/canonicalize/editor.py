@@ -18,23 +18,28 @@ from torch.fx import GraphModule, Node
 
 from torch_ethosu._support.compat import (
     FakeTensor,
-    FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
     core_aten_decompositions,
-    detect_fake_mode,
+    below_autograd,
+    schema_of,
     tree_leaves,
     tree_map_only,
     without_dispatch_modes,
 )
-from torch_ethosu.passes.fx.nodes import aten, bind
+from torch_ethosu.passes.fx.edit import add_call, fake_mode_of, meta_of
+from torch_ethosu.passes.fx.nodes import aten, attribute, bind
 from torch_ethosu.passes.legalize.registry import HINT, VALUE, decompositions, rule_of
 
-#: Keys of ``node.meta``: the node's quantization config, and that it is in a branch of ``cond``.
-CONFIG, SPECULATIVE = "torch_ethosu_config", "torch_ethosu_speculative"
-#: A key of a subgraph's ``meta``, which torchao brings to the quantizer as if it were a model.
-REGION, LOOP = "torch_ethosu_region", "loop"
+#: The key of ``node.meta`` that holds the node's quantization config, or None to stay in float.
+CONFIG = "torch_ethosu_config"
+#: A key of ``node.meta`` that marks a node from a branch of ``cond``, which now always runs.
+SPECULATIVE = "torch_ethosu_speculative"
+#: A key of ``module.meta`` that marks a subgraph, since torchao passes each one to the quantizer as
+#: if it were a model. Its value is ``LOOP_BODY`` if the subgraph is to be annotated, else None.
+SUBGRAPH, LOOP_BODY = "torch_ethosu_subgraph", "loop"
 _INHERITED = (CONFIG, SPECULATIVE, "nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+# The attribute in which a traced fake tensor keeps the node that computes it.
 _NODE = "torch_ethosu_node"
 # These take nothing from their tensor but its shape and type.
 _SHAPE_ONLY = {aten.fill.Scalar, aten.zero.default} | {
@@ -46,57 +51,60 @@ _core_decompositions = functools.cache(lambda: dict(core_aten_decompositions().m
 
 
 def is_selected(node: Node) -> bool:
-    """Whether the user asked for this call to be quantized."""
+    """Returns whether the user asked for this call to be quantized."""
     return node.op == "call_function" and node.meta.get(CONFIG) is not None
 
 
 def is_pure(op: Any) -> bool:
+    """Returns whether an operator writes nothing and draws no random numbers."""
     if not isinstance(op, OpOverload):
         return op is operator.getitem
-    return not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+    return not schema_of(op).is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 class NoRule(Exception):
     """A replacement needs an operator that has no rule."""
 
 
-def _is_real(device: torch.device) -> bool:
+def _is_available(device: torch.device) -> bool:
+    """Returns whether this process can compute on the device."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return device.type in ("cpu", accelerator and accelerator.type)
 
 
 class Editor:
-    """``constants`` has each node that depends on no input, with its value if it may be frozen."""
+    """Adds, replaces and removes the nodes of one graph, and tracks which are constant."""
 
-    def __init__(self, module: GraphModule, trainable: bool) -> None:
-        self.module, self.graph, self.trainable = module, module.graph, trainable
-        self.fake_mode = (
-            detect_fake_mode([n.meta.get("val") for n in self.graph.nodes]) or FakeTensorMode()
-        )
+    def __init__(self, module: GraphModule, is_qat: bool) -> None:
+        self.module, self.graph, self.is_qat = module, module.graph, is_qat
+        self.fake_mode = fake_mode_of(self.graph.nodes)
+        #: Each node that depends on no input, with its value if that is known and will not change.
         self.constants: dict[Node, Tensor | None] = {}
         self._names = (f"_ethosu_constant{index}" for index in itertools.count())
 
-    def attribute(self, node: Node) -> Any:
-        return operator.attrgetter(str(node.target))(self.module)
+    def is_trained(self, tensor: Tensor) -> bool:
+        """Returns whether quantization-aware training will change the tensor."""
+        return self.is_qat and isinstance(tensor, torch.nn.Parameter)
 
     def value(self, node: Node) -> Tensor | None:
+        """Returns the node's value if it may be constant-folded, and otherwise None."""
         return self.constants.get(node)
 
-    def adopt_attribute(self, node: Node) -> None:
-        """Make a parameter or a buffer that nothing writes a constant."""
-        tensor = self.attribute(node)
-        frozen = not (self.trainable and isinstance(tensor, torch.nn.Parameter))
-        usable = not isinstance(tensor, FakeTensor) and _is_real(tensor.device)
-        self.constants[node] = tensor.detach() if frozen and usable else None
+    def mark_constant(self, node: Node) -> None:
+        """Records that a ``get_attr`` node reads a parameter or buffer that no node writes."""
+        tensor = attribute(node)
+        has_data = not isinstance(tensor, FakeTensor) and _is_available(tensor.device)
+        self.constants[node] = tensor.detach() if has_data and not self.is_trained(tensor) else None
 
     def fake(self, tensor: Tensor) -> Tensor:
+        """Returns a new fake tensor with the same shape, strides, type and device."""
         with self.fake_mode:
             return torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
 
     def attach(self, item: Tensor | GraphModule) -> Node:
-        """A new buffer or subgraph, read at the current insertion point."""
+        """Adds a buffer or subgraph to the module, and returns a new node that reads it."""
         name = next(name for name in self._names if not hasattr(self.module, name))
         if isinstance(item, GraphModule):
             self.module.add_module(name, item)
@@ -107,35 +115,40 @@ class Editor:
         return node
 
     def constant(self, tensor: Tensor) -> Node:
+        """Adds a constant at the insertion point."""
         node = self.attach(tensor.detach().contiguous())
-        self.adopt_attribute(node)
+        self.mark_constant(node)
         return node
 
     def call(self, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-        """A new node at the insertion point, with the source line and config of ``like``."""
-        node = self.graph.call_function(op, args, kwargs)
-        node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
-        positional, keywords = torch.fx.node.map_arg((args, kwargs), lambda n: n.meta["val"])
-        with self.fake_mode, torch.no_grad():
-            node.meta["val"] = op(*positional, **keywords)
+        """Adds a call at the insertion point, with the source line and config of ``like``."""
+        meta = meta_of(like, _INHERITED)
+        node = add_call(self.graph, op, args, kwargs, meta=meta, fake_mode=self.fake_mode)
         if is_pure(op) and all(operand in self.constants for operand in node.all_input_nodes):
             self.constants[node] = None
         return node
 
     def trace(self, like: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Nodes for ``function(*args)``, put before ``like``. Operators are expanded on the way."""
+        """Adds the nodes that compute ``function(*args)`` before ``like``, and returns its results.
+
+        The function is plain PyTorch, and gets a fake tensor for each node. Constants are folded and
+        operators decomposed on the way. Raises ``NoRule`` if an operator is left without a rule.
+        """
         recorder = _Recorder(self, like)
         positional, keywords = torch.fx.node.map_arg((args, kwargs), recorder.tensor_for)
         with self.graph.inserting_before(like), torch.no_grad():
-            with self.fake_mode, torch._C._AutoDispatchBelowADInplaceOrView(), recorder:
+            with self.fake_mode, below_autograd(), recorder:
                 result = function(*positional, **keywords)
-            for tensor in recorder.made:
+            for tensor in recorder.results:
                 if HINT in vars(tensor):
                     vars(tensor)[_NODE].meta[HINT] = vars(tensor)[HINT]
             return tree_map_only(Tensor, recorder.node_for, result)
 
     def replace(self, node: Node, replacement: Any) -> bool:
-        """By a node, or by one for each result. Nothing changes if a result in use is missing."""
+        """Replaces a node by another, or by a sequence with one node for each of its results.
+
+        Returns False, and changes nothing, if the sequence has None for a result that is read.
+        """
         if isinstance(replacement, Node):
             node.replace_all_uses_with(replacement, lambda user: user is not replacement)
         else:
@@ -149,21 +162,24 @@ class Editor:
         self.graph.erase_node(node)
         return True
 
-    def sweep(self) -> None:
-        """Remove what nothing reads."""
+    def remove_dead_nodes(self) -> None:
+        """Removes the attributes and pure calls that nothing reads."""
         for node in reversed(self.graph.nodes):
             if not node.users and (node.op == "get_attr" or is_pure(node.target)):
                 self.graph.erase_node(node)
 
 
 class _Recorder(TorchDispatchMode):
+    """Turns the ATen calls of a traced function into nodes."""
+
     def __init__(self, editor: Editor, like: Node) -> None:
         super().__init__()
         self.editor, self.like = editor, like
-        self.made: list[Tensor] = []
-        self.declined: set[OpOverload] = set()
+        self.results: list[Tensor] = []
+        self.being_decomposed: set[OpOverload] = set()
 
     def tensor_for(self, node: Node) -> Any:
+        """Returns the fake tensor that stands for a node while tracing."""
         value = node.meta["val"]
         if not isinstance(value, Tensor):
             raise NoRule(node.name)
@@ -174,17 +190,18 @@ class _Recorder(TorchDispatchMode):
         return tensor
 
     def node_for(self, tensor: Tensor) -> Node:
+        """Returns the node behind a traced tensor. A folded constant gets one on first use."""
         if _NODE not in vars(tensor):
             with without_dispatch_modes():
                 vars(tensor)[_NODE] = self.editor.constant(vars(tensor).get(VALUE, tensor))
         return vars(tensor)[_NODE]
 
-    def evaluate(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """The result of a call that needs no node, or NotImplemented."""
+    def fold_constant(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Constant-folds a call. Returns NotImplemented if its result is not known."""
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
         device = kwargs.get("device") or (tensors[0].device if tensors else "cpu")
         known = op in _SHAPE_ONLY or all(vars(x).get(VALUE) is not None for x in tensors)
-        if not (known and is_pure(op) and _is_real(torch.device(device))):
+        if not (known and is_pure(op) and _is_available(torch.device(device))):
             return NotImplemented
 
         def real(x: Tensor) -> Tensor:
@@ -201,38 +218,42 @@ class _Recorder(TorchDispatchMode):
             return tree_map_only(Tensor, fake, op(*positional, **keywords))
 
     def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Adds a node for a call, and returns fake tensors for its results."""
         # Quantizing may change strides, after which a view could fail where a reshape cannot.
         op = aten.reshape.default if op in (aten.view.default, aten._unsafe_view.default) else op
         positional, keywords = tree_map_only(Tensor, self.node_for, (args, kwargs))
         node = self.editor.call(self.like, op, *positional, **keywords)
-        several = isinstance(node.meta["val"], list | tuple)
-        indices = range(len(node.meta["val"])) if several else ()
-        parts = [self.editor.call(self.like, operator.getitem, node, i) for i in indices] or [node]
+        value = node.meta["val"]
+        several = isinstance(value, list | tuple)
+        parts = [node]
+        if several and value:
+            parts = [self.editor.call(self.like, operator.getitem, node, i) for i in range(len(value))]
         tensors = [self.tensor_for(part) for part in parts]
         if op in _SHAPE_ONLY:
             vars(tensors[0])[VALUE] = self.editor.constants[node] = None
-        self.made += tensors
-        return type(node.meta["val"])(tensors) if several else tensors[0]
+        self.results += tensors
+        return type(value)(tensors) if several else tensors[0]
 
     @contextlib.contextmanager
-    def expanding(self, op: OpOverload) -> Iterator[None]:
-        """An expansion may call its own operator on other operands, but is asked only once."""
-        self.declined.add(op)
+    def decomposing(self, op: OpOverload) -> Iterator[None]:
+        """Traces a decomposition of ``op``, which may call ``op`` without being entered again."""
+        self.being_decomposed.add(op)
         try:
             with self:
                 yield
         finally:
-            self.declined.discard(op)
+            self.being_decomposed.discard(op)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Tries in turn: constant folding, our decomposition, a rule, PyTorch's decomposition."""
         kwargs = kwargs or {}
         if op.namespace == "prim":
             return op(*args, **kwargs)
-        if (result := self.evaluate(op, args, kwargs)) is not NotImplemented:
+        if (result := self.fold_constant(op, args, kwargs)) is not NotImplemented:
             return result
-        if (decomposition := decompositions().get(op)) and op not in self.declined:
+        if (decomposition := decompositions().get(op)) and op not in self.being_decomposed:
             positional, keywords = bind(op, args, kwargs)
-            with self.expanding(op):
+            with self.decomposing(op):
                 if (result := decomposition(*positional, **keywords)) is not NotImplemented:
                     return result
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]

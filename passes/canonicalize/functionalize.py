@@ -1,7 +1,7 @@
-"""Removes what depends on storage from a graph: in-place operators, and ``as_strided``.
+"""Removes from a graph what depends on storage: in-place operators, and ``as_strided``.
 
 torchao puts no observer on the destination of an in-place operator, and freezes most buffers
-that one writes. Afterwards the only writes are one ``copy_`` for each changed buffer or input.
+that one writes.
 """
 
 from __future__ import annotations
@@ -12,219 +12,254 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from torch_ethosu._support.compat import OpOverload, without_dispatch_modes
+from torch_ethosu._support import compat
+from torch_ethosu._support.compat import OpOverload, schema_of
 from torch_ethosu.passes.canonicalize.editor import Editor
+from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.nodes import arguments, aten, example, is_getitem, origin_of
 
-_OPERATOR_FORMS = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
-_OPERATOR_FORMS |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+# The in-place operators whose out-of-place name is not the same without its final underscore.
+_OUT_OF_PLACE_NAMES = {
+    "__iand__": "bitwise_and",
+    "__ior__": "bitwise_or",
+    "__ixor__": "bitwise_xor",
+    "__ilshift__": "__lshift__",
+    "__irshift__": "__rshift__",
+}
 
 
-def counts_batches(node: Node) -> bool:
-    """Batch norm's own counter, which torchao's QAT looks for just as it is."""
-    first = node.all_input_nodes[0] if node.target is aten.add_.Tensor else None
-    return first is not None and str(first.target).endswith("num_batches_tracked")
+def is_batch_counter(node: Node) -> bool:
+    """Returns whether the node increments a batch norm's counter. QAT needs it left in place."""
+    if node.target is not aten.add_.Tensor:
+        return False
+    return str(node.all_input_nodes[0].target).endswith("num_batches_tracked")
 
 
-def _functional(node: Node) -> OpOverload | None:
-    """The operator that returns what this one writes to its first argument."""
+def _argument_types(op: OpOverload) -> list[str]:
+    return [str(argument.type) for argument in schema_of(op).arguments]
+
+
+def _out_of_place_form(node: Node) -> OpOverload | None:
+    """Returns the operator that returns what this node writes, or None if it writes nothing."""
     op = node.target
-    if not isinstance(op, OpOverload) or not op._schema.is_mutable or counts_batches(node):
+    if not isinstance(op, OpOverload) or not schema_of(op).is_mutable or is_batch_counter(node):
         return None
-    name, signature = op._opname, [(a.name, str(a.type)) for a in op._schema.arguments]
-    packet = getattr(
-        getattr(torch.ops, op.namespace), _OPERATOR_FORMS.get(name, name.removesuffix("_")), None
-    )
+    name = compat.name_of(op)
+    name = _OUT_OF_PLACE_NAMES.get(name, name.removesuffix("_"))
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
     for overload in packet.overloads() if packet else ():
-        schema = (candidate := getattr(packet, overload))._schema
-        if not schema.is_mutable and [str(a.type) for a in schema.arguments] == [
-            t for _, t in signature
-        ]:
-            return candidate
-    if any(a.alias_info and a.alias_info.is_write for a in op._schema.arguments[:1]):
+        other = getattr(packet, overload)
+        if not schema_of(other).is_mutable and _argument_types(other) == _argument_types(op):
+            return other
+    if any(first.alias_info and first.alias_info.is_write for first in schema_of(op).arguments[:1]):
         raise NotImplementedError(
             f"{origin_of(node)} writes in place, and has no out-of-place form"
         )
     return None
 
 
-class _Rewriter:
+class _Functionalizer:
+    """Walks a graph in order, and redirects each read to the latest value of its tensor.
+
+    A view has a base, which may itself be a view. The tensor that owns the storage is their root.
+    """
+
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
-        self.parents: dict[Node, Node] = {}
-        self.strided: dict[Node, Any] = {}  # fake tensors that alias each other as the real ones do
-        self.latest: dict[Node, Node] = {}  # of each root that was written
-        self.current_views: dict[Node, dict[Node, Node]] = {}  # by root, since its last write
-        self.same: dict[Node, Node] = {}  # in-place results, and the tensors that they are
+        #: The base of each view.
+        self.bases: dict[Node, Node] = {}
+        #: For each view, a fake tensor that shares storage with its base as the real one does.
+        self.fake_views: dict[Node, Any] = {}
+        #: The latest value of each root that has been written.
+        self.latest: dict[Node, Node] = {}
+        #: For each such root, the values of its views that are valid since the last write.
+        self.valid_views: dict[Node, dict[Node, Node]] = {}
+        #: The destination of each in-place call, which is also its result.
+        self.destinations: dict[Node, Node] = {}
 
     def root(self, node: Node) -> Node:
-        while node in self.parents:
-            node = self.parents[node]
+        while node in self.bases:
+            node = self.bases[node]
         return node
 
+    def fake(self, node: Node) -> Any:
+        return self.fake_views.get(node, node.meta["val"])
+
     def current(self, node: Node, before: Node) -> Node:
-        """A node that gives what this one holds after the writes so far."""
+        """Returns a node for what this tensor holds after the writes so far."""
         root = self.root(node)
         if root not in self.latest:
             return node
-        views = self.current_views[root]
+        views = self.valid_views[root]
         if node not in views:
-            base = self.current(self.parents[node], before)
+            base = self.current(self.bases[node], before)
             with self.editor.graph.inserting_before(before):
                 op = aten.reshape.default if node.target is aten.view.default else node.target
                 views[node] = self.editor.call(node, op, base, *node.args[1:], **node.kwargs)
         return views[node]
 
-    def note_view(self, node: Node) -> None:
+    def record_if_view(self, node: Node) -> None:
+        """Records the node as a view if its result shares storage with its first operand."""
         base = node.args[0] if node.args else None
         if not isinstance(base, Node) or example(node) is None:
             return
         op = node.target
+        results = schema_of(op).returns if isinstance(op, OpOverload) else []
         may_alias = (
-            isinstance(op, OpOverload) and op._schema.returns and op._schema.returns[0].alias_info
+            (results and results[0].alias_info)
+            or op is aten.dropout.default
+            or (is_getitem(node) and base in self.bases)
         )
-        if not (
-            may_alias or op is aten.dropout.default or (is_getitem(node) and base in self.parents)
-        ):
+        if not may_alias:
             return
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.fake)
+        args, kwargs = map_arg((node.args, node.kwargs), self.fake)
         with self.editor.fake_mode, torch.no_grad():
             result = op(*args, **kwargs)  # type: ignore[operator]
         first = result if isinstance(result, Tensor) else result[0]
-        if first.untyped_storage()._cdata == self.fake(self.root(base)).untyped_storage()._cdata:
-            self.parents[node], self.strided[node] = base, result
+        if compat.storage_id(first) == compat.storage_id(self.fake(self.root(base))):
+            self.bases[node], self.fake_views[node] = base, result
 
-    def fake(self, node: Node) -> Any:
-        return self.strided.get(node, node.meta["val"])
-
-    def places(self, view: Node, base: Node) -> Tensor:
-        """Where in its base each element of a view lies."""
+    def indices_in_base(self, view: Node, base: Node) -> Tensor:
+        """Returns, for each element of a view, its index in the flattened base."""
         whole, part = self.fake(base), self.fake(view)
-        with without_dispatch_modes():
+        with compat.without_dispatch_modes():
             storage = torch.empty(
                 whole.untyped_storage().nbytes() // whole.element_size(), dtype=torch.int64
             )
-            numbers = torch.arange(whole.numel()).reshape(whole.shape)
-            storage.as_strided(whole.shape, whole.stride(), whole.storage_offset()).copy_(numbers)
+            indices = torch.arange(whole.numel()).reshape(whole.shape)
+            storage.as_strided(whole.shape, whole.stride(), whole.storage_offset()).copy_(indices)
             return storage.as_strided(part.shape, part.stride(), part.storage_offset())
 
-    def written_back(self, view: Node, base: Node, new: Node, at: Node) -> Node:
-        """The base, after ``new`` was written to its view."""
+    def update_base(self, view: Node, base: Node, new: Node, at: Node) -> Node:
+        """Returns the value of a base after ``new`` is written to its view, in the cheapest form."""
         shape, old = tuple(self.fake(base).shape), self.current(base, at)
-        places, call = self.places(view, base), lambda *args: self.editor.call(at, *args)
-        numbers = torch.arange(self.fake(base).numel()).reshape(shape)
-        if torch.equal(places.flatten(), numbers.flatten()):
-            return new if places.shape == shape else call(aten.reshape.default, new, shape)
-        if places.dim() == len(shape) and places.numel() == numbers.numel():
-            steps = [int(places.select(a, min(1, n - 1)).min()) for a, n in enumerate(places.shape)]
-            order = sorted(range(len(shape)), key=lambda axis: -steps[axis])
-            if torch.equal(places.permute(order).flatten(), numbers.flatten()):
-                return call(aten.reshape.default, call(aten.permute.default, new, order), shape)
-        for axis, along in enumerate(torch.unravel_index(places.flatten(), shape)):
-            first, *others = along.unique().tolist()
-            window = (axis, first, (others or [first])[-1] + 1, others[0] - first if others else 1)
-            part = aten.slice.Tensor(numbers, *window)
-            if torch.equal(part.flatten(), places.flatten()):
-                return call(
-                    aten.slice_scatter.default,
-                    old,
-                    call(aten.reshape.default, new, part.shape),
-                    *window,
-                )
-        flat = [call(aten.reshape.default, each, [-1]) for each in (old, new)]
-        indices = [self.editor.constant(places.flatten().to(self.fake(base).device))]
-        return call(
-            aten.reshape.default, call(aten.index_put.default, flat[0], indices, flat[1]), shape
-        )
+        call = functools.partial(self.editor.call, at)
+        written = self.indices_in_base(view, base)
+        everything = torch.arange(self.fake(base).numel()).reshape(shape)
 
-    def write(self, node: Node, op: OpOverload, target: Node) -> None:
+        # The view is a reshape.
+        if torch.equal(written.flatten(), everything.flatten()):
+            return new if written.shape == shape else call(aten.reshape.default, new, shape)
+        # The view is a permutation.
+        if written.dim() == len(shape) and written.numel() == everything.numel():
+            strides = [
+                int(written.select(axis, min(1, size - 1)).min())
+                for axis, size in enumerate(written.shape)
+            ]
+            order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+            if torch.equal(written.permute(order).flatten(), everything.flatten()):
+                return call(aten.reshape.default, call(aten.permute.default, new, order), shape)
+        # The view is a slice along one axis.
+        for axis, coordinates in enumerate(torch.unravel_index(written.flatten(), shape)):
+            kept = coordinates.unique().tolist()
+            step = kept[1] - kept[0] if len(kept) > 1 else 1
+            bounds = (axis, kept[0], kept[-1] + 1, step)
+            part = aten.slice.Tensor(everything, *bounds)
+            if torch.equal(part.flatten(), written.flatten()):
+                reshaped = call(aten.reshape.default, new, part.shape)
+                return call(aten.slice_scatter.default, old, reshaped, *bounds)
+        # Any other view is scattered element by element.
+        flat_old, flat_new = (call(aten.reshape.default, each, [-1]) for each in (old, new))
+        indices = self.editor.constant(written.flatten().to(self.fake(base).device))
+        scattered = call(aten.index_put.default, flat_old, [indices], flat_new)
+        return call(aten.reshape.default, scattered, shape)
+
+    def rewrite_in_place(self, node: Node, op: OpOverload, destination: Node) -> None:
+        """Computes an in-place call with ``op``, and updates each base of its destination."""
         with self.editor.graph.inserting_before(node):
             new = self.editor.call(node, op, *node.args, **node.kwargs)
-            if example(new).shape != example(target).shape:  # unsqueeze_, for one
+            if example(new).shape != example(destination).shape:  # such as unsqueeze_
                 node.replace_all_uses_with(new)
-                target.replace_all_uses_with(new, lambda user: user > node)
+                destination.replace_all_uses_with(new, lambda user: user > node)
                 return
-            if example(new).dtype != example(target).dtype:
-                new = self.editor.call(
-                    node, aten._to_copy.default, new, dtype=example(target).dtype
-                )
-            views, tensor = {target: new}, target
-            while tensor in self.parents:
-                base = self.parents[tensor]
-                base = self.parents[base] if is_getitem(tensor) else base
-                views[base] = self.written_back(tensor, base, views[tensor], node)
+            dtype = example(destination).dtype
+            if example(new).dtype != dtype:
+                new = self.editor.call(node, aten._to_copy.default, new, dtype=dtype)
+            values, tensor = {destination: new}, destination
+            while tensor in self.bases:
+                base = self.bases[tensor]
+                if is_getitem(tensor):  # its base is a list of views, such as the result of split
+                    base = self.bases[base]
+                values[base] = self.update_base(tensor, base, values[tensor], node)
                 tensor = base
-        self.latest[tensor], self.current_views[tensor] = views[tensor], views
-        self.same[node] = target
+        self.latest[tensor], self.valid_views[tensor] = values[tensor], values
+        self.destinations[node] = destination
 
-    def resolve_strides(self, node: Node, base: Node) -> Node:
-        root, (_, size, stride, offset) = self.root(base), arguments(node)
+    def rewrite_as_strided(self, node: Node, base: Node) -> Node:
+        """Returns an ``index_select`` of the root that gives the same as an ``as_strided``."""
+        _, size, stride, offset = arguments(node)
+        root = self.root(base)
         owner = self.fake(root)
         start = self.fake(base).storage_offset() if offset is None else offset
         last = start + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
         order = sorted(range(owner.dim()), key=owner.stride, reverse=True)
-        if (
-            owner.storage_offset()
-            or not owner.permute(order).is_contiguous()
-            or last >= owner.numel()
-        ):
+        fills_storage = not owner.storage_offset() and owner.permute(order).is_contiguous()
+        if not fills_storage or last >= owner.numel():
             raise ValueError(
-                f"{origin_of(node)} addresses storage that cannot be proved: '{root.name}' is "
-                "only a part of its buffer. Call .contiguous() on it first"
+                f"{origin_of(node)} reads storage whose contents cannot be proved, because "
+                f"'{root.name}' is a view of a larger tensor: call .contiguous() on it first"
             )
 
         def gather(tensor: Tensor) -> Tensor:
-            places = torch.full((), start, device=tensor.device)
+            indices = torch.full((), start, device=tensor.device)
             for count, step in zip(size, stride, strict=True):
-                places = places[..., None] + torch.arange(count, device=tensor.device) * step
-            return (
-                tensor.permute(order).reshape(-1).index_select(0, places.reshape(-1)).reshape(size)
-            )
+                indices = indices[..., None] + torch.arange(count, device=tensor.device) * step
+            storage = tensor.permute(order).reshape(-1)
+            return storage.index_select(0, indices.reshape(-1)).reshape(size)
 
         return self.editor.trace(node, gather, self.current(root, node))
 
     def run(self) -> list[Node]:
-        graph, done = self.editor.graph, []
+        """Rewrites the graph, and returns the buffers and inputs that it wrote."""
+        graph, rewritten = self.editor.graph, []
         for node in list(graph.nodes):
-            node.args, node.kwargs = torch.fx.node.map_arg(
-                (node.args, node.kwargs), lambda n: self.same.get(n, n)
+            node.args, node.kwargs = map_arg(
+                (node.args, node.kwargs), lambda x: self.destinations.get(x, x)
             )
-            base, op = next(iter(node.args), None), _functional(node)
-            if op is None and node.op == "call_function" and not counts_batches(node):
-                self.note_view(node)
+            first_operand = node.args[0] if node.args else None
+            op = _out_of_place_form(node)
+            if op is None and node.op == "call_function" and not is_batch_counter(node):
+                self.record_if_view(node)
             if node.target is aten.as_strided.default:
-                assert isinstance(base, Node)
-                node.replace_all_uses_with(self.resolve_strides(node, base))
+                assert isinstance(first_operand, Node)
+                node.replace_all_uses_with(self.rewrite_as_strided(node, first_operand))
                 continue
-            node.args, node.kwargs = torch.fx.node.map_arg(
+            node.args, node.kwargs = map_arg(
                 (node.args, node.kwargs), functools.partial(self.current, before=node)
             )
-            if (root := self.root(node)) is not node and root in self.latest:
-                self.current_views[root][node] = node
+            root = self.root(node)
+            if root is not node and root in self.latest:
+                self.valid_views[root][node] = node
             if op is not None:
-                assert isinstance(base, Node)
-                self.write(node, op, base)
-                done.append(node)
-        for node in reversed(done):
+                assert isinstance(first_operand, Node)
+                self.rewrite_in_place(node, op, first_operand)
+                rewritten.append(node)
+        for node in reversed(rewritten):
             graph.erase_node(node)
         return [root for root in self.latest if root.op in ("get_attr", "placeholder")]
 
 
-def remove_aliasing(editor: Editor) -> None:
+def functionalize(editor: Editor) -> None:
+    """Rewrites in-place operators out of place, leaving one final write per buffer or input.
+
+    Before:  self.cache[1:].add_(x); return f(self.cache)
+    After:   new = slice_scatter(self.cache, self.cache[1:] + x, 0, 1)
+             y = f(new); self.cache.copy_(new); return y
+    """
     graph = editor.graph
-    if not any(_functional(node) or node.target is aten.as_strided.default for node in graph.nodes):
+    if not any(_out_of_place_form(n) or n.target is aten.as_strided.default for n in graph.nodes):
         return
+    # Two reads of one attribute are one tensor, so they must be one node.
     first_read: dict[object, Node] = {}
     for node in graph.find_nodes(op="get_attr"):
         node.replace_all_uses_with(first_read.setdefault(node.target, node))
-    rewriter = _Rewriter(editor)
-    written = rewriter.run()
+    functionalizer = _Functionalizer(editor)
+    written = functionalizer.run()
     with graph.inserting_before(graph.output_node()):
-        # Detached, or calibrating without no_grad would leave a buffer that cannot be exported.
-        values = [
-            editor.call(rewriter.latest[root], aten.detach.default, rewriter.latest[root])
-            for root in written
-        ]
+        values = [functionalizer.latest[root] for root in written]
+        # Otherwise, calibrating without no_grad would leave a buffer that cannot be exported.
+        values = [editor.call(value, aten.detach.default, value) for value in values]
         for root, value in zip(written, values, strict=True):
-            editor.call(value, aten.copy_.default, root, value)
+            editor.call(value, state.WRITE, root, value)

@@ -1,7 +1,4 @@
-"""Tensors that are joined and then cut apart again keep their own ranges.
-
-A slice of a concatenation is moved in front of it, through permutations and one-input functions.
-"""
+"""Moves slices above a concat, so that tensors concatenated and split again keep their ranges."""
 
 from __future__ import annotations
 
@@ -11,71 +8,95 @@ from torch_ethosu.passes.canonicalize.editor import Editor, is_selected
 from torch_ethosu.passes.fx.nodes import arguments, aten, example
 from torch_ethosu.passes.legalize.registry import Role, rule_of
 
-_CUTS = (aten.slice.Tensor, aten.select.int)
+_SLICES = (aten.slice.Tensor, aten.select.int)
+_MAX_NESTED_CONCATS = 3
 
 
-def _passes_slices(node: Node) -> bool:
-    """A slice of its result is the same operator on a slice of its operand."""
+def _commutes_with_slice(node: Node) -> bool:
+    """Returns whether a slice of the node's result equals the node on a slice of its operand."""
     rule = rule_of(node.target) if is_selected(node) else None
-    if node.target is aten.permute.default or node.target is aten.clone.default:
-        return rule is not None
-    operands = node.all_input_nodes
-    unary = rule is not None and rule.role in (Role.POINTWISE, Role.CLAMP) and len(operands) == 1
-    return unary and operands[0] is node.args[0]
-
-
-def _leads_to_join(node: Node) -> bool:
-    """Only when all readers are cuts, or the whole tensor would be computed beside its parts."""
-    if not all(user.target in _CUTS for user in node.users):
+    if rule is None:
         return False
-    while _passes_slices(node) and len(node.all_input_nodes[0].users) == 1:
-        node = node.all_input_nodes[0]
+    if node.target in (aten.permute.default, aten.clone.default):
+        return True
+    return rule.role in (Role.POINTWISE, Role.CLAMP) and node.all_input_nodes == [node.args[0]]
+
+
+def _is_concat(node: Node) -> bool:
     return node.target is aten.cat.default and is_selected(node)
 
 
-def _sliced(
-    editor: Editor, like: Node, node: Node, axis: int, start: int, end: int, joins: int = 3
+def _is_sliced_concat(node: Node) -> bool:
+    """Returns whether the node comes from a concat, and only slices read it.
+
+    With any other reader, the whole tensor would be computed as well as its parts.
+    """
+    if not node.users or not all(user.target in _SLICES for user in node.users):
+        return False
+    while _commutes_with_slice(node) and len(node.all_input_nodes[0].users) == 1:
+        node = node.all_input_nodes[0]
+    return _is_concat(node)
+
+
+def _build_slice(
+    editor: Editor, like: Node, node: Node, axis: int, start: int, end: int, depth: int
 ) -> Node:
+    """Returns a node for ``start:end`` of ``node``, looking through at most ``depth`` concats."""
     if (start, end) == (0, example(node).shape[axis]):
         return node
-    if joins and node.target is aten.cat.default and is_selected(node):
+    rank = example(node).dim()
+    if depth and _is_concat(node):
         parts, dim = arguments(node)
-        dim, pieces, at = dim % example(node).dim(), [], 0
-        for part in (part for part in parts if example(part).numel()):
+        dim %= rank
+        pieces, offset = [], 0
+        for part in parts:
+            if not example(part).numel():
+                continue
             length = example(part).shape[axis]
-            low, high = max(start - at, 0), min(end - at, length)
+            low, high = max(start - offset, 0), min(end - offset, length)
             if low < high:
-                inner = (joins - 1) * (part.target is aten.cat.default)
-                pieces.append(_sliced(editor, like, part, axis, low, high, inner))
-            at += length * (dim == axis)
+                remaining = depth - 1 if part.target is aten.cat.default else 0
+                pieces.append(_build_slice(editor, like, part, axis, low, high, remaining))
+            if dim == axis:
+                offset += length
         return pieces[0] if len(pieces) == 1 else editor.call(node, aten.cat.default, pieces, dim)
-    if joins and _passes_slices(node):
-        before = (
-            arguments(node)[1][axis] % example(node).dim()
-            if node.target is aten.permute.default
-            else axis
-        )
-        operand = _sliced(editor, like, node.all_input_nodes[0], before, start, end, joins)
+    if depth and _commutes_with_slice(node):
+        if node.target is aten.permute.default:
+            axis = arguments(node)[1][axis] % rank
+        operand = _build_slice(editor, like, node.all_input_nodes[0], axis, start, end, depth)
         return editor.call(node, node.target, operand, *node.args[1:], **node.kwargs)
     return editor.trace(like, aten.slice.Tensor, node, axis, start, end)
 
 
-def split_before_joining(editor: Editor) -> None:
-    sources = [node for node in editor.graph.nodes if node.users and _leads_to_join(node)]
-    for source in sources:
-        for cut in [user for user in source.users if is_selected(user)]:
-            _, dim, *where = arguments(cut)
-            axis = dim % example(source).dim()
-            kept = range(example(source).shape[axis])
-            kept = (
-                kept[slice(*where)]
-                if len(where) == 3
-                else range(kept[where[0]], kept[where[0]] + 1)
-            )
-            if kept and kept.step == 1:
-                with editor.graph.inserting_before(cut):
-                    part = _sliced(editor, cut, source, axis, kept.start, kept.stop)
-                    if cut.target is aten.select.int:
-                        part = editor.call(cut, aten.squeeze.dim, part, axis)
-                editor.replace(cut, part)
-    editor.sweep()
+def _extent_of(node: Node) -> tuple[int, range]:
+    """Returns the axis of a ``slice`` or ``select``, and the indices that it keeps."""
+    source, dim, *bounds = arguments(node)
+    axis = dim % example(source).dim()
+    indices = range(example(source).shape[axis])
+    if node.target is aten.select.int:
+        index = indices[bounds[0]]
+        return axis, range(index, index + 1)
+    return axis, indices[slice(*bounds)]
+
+
+def hoist_slices(editor: Editor) -> None:
+    """Moves slices above a concat, through any permutations and unary functions in between.
+
+    Before:  y = sigmoid(cat([a, b])); y[:len(a)]; y[len(a):]
+    After:   sigmoid(a); sigmoid(b)
+
+    A concat has one scale, which would cost the operand with the smaller range its precision.
+    """
+    for source in [node for node in editor.graph.nodes if _is_sliced_concat(node)]:
+        for user in [user for user in source.users if is_selected(user)]:
+            axis, kept = _extent_of(user)
+            if not kept or kept.step != 1:
+                continue
+            with editor.graph.inserting_before(user):
+                part = _build_slice(
+                    editor, user, source, axis, kept.start, kept.stop, _MAX_NESTED_CONCATS
+                )
+                if user.target is aten.select.int:
+                    part = editor.call(user, aten.squeeze.dim, part, axis)
+            editor.replace(user, part)
+    editor.remove_dead_nodes()

@@ -1,7 +1,13 @@
-"""Gives a ``while_loop`` that cannot be unrolled the form that torchao and its rule can take.
+"""Rewrites a ``while_loop`` that cannot be unrolled into the form that torchao and its rule take.
 
 torchao observes a loop's body but not its condition, so the body computes the condition as well
 and carries it as a flag. Export allows no tensor inside a subgraph, so constants are operands.
+
+Before:  while condition(x): x = body(x)
+After:   flag = condition(x)
+         while flag: x = body(x); flag = condition(x)
+
+``carry_conditions`` rewrites the outside of the loop, and ``rebuild_bodies`` later the inside.
 """
 
 from __future__ import annotations
@@ -15,53 +21,13 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu.passes.canonicalize.control_flow import higher_order, inline
-from torch_ethosu.passes.canonicalize.editor import LOOP, REGION, Editor, is_selected
-from torch_ethosu.passes.fx.nodes import aten, example, origin_of
+from torch_ethosu.passes.canonicalize.editor import LOOP_BODY, SUBGRAPH, Editor, is_selected
+from torch_ethosu.passes.fx.nodes import aten, attribute, example, origin_of
 from torch_ethosu.passes.legalize.registry import VALUE
 
 
-def _region(outer: Editor) -> Editor:
-    editor = Editor(GraphModule(torch.nn.Module(), Graph()), outer.trainable)
-    editor.fake_mode = outer.fake_mode
-    return editor
-
-
-def _placeholder(region: Editor, like: Node) -> Node:
-    node = region.graph.placeholder(f"carried{len(region.graph.find_nodes(op='placeholder'))}")
-    node.meta["val"] = region.fake(like.meta["val"])
-    return node
-
-
-def _fresh(editor: Editor, like: Node, tensors: Sequence[Node]) -> list[Node]:
-    """A loop's tensors may alias nothing, and must keep their strides from one turn to the next."""
-    order = torch.contiguous_format
-    return [editor.call(like, aten.clone.default, x, memory_format=order) for x in tensors]
-
-
-def _flag(editor: Editor, loop: Node, test: GraphModule, operands: Sequence[Node]) -> Node:
-    return editor.call(loop, aten.reshape.default, *inline(editor, loop, test, operands), [])
-
-
-def add_flags(editor: Editor) -> None:
-    """Carries the condition, first computed before the loop."""
-    for loop in _loops(editor):
-        if editor.trainable:
-            raise NotImplementedError(
-                f"{origin_of(loop)} runs a number of times that depends on the data, and "
-                "torchao cannot train such a loop: quantize it after training"
-            )
-        test, _, carried, others = _parts(editor, loop)
-        with editor.graph.inserting_before(loop):
-            flag = _flag(editor, loop, test, [*carried, *others])
-            first = _fresh(editor, loop, [flag, *carried])
-        loop.args = (*loop.args[:2], tuple(first), others)
-        loop.meta["val"] = tuple(editor.fake(example(x)) for x in first)
-        for user in list(loop.users):
-            assert user.target is operator.getitem and isinstance(user.args[1], int)
-            user.args = (loop, user.args[1] + 1)
-
-
-def _loops(editor: Editor) -> list[Node]:
+def _find_loops(editor: Editor) -> list[Node]:
+    """Returns the loops that are selected for quantization and carry only tensors."""
     found = editor.graph.find_nodes(op="call_function", target=higher_order.while_loop)
     return [
         loop
@@ -70,54 +36,104 @@ def _loops(editor: Editor) -> list[Node]:
     ]
 
 
-def _parts(editor: Editor, loop: Node) -> tuple[GraphModule, GraphModule, Any, Any]:
-    test, body, carried, others = loop.args
-    assert isinstance(test, Node) and isinstance(body, Node)
-    return editor.attribute(test), editor.attribute(body), carried, others
+def _unpack(loop: Node) -> tuple[GraphModule, GraphModule, Any, Any]:
+    """Returns a loop's condition, its body, the tensors that it carries, and its other operands."""
+    condition, body, carried, others = loop.args
+    assert isinstance(condition, Node) and isinstance(body, Node)
+    return attribute(condition), attribute(body), carried, others
 
 
-def _constants_to_operands(editor: Editor, region: Editor) -> list[Node]:
+def _new_subgraph(outer: Editor) -> Editor:
+    editor = Editor(GraphModule(torch.nn.Module(), Graph()), outer.is_qat)
+    editor.fake_mode = outer.fake_mode
+    return editor
+
+
+def _add_placeholder(subgraph: Editor, like: Node) -> Node:
+    index = len(subgraph.graph.find_nodes(op="placeholder"))
+    node = subgraph.graph.placeholder(f"carried{index}")
+    node.meta["val"] = subgraph.fake(like.meta["val"])
+    return node
+
+
+def _contiguous_clones(editor: Editor, like: Node, tensors: Sequence[Node]) -> list[Node]:
+    """Clones tensors for a loop to carry: they may alias nothing, and must keep their strides."""
+    order = torch.contiguous_format
+    return [editor.call(like, aten.clone.default, x, memory_format=order) for x in tensors]
+
+
+def _inline_condition(
+    editor: Editor, loop: Node, condition: GraphModule, operands: Sequence[Node]
+) -> Node:
+    """Inlines a loop's condition, and returns its result as a scalar."""
+    (flag,) = inline(editor, loop, condition, operands)
+    return editor.call(loop, aten.reshape.default, flag, [])
+
+
+def carry_conditions(editor: Editor) -> None:
+    """Computes each loop's condition before the loop, and makes it the first carried tensor."""
+    for loop in _find_loops(editor):
+        if editor.is_qat:
+            raise NotImplementedError(
+                f"{origin_of(loop)} runs a number of times that depends on the data, and "
+                "torchao cannot train such a loop: quantize it after training"
+            )
+        condition, _, carried, others = _unpack(loop)
+        with editor.graph.inserting_before(loop):
+            flag = _inline_condition(editor, loop, condition, [*carried, *others])
+            initial = _contiguous_clones(editor, loop, [flag, *carried])
+        loop.args = (*loop.args[:2], tuple(initial), others)
+        loop.meta["val"] = tuple(editor.fake(example(x)) for x in initial)
+        for user in list(loop.users):
+            assert user.target is operator.getitem and isinstance(user.args[1], int)
+            user.args = (loop, user.args[1] + 1)
+
+
+def _lift_constants(editor: Editor, subgraph: Editor) -> list[Node]:
+    """Turns a subgraph's constants into inputs, and returns the outer nodes to pass for them."""
     operands = []
-    for node in region.graph.find_nodes(op="get_attr"):
-        if isinstance(tensor := region.attribute(node), Tensor):
+    for node in subgraph.graph.find_nodes(op="get_attr"):
+        if isinstance(tensor := attribute(node), Tensor):
             operands.append(editor.constant(tensor))
-            with region.graph.inserting_after(region.graph.find_nodes(op="placeholder")[-1]):
-                placeholder = _placeholder(region, operands[-1])
+            with subgraph.graph.inserting_after(subgraph.graph.find_nodes(op="placeholder")[-1]):
+                placeholder = _add_placeholder(subgraph, operands[-1])
             placeholder.meta[VALUE] = tensor
-            region.replace(node, placeholder)
-    for name, _ in list(region.module.named_buffers(recurse=False)):
-        delattr(region.module, name)
+            subgraph.replace(node, placeholder)
+    for name, _ in list(subgraph.module.named_buffers(recurse=False)):
+        delattr(subgraph.module, name)
     return operands
 
 
-def _test_of_flag(editor: Editor, loop: Node, operands: Sequence[Node]) -> GraphModule:
-    region = _region(editor)
-    flag, *_ = [_placeholder(region, x) for x in operands]
-    region.graph.output(region.call(loop, aten.clone.default, flag))
-    region.module.recompile()
-    return region.module
+def _flag_condition(editor: Editor, loop: Node, operands: Sequence[Node]) -> GraphModule:
+    """Returns a loop condition that only passes on the carried flag."""
+    subgraph = _new_subgraph(editor)
+    flag, *_ = [_add_placeholder(subgraph, x) for x in operands]
+    subgraph.graph.output(subgraph.call(loop, aten.clone.default, flag))
+    subgraph.module.recompile()
+    return subgraph.module
 
 
 def rebuild_bodies(editor: Editor, canonicalize: Callable[[Editor], None]) -> None:
-    for loop in _loops(editor):
-        test, body, carried, others = _parts(editor, loop)
-        region = _region(editor)
+    """Gives each loop a canonicalized body that also computes the flag for the next iteration."""
+    for loop in _find_loops(editor):
+        condition, body, carried, others = _unpack(loop)
+        subgraph = _new_subgraph(editor)
         varying = [x for x in dict.fromkeys(others) if editor.value(x) is None]
-        _, *state = [_placeholder(region, x) for x in carried]
-        inside = {x: _placeholder(region, x) for x in varying}
+        _, *inputs = [_add_placeholder(subgraph, x) for x in carried]
+        inner_nodes = {x: _add_placeholder(subgraph, x) for x in varying}
         for x in others:
             if (value := editor.value(x)) is not None:
-                inside[x] = region.constant(value)
-        fixed = [inside[x] for x in others]
-        state = inline(region, loop, body, [*state, *fixed])
-        flag = _flag(region, loop, test, [*state, *fixed])
-        region.graph.output(tuple(_fresh(region, loop, [flag, *state])))
-        canonicalize(region)
+                inner_nodes[x] = subgraph.constant(value)
+        invariants = [inner_nodes[x] for x in others]
+        results = inline(subgraph, loop, body, [*inputs, *invariants])
+        flag = _inline_condition(subgraph, loop, condition, [*results, *invariants])
+        subgraph.graph.output(tuple(_contiguous_clones(subgraph, loop, [flag, *results])))
+        canonicalize(subgraph)
 
         with editor.graph.inserting_before(loop):
-            others = (*varying, *_constants_to_operands(editor, region))
-            region.module.recompile()
-            region.module.meta[REGION] = LOOP
-            test = _test_of_flag(editor, loop, [*carried, *others])
-            loop.args = (editor.attach(test), editor.attach(region.module), carried, others)
-    editor.sweep()
+            others = (*varying, *_lift_constants(editor, subgraph))
+            subgraph.module.recompile()
+            subgraph.module.meta[SUBGRAPH] = LOOP_BODY
+            condition = _flag_condition(editor, loop, [*carried, *others])
+            loop.args = (editor.attach(condition), editor.attach(subgraph.module), carried, others)
+    editor.remove_dead_nodes()

@@ -1,4 +1,4 @@
-"""Reading FX nodes, in the ATen dialect or the edge one."""
+"""Reads FX nodes, in the ATen dialect or the edge one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from torch_ethosu._support.compat import OpOverload, OpOverloadPacket
+from torch_ethosu._support.compat import OpOverload, OpOverloadPacket, name_of, overload_name_of, schema_of, unwrap_edge_operator
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
 
@@ -29,38 +29,37 @@ BOUNDARY_TYPES = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32)
 # Keys of ``node.meta["custom"]``. Saved programs hold them, so they must not change.
 _REFUSAL_CODE, _REFUSAL_TEXT = "torch_ethosu_reason", "torch_ethosu_note"
 _WRITTEN_AS = "torch_ethosu_operator"
-_CONVERTS = "torch_ethosu_conversion"
+_IS_CONVERSION = "torch_ethosu_conversion"
+_DIM_ORDER_OPERATORS = {"_to_dim_order_copy": aten._to_copy.default, "_clone_dim_order": aten.clone.default}
 _TORCH = str(Path(torch.__file__).parent)
 
-#: The value of a constant node, or None for any other.
+#: A function that returns the value of a constant node, and None for any other node.
 Constants = Callable[[Node], torch.Tensor | None]
 
 
 @functools.cache
-def _plain(op: OpOverload) -> OpOverload:
-    name, overload = op._schema.name.partition("::")[2], op._overloadname
+def _plain_operator(op: OpOverload) -> OpOverload:
+    """Returns the ATen operator that a ``*_copy`` view or a dim-order operator stands for."""
+    name, overload = name_of(op), overload_name_of(op)
     if op.namespace == "dim_order_ops":
-        return {"_to_dim_order_copy": aten._to_copy, "_clone_dim_order": aten.clone}.get(
-            name, aten.empty_like
-        ).default
+        return _DIM_ORDER_OPERATORS.get(name, aten.empty_like.default)
     if op.namespace == "aten" and torch.Tag.view_copy in op.tags:
         return getattr(getattr(aten, name.removesuffix("_copy")), overload, op)
     return op
 
 
 def operator_of(node: Node) -> Any:
-    """The ATen operator, without the edge dialect's wrappers, copies and dim orders."""
-    target = node.target
+    """Returns the ATen operator that a node calls in either dialect, or None if it is no call."""
     if node.op != "call_function":
         return None
-    target = target if isinstance(target, OpOverload) else getattr(target, "_op", target)
-    return _plain(target) if isinstance(target, OpOverload) else target
+    target = unwrap_edge_operator(node.target)
+    return _plain_operator(target) if isinstance(target, OpOverload) else target
 
 
 def bind(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Every argument of the schema: by position, except those that must be given by keyword."""
+    """Returns all positional arguments, with defaults filled in, and the keyword-only ones given."""
     positional, keywords = [], {}
-    for index, argument in enumerate(op._schema.arguments):
+    for index, argument in enumerate(schema_of(op).arguments):
         given = (
             args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         )
@@ -72,11 +71,12 @@ def bind(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, A
 
 
 def arguments(node: Node) -> list[Any]:
+    """Returns the positional arguments of a call, with defaults filled in."""
     return bind(operator_of(node), node.args, node.kwargs)[0]
 
 
 def example(node: Node) -> Any:
-    """The fake tensor that a node gives, or the first of several."""
+    """Returns the fake tensor of a node's result, or the first if it has several."""
     value = node.meta.get("val")
     return value[0] if isinstance(value, list | tuple) and value else value
 
@@ -97,6 +97,7 @@ def is_channels_last(x: torch.Tensor) -> bool:
 
 
 def dtype_of(node: Node) -> torch.dtype | None:
+    """Returns the type of a node's result, or None if that is not a single tensor."""
     value = node.meta.get("val")
     return value.dtype if isinstance(value, torch.Tensor) else None
 
@@ -111,20 +112,24 @@ def is_getitem(node: Node) -> bool:
 
 
 def is_conversion(node: Node) -> bool:
-    """What no delegate can absorb at its border: quantizing, dequantizing, int64 casts, the copy
-    into an input that the model writes, and those that put a tensor in order for the CPU."""
+    """Returns whether the node only converts a tensor, as the CPU must at a partition boundary.
+
+    These are quantize and dequantize, casts between int32 and int64, the copy into an input that
+    the model writes, and the nodes given to ``mark_as_conversion``.
+    """
     op = operator_of(node)
     if op is aten.copy.default:
         destination = node.all_input_nodes[0]
-        last = all(user.op == "output" or operator_of(user) is op for user in node.users)
-        return destination.op == "placeholder" and last
+        is_last = all(user.op == "output" or operator_of(user) is op for user in node.users)
+        return destination.op == "placeholder" and is_last
     if op is aten._to_copy.default:
         return {dtype_of(node), dtype_of(node.all_input_nodes[0])} == {torch.int32, torch.int64}
-    return op in (QUANTIZE, DEQUANTIZE) or _CONVERTS in node.meta.get("custom", {})
+    return op in (QUANTIZE, DEQUANTIZE) or _IS_CONVERSION in node.meta.get("custom", {})
 
 
 def mark_as_conversion(node: Node) -> None:
-    node.meta["custom"] = {_CONVERTS: True}
+    """Marks a node that only reorders a tensor in memory for a CPU kernel."""
+    node.meta["custom"] = {_IS_CONVERSION: True}
 
 
 def refuse(node: Node, code: Reason, text: str) -> None:
@@ -151,7 +156,7 @@ def note_on(node: Node) -> str | None:
 
 
 def modules_of(node: Node) -> list[tuple[str, str]]:
-    """The path and the class name of each module around a node, outermost first."""
+    """Returns the path and the class name of each module around a node, outermost first."""
     found = []
     for path, kind in (node.meta.get("nn_module_stack") or {}).values():
         name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
@@ -160,54 +165,50 @@ def modules_of(node: Node) -> list[tuple[str, str]]:
 
 
 def is_in_module(node: Node, name: str) -> bool:
-    # A ModuleList is never called, so it is on no stack: hence the test for a prefix.
+    """Returns whether the node comes from the module with this path, or from one inside it."""
+    # A ModuleList is never called, so it is on no stack, and only a prefix can match it.
     return any(path == name or path.startswith(f"{name}.") for path, _ in modules_of(node))
 
 
 def is_in_module_type(node: Node, kind: type) -> bool:
+    """Returns whether the node comes from inside a module of exactly this class."""
     return any(name == f"{kind.__module__}.{kind.__qualname__}" for _, name in modules_of(node))
 
 
 def is_operator(item: object) -> bool:
-    return (
-        isinstance(item, OpOverload | OpOverloadPacket)
-        or hasattr(item, "_parent_overload_packet")
-        or isinstance(getattr(item, "_op", None), OpOverload)
-    )
+    """Returns whether this is an operator or one of its overloads, in either dialect."""
+    return isinstance(unwrap_edge_operator(item), OpOverload | OpOverloadPacket)
 
 
 def was_operator(node: Node, op: Any) -> bool:
-    """Whether the node is a piece of this operator, which has been decomposed since."""
+    """Returns whether the node comes from a call of this operator, perhaps by decomposition."""
     name = node.meta.get("custom", {}).get(_WRITTEN_AS, "")
     return str(op) in (name, name.rpartition(".")[0])
 
 
 def remember_operator(node: Node) -> None:
+    """Records the operator that the user wrote. The nodes of its decomposition inherit it."""
     node.meta["custom"] = {_WRITTEN_AS: str(node.target), **node.meta.get("custom", {})}
 
 
 def calls_operator(node: Node, op: Any) -> bool:
-    """``op`` is an overload or a whole operator, in either dialect."""
+    """Returns whether the node calls this overload, or any overload of this operator."""
     own = operator_of(node)
     if not isinstance(own, OpOverload):
         return own is op
-    wanted = op if isinstance(op, OpOverload | OpOverloadPacket) else getattr(op, "_op", op)
-    wanted = (
-        wanted
-        if isinstance(wanted, OpOverload | OpOverloadPacket)
-        else getattr(op, "_parent_overload_packet", op)
-    )
+    wanted = unwrap_edge_operator(op)
     if isinstance(wanted, OpOverloadPacket):
-        return any(own is _plain(getattr(wanted, name)) for name in wanted.overloads())
-    return isinstance(wanted, OpOverload) and own is _plain(wanted)
+        return any(own is _plain_operator(getattr(wanted, name)) for name in wanted.overloads())
+    return isinstance(wanted, OpOverload) and own is _plain_operator(wanted)
 
 
 def origin_of(node: Node) -> Origin:
+    """Returns the operator, module and line of the user's code that a node comes from."""
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith((_TORCH, "<"))] or frames
+    user_frames = [frame for frame in frames if not frame[0].startswith((_TORCH, "<"))] or frames
     modules = modules_of(node)
     op = operator_of(node)
     name = str(op) if isinstance(op, OpOverload) else getattr(op, "__name__", str(node.target))
     name = node.meta.get("custom", {}).get(_WRITTEN_AS, name)
-    source = f"{own[-1][0]}:{own[-1][1]}" if own else ""
+    source = ":".join(user_frames[-1]) if user_frames else ""
     return Origin(node.name, name, modules[-1][0] if modules else "", source)

@@ -1,4 +1,4 @@
-"""Reading the constants of an exported program, and copying one before it is edited."""
+"""Reads the constants and operators of an exported program, and copies one for editing."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ _OUTSIDE_CORE = (
 
 
 def constants_of(program: ExportedProgram) -> Constants:
+    """Returns a lookup of the parameters, constants and unwritten buffers, by placeholder."""
     stored, written = {**program.constants, **program.state_dict}, written_buffers(program)
+    # ExecuTorch gives a partitioner a program whose weights are fake tensors.
     real = compat.real_tensors(
         [tensor for tensor in stored.values() if isinstance(tensor, FakeTensor)]
     )
@@ -39,17 +41,15 @@ def constants_of(program: ExportedProgram) -> Constants:
     }
 
     def constant(node: Node) -> torch.Tensor | None:
-        return (
-            values.get(node.name)
-            if node.op == "placeholder" and node.graph is program.graph
-            else None
-        )
+        if node.op != "placeholder" or node.graph is not program.graph:
+            return None
+        return values.get(node.name)
 
     return constant
 
 
 def operators_outside_core(program: ExportedProgram) -> list[OpOverload]:
-    """Those that have a rule but no decomposition, which ExecuTorch refuses unless it is told."""
+    """Returns the program's operators that have a rule but no decomposition into core ATen."""
     present = dict.fromkeys(node.target for node in program.graph.nodes)
     return [op for op in present if op in _OUTSIDE_CORE]
 
@@ -57,18 +57,20 @@ def operators_outside_core(program: ExportedProgram) -> list[OpOverload]:
 def not_to_decompose(
     program: ExportedProgram,
 ) -> tuple[list[OpOverload], Callable[[Node], bool] | None]:
-    """A partitioner's ``ops_to_not_decompose``.
+    """Returns the operators and the filter for a partitioner's ``ops_to_not_decompose``.
 
-    Only when it is given a filter does ExecuTorch let an operator outside core ATen through, and
-    look for what to decompose in a loop's body. That takes longer, so other programs get none.
+    ExecuTorch accepts operators outside core ATen, and decomposes a loop's body, only if it is
+    given a filter. A filter slows lowering down, so programs that need neither get none.
     """
     operators = operators_outside_core(program)
     loops = program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop)
-    return operators, (lambda _: True) if operators or loops else None
+    if operators or loops:
+        return operators, lambda _: True
+    return operators, None
 
 
 def editable(program: ExportedProgram) -> ExportedProgram:
-    """Its own graph, signature and tables of tensors. The tensors themselves are shared."""
+    """Returns a copy with its own graph, signature and tensor tables. The tensors are shared."""
     module = copy.deepcopy(program.graph_module)
     for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):
         new.name = old.name  # copying renames a node that shadows a builtin, such as "input"

@@ -11,7 +11,10 @@ from torchao.quantization.pt2e import HistogramObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantizer
 
+import io
+
 import torch_ethosu
+from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu import testing
 from torch_ethosu.passes.fx import nodes
 
@@ -26,19 +29,12 @@ def chain():
 
 
 def input_types(using):
-    """Of the first linear layer, the tanh, the second and the third; None for float."""
+    """Returns the input type of each linear layer and of the tanh, in order, or None for float."""
     program = quantized(*chain(), using)
-    sources = [
-        n.args[0]
-        for n in program.graph.nodes
-        if n.target in (aten.linear.default, aten.tanh.default)
-    ]
     readers = [
         n for n in program.graph.nodes if n.target in (aten.linear.default, aten.tanh.default)
     ]
-    return [
-        None if nodes.refusal_of(n) else x.args[-1] for n, x in zip(readers, sources, strict=True)
-    ]
+    return [None if nodes.refusal_of(n) else n.args[0].args[-1] for n in readers]
 
 
 class LastLinear:
@@ -74,6 +70,20 @@ def test_selection(name):
 def test_a_selection_that_matches_nothing_is_reported():
     with pytest.warns(UserWarning, match="module 'layer' matches nothing"):
         input_types(quantizer().set_module_name("layer", None))
+
+
+def test_a_refusal_survives_saving_the_program():
+    saved = io.BytesIO()
+    torch.export.save(quantized(*chain(), quantizer().set_module_type(nn.Tanh, None)), saved)
+    saved.seek(0)
+    (tanh,) = torch.export.load(saved).graph.find_nodes(op="call_function", target=aten.tanh.default)
+    assert nodes.refusal_of(tanh).code is Reason.KEPT_ON_CPU
+
+
+def test_a_refusal_that_was_saved_without_a_code_is_read():
+    node = torch.fx.Graph().call_function(aten.tanh.default)
+    node.meta["custom"] = {"torch_ethosu_note": "a reason"}
+    assert nodes.refusal_of(node) == (Reason.NOT_QUANTIZED, "a reason")
 
 
 def test_a_float_layer_runs_on_the_cpu_between_two_delegates():
@@ -175,6 +185,6 @@ def test_batch_norm_is_not_folded_into_a_convolution_with_another_reader():
 
 
 def test_scores_far_from_zero_get_16_bits():
-    """In 8 bits, their step would move each probability by a fifth."""
+    """In 8 bits, rounding them would move each probability by a fifth."""
     x = torch.randn(32, 16) + torch.linspace(-90, 90, 32)[:, None]
     testing.check(Fn(lambda x: x.softmax(-1)), [x], min_sqnr=35)

@@ -24,7 +24,7 @@ FORWARDS = {
     "pre-activation": lambda m, x: m.b(m.other(m.a(y := m.layer(x)).relu())) + y,
     "one-reader-of-both": lambda m, x: m.a(y := m.layer(x)) - y,
     "both-returned": lambda m, x: (y := m.layer(x), m.a(y)),
-    "joined": lambda m, x: torch.cat([y := m.layer(x), m.a(y), y.tanh()], 1),
+    "concatenated": lambda m, x: torch.cat([y := m.layer(x), m.a(y), y.tanh()], 1),
     "two-norms": lambda m, x: m.a(y := m.layer(x)) * m.b(y),
     "norm-of-a-norm": lambda m, x: m.b(m.a(m.layer(x))),
     "siamese": lambda m, x: m.a(m.layer(x)) - m.a(m.layer(x.flip(1))),
