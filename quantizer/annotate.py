@@ -158,7 +158,7 @@ class _Annotator:
         return reader if reader in self.roles and reader.meta[CONFIG] is node.meta[CONFIG] else None
 
     def _is_attention_softmax(self, node: Node) -> bool:
-        """Returns whether a softmax feeds only a matmul, which then does the division by the sum."""
+        """Returns whether a softmax feeds only a matmul, which then divides by the sum itself."""
         while (reader := self._only_reader(node)) and self.roles[reader] is Role.DATA_MOVEMENT:
             if reader.target not in (aten.reshape.default, aten.expand.default, aten.clone.default):
                 return False

@@ -3,7 +3,7 @@
 ``prepare_pt2e`` folds before it calls any quantizer, also into a layer whose result or weights have
 a second reader, as in pre-activation and siamese networks.
 
-Where we call ``prepare_pt2e`` ourselves, ``shield_batch_norms`` prevents the folding. Where the user
+Where we call ``prepare_pt2e``, ``shield_batch_norms`` prevents the folding. Where the user
 calls it, ``restore_batch_norms`` undoes it. The folded graph keeps no trace of the norms, but FX
 keeps the Python source of every graph that it has compiled, so the original is read from there.
 """
@@ -16,7 +16,6 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from torch_ethosu._support.compat import OpOverload, generated_sources
@@ -105,7 +104,9 @@ class _EarlierGraph:
             return None
         tensors = (self.values.get(_path(argument)) for argument in value.args[1:5])
         attributes = [_path(each).removeprefix("self.") if each else None for each in tensors]
-        return _Norm(_path(value.args[0]), attributes, ast.literal_eval(value.args[_EPS_POSITION[wanted]]))
+        return _Norm(
+            _path(value.args[0]), attributes, ast.literal_eval(value.args[_EPS_POSITION[wanted]])
+        )
 
     def layer_of(self, name: str) -> str:
         """Returns the layer that a removed norm was folded into. Other names are unchanged."""

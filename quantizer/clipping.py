@@ -56,7 +56,7 @@ class TailStatistics:
         self.upper.add(torch.cat([blocks.amax(0), rest]))
 
     def best_range(self, low: float, high: float, steps: int) -> tuple[float, float]:
-        """Returns the part of this range that has the least rounding and clipping error together."""
+        """Returns the part of this range with the least sum of rounding and clipping errors."""
         if self.count < _MIN_ELEMENTS:
             return low, high
         fractions = torch.linspace(1, 0.4, 61, dtype=torch.float64)

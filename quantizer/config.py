@@ -143,7 +143,10 @@ def get_symmetric_a16w8_quantization_config(
 def get_symmetric_a8w4_quantization_config(
     is_per_channel: bool = True, is_qat: bool = False, is_dynamic: bool = False
 ) -> QuantizationConfig:
-    """Returns the config for int8 activations and 4-bit weights, which take about half the flash."""
+    """Returns the config for int8 activations and 4-bit weights.
+
+    Vela compresses such weights into about half the flash.
+    """
     return get_symmetric_quantization_config(
         is_per_channel, is_qat, is_dynamic, weight_qmin=-7, weight_qmax=7
     )

@@ -11,8 +11,8 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from torch_ethosu._support import compat
 from torch_ethosu.passes.canonicalize.constants import find_constants
+from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SPECULATIVE, SUBGRAPH, Editor
 from torch_ethosu.passes.canonicalize.pipeline import canonicalize
-from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SUBGRAPH, SPECULATIVE, Editor
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE

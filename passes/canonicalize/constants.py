@@ -13,7 +13,7 @@ from torch_ethosu.passes.legalize.registry import VALUE
 
 
 def find_constants(editor: Editor) -> None:
-    """Fills ``editor.constants`` with the attributes that nothing writes, and what only they feed."""
+    """Fills ``editor.constants`` with unwritten attributes and all that is computed from them."""
     written = set(map(state.destination_of, state.writes(editor.graph)))
     written |= {node.args[0] for node in editor.graph.nodes if is_batch_counter(node)}
     for node in editor.graph.nodes:

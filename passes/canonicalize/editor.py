@@ -20,8 +20,8 @@ from torch_ethosu._support.compat import (
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
-    core_aten_decompositions,
     below_autograd,
+    core_aten_decompositions,
     schema_of,
     tree_leaves,
     tree_map_only,
@@ -129,10 +129,10 @@ class Editor:
         return node
 
     def trace(self, like: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Adds the nodes that compute ``function(*args)`` before ``like``, and returns its results.
+        """Adds the nodes for ``function(*args)`` before ``like``, and returns its results.
 
-        The function is plain PyTorch, and gets a fake tensor for each node. Constants are folded and
-        operators decomposed on the way. Raises ``NoRule`` if an operator is left without a rule.
+        The function is plain PyTorch, and gets a fake tensor for each node. Constants are folded
+        and operators decomposed on the way. Raises ``NoRule`` if an operator is left with no rule.
         """
         recorder = _Recorder(self, like)
         positional, keywords = torch.fx.node.map_arg((args, kwargs), recorder.tensor_for)
@@ -227,7 +227,9 @@ class _Recorder(TorchDispatchMode):
         several = isinstance(value, list | tuple)
         parts = [node]
         if several and value:
-            parts = [self.editor.call(self.like, operator.getitem, node, i) for i in range(len(value))]
+            parts = [
+                self.editor.call(self.like, operator.getitem, node, i) for i in range(len(value))
+            ]
         tensors = [self.tensor_for(part) for part in parts]
         if op in _SHAPE_ONLY:
             vars(tensors[0])[VALUE] = self.editor.constants[node] = None

@@ -133,7 +133,7 @@ class _Functionalizer:
             return storage.as_strided(part.shape, part.stride(), part.storage_offset())
 
     def update_base(self, view: Node, base: Node, new: Node, at: Node) -> Node:
-        """Returns the value of a base after ``new`` is written to its view, in the cheapest form."""
+        """Returns a base's value after ``new`` is written to its view, in the cheapest form."""
         shape, old = tuple(self.fake(base).shape), self.current(base, at)
         call = functools.partial(self.editor.call, at)
         written = self.indices_in_base(view, base)

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from torch_ethosu._support.compat import OpOverload, OpOverloadPacket, name_of, overload_name_of, schema_of, unwrap_edge_operator
+from torch_ethosu._support.compat import (
+    OpOverload,
+    OpOverloadPacket,
+    name_of,
+    overload_name_of,
+    schema_of,
+    unwrap_edge_operator,
+)
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
 
@@ -30,7 +37,10 @@ BOUNDARY_TYPES = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32)
 _REFUSAL_CODE, _REFUSAL_TEXT = "torch_ethosu_reason", "torch_ethosu_note"
 _WRITTEN_AS = "torch_ethosu_operator"
 _IS_CONVERSION = "torch_ethosu_conversion"
-_DIM_ORDER_OPERATORS = {"_to_dim_order_copy": aten._to_copy.default, "_clone_dim_order": aten.clone.default}
+_DIM_ORDER_OPERATORS = {
+    "_to_dim_order_copy": aten._to_copy.default,
+    "_clone_dim_order": aten.clone.default,
+}
 _TORCH = str(Path(torch.__file__).parent)
 
 #: A function that returns the value of a constant node, and None for any other node.
@@ -57,7 +67,7 @@ def operator_of(node: Node) -> Any:
 
 
 def bind(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Returns all positional arguments, with defaults filled in, and the keyword-only ones given."""
+    """Returns all positional arguments, defaults included, and the keyword-only ones given."""
     positional, keywords = [], {}
     for index, argument in enumerate(schema_of(op).arguments):
         given = (
@@ -149,10 +159,6 @@ def refusal_of(node: Node) -> Refusal | None:
     # Programs saved by earlier releases hold only the text.
     code = custom.get(_REFUSAL_CODE, Reason.NOT_QUANTIZED.value)
     return Refusal(Reason(code), custom[_REFUSAL_TEXT])
-
-
-def note_on(node: Node) -> str | None:
-    return node.meta.get("custom", {}).get(_REFUSAL_TEXT)
 
 
 def modules_of(node: Node) -> list[tuple[str, str]]:

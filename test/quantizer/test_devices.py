@@ -8,7 +8,7 @@ from steps import quantizer
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# Python's indexing needs the device's own build of PyTorch, so decompositions that index run on "meta".
+# Python's indexing needs the device's own build of PyTorch, so the cases that index run on "meta".
 CASES = [
     ("cuda:0", "weighted", "layer_norm group_norm conv2d_batch conv_transpose2d_batch_norm"),
     ("mps:0", "weighted", "layer_norm"),

@@ -1,6 +1,7 @@
 """Configs, and choosing which part of a model gets which."""
 
 import dataclasses
+import io
 
 import pytest
 import torch
@@ -11,12 +12,10 @@ from torchao.quantization.pt2e import HistogramObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantizer
 
-import io
-
 import torch_ethosu
-from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu import testing
 from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.ir.refusal import Reason
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
@@ -76,7 +75,9 @@ def test_a_refusal_survives_saving_the_program():
     saved = io.BytesIO()
     torch.export.save(quantized(*chain(), quantizer().set_module_type(nn.Tanh, None)), saved)
     saved.seek(0)
-    (tanh,) = torch.export.load(saved).graph.find_nodes(op="call_function", target=aten.tanh.default)
+    (tanh,) = torch.export.load(saved).graph.find_nodes(
+        op="call_function", target=aten.tanh.default
+    )
     assert nodes.refusal_of(tanh).code is Reason.KEPT_ON_CPU
 
 
