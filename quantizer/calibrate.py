@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -45,12 +43,3 @@ def quantize(
         for buffer, value in zip(buffers, initial, strict=True):
             buffer.copy_(value)
     return convert_pt2e(prepared, fold_quantize=fold_quantize)
-
-
-@contextlib.contextmanager
-def without_torch_warnings() -> Iterator[None]:
-    """Those about torch's own code, or about what we have seen to."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        warnings.filterwarnings("ignore", "Mutation on a buffer")  # it keeps its initial value
-        yield

@@ -52,7 +52,7 @@ STEPS: list[Callable[[Editor], None]] = [
     decompose.decompose,
     # After decomposition, whose results may mix types too.
     dtypes.cast_mixed_operands,
-    # Decomposition repeats work, and the norm pattern needs both reads of its input to be one node.
+    # Decomposition repeats work, and the norm pattern needs its input to be a single node.
     cleanup.merge_duplicates,
     # Before the two steps that move slices and scales, which would break the pattern up.
     norms.fuse_norms,
