@@ -1,6 +1,8 @@
 """The rows of the operator tests. A new operator needs one rule, and one row in a file here.
 
-Each row runs on both NPUs in 8 and 16 bits. The quick suite takes one of those four, by its name.
+Each row runs on both NPUs, in 8 and 16 bits, through both flows, on inputs that calibration has not
+seen. It must reach its SQNR, and have no gain or mean error beyond what its noise explains. The
+quick suite takes one of the eight settings, by the hash of the row's name.
 """
 
 import copy
@@ -10,6 +12,8 @@ import zlib
 import pytest
 import torch
 from helpers import U55, U85, Fn
+from operators.systematic import systematic_errors
+from operators.unseen import split_draws
 
 import torch_ethosu
 from torch_ethosu import testing
@@ -18,7 +22,8 @@ CONFIGS = {
     8: torch_ethosu.get_symmetric_quantization_config(),
     16: torch_ethosu.get_symmetric_a16w8_quantization_config(),
 }
-#: dB in 8 and in 16 bits. 8-bit weights bound the second.
+FLOWS = ("compile", "three-object")
+#: The least SQNR in 8 and in 16 bits, in dB. 8-bit weights bound the second.
 PLAIN, WEIGHTED, STEEP = (30, 60), (30, 36), (20, 45)
 
 
@@ -75,12 +80,25 @@ class Row:
     """A function or a module, and its inputs: shapes of normal noise, or functions that make them.
 
     ``cpu`` lists the operators that stay on the CPU, and ``u55_cpu`` those that do on the U55.
-    ``calls`` is how many sets of inputs it is calibrated and run on.
+    ``warns`` is part of the ``AccuracyWarning`` that it must give.
+    ``adds_constant`` says that an output is an input plus a number, whose rounding is a bias.
+    ``xfail`` maps the end of a test's id, such as ``"16-compile"``, to the reason why it fails.
     """
 
-    def __init__(self, model, *inputs, db=PLAIN, cpu=(), u55_cpu=None, calls=1, warns=None):
-        self.model, self.inputs, self.db, self.calls, self.warns = model, inputs, db, calls, warns
+    def __init__(
+        self,
+        model,
+        *inputs,
+        db=PLAIN,
+        cpu=(),
+        u55_cpu=None,
+        warns=None,
+        adds_constant=False,
+        xfail=None,
+    ):
+        self.model, self.inputs, self.db, self.warns = model, inputs, db, warns
         self.cpu = {U85: cpu, U55: cpu if u55_cpu is None else u55_cpu}
+        self.adds_constant, self.xfail = adds_constant, xfail or {}
 
     def module(self):
         if not isinstance(self.model, torch.nn.Module):
@@ -97,16 +115,23 @@ class Row:
     def draw(self):
         return [make() if callable(make) else torch.randn(make) for make in self.inputs]
 
-    def check(self, target, bits, fold_quantize):
-        module, calls = self.module(), [self.draw() for _ in range(self.calls)]
+    def run(self, target, bits, flow="compile", fold_quantize=True):
+        """Returns the ``testing.Result`` of unseen inputs, having checked SQNR and warnings."""
+        module = self.module()
+        quantizer = torch_ethosu.EthosUQuantizer(torch_ethosu.EthosUCompileSpec(target))
+        calibration, evaluation = split_draws(
+            module, self.draw, quantizer.set_global(CONFIGS[bits])
+        )
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", torch_ethosu.AccuracyWarning)
-            testing.check(
+            result = testing.check(
                 module,
-                calls[0],
+                calibration[0],
                 target,
                 config=CONFIGS[bits],
-                calibration=calls,
+                calibration=calibration,
+                evaluation=evaluation,
+                flow=flow,
                 fold_quantize=fold_quantize,
                 delegates=None if self.cpu[target] else 1,
                 cpu_operators=[f"aten.{name}" for name in self.cpu[target]],
@@ -114,26 +139,47 @@ class Row:
             )
         said = "".join(str(w.message) for w in caught if w.category is torch_ethosu.AccuracyWarning)
         assert self.warns in said if self.warns else not said, f"the warnings are: {said!r}"
+        return result
+
+    def check(self, target, bits, flow="compile", fold_quantize=True):
+        """Runs the row, and also asserts the gain and the mean error of each float output."""
+        result = self.run(target, bits, flow, fold_quantize)
+        faults = systematic_errors(
+            result.expected, result.outputs, bits, self.db[1], self.adds_constant
+        )
+        assert not faults, "; ".join(faults)
+        return result
+
+
+def settings(name):
+    """Yields a row's (target, bits, flow, fold_quantize), and whether the quick suite runs it.
+
+    The quick suite gives most rows to ``compile``, which is several times faster. In the
+    three-object flow, ``fold_quantize`` is off for one width on each NPU.
+    """
+    number = zlib.crc32(name.encode())
+    quick_flow = "three-object" if number // 8 % 5 == 0 else "compile"
+    for index, (target, bits) in enumerate([(U55, 8), (U55, 16), (U85, 16), (U85, 8)]):
+        for flow in FLOWS:
+            fold_quantize = flow == "compile" or (index + number // 4) % 2 == 0
+            yield (target, bits, flow, fold_quantize), (index, flow) == (number % 4, quick_flow)
 
 
 def as_test(rows):
-    """The test of a table. ``fold_quantize`` is off for one width on each NPU."""
-    ways = [(U55, 8), (U55, 16), (U85, 16), (U85, 8)]
-    cases = [
-        pytest.param(
-            row,
-            target,
-            bits,
-            (way + (number := zlib.crc32(name.encode())) // 4) % 2 == 0,
-            id=f"{name}-{target[6:9]}-{bits}",
-            marks=() if way == number % 4 else pytest.mark.slow,
-        )
-        for name, row in rows.items()
-        for way, (target, bits) in enumerate(ways)
-    ]
+    """Returns the test function for a table of rows."""
+    cases = []
+    for name, row in rows.items():
+        for setting, is_quick in settings(name):
+            target, bits, flow, _ = setting
+            test_id = f"{name}-{target[6:9]}-{bits}-{flow}"
+            marks = [] if is_quick else [pytest.mark.slow]
+            for ending, reason in row.xfail.items():
+                if test_id.endswith(ending):
+                    marks.append(pytest.mark.xfail(reason=reason, strict=True))
+            cases.append(pytest.param(row, setting, id=test_id, marks=marks))
 
-    @pytest.mark.parametrize(("row", "target", "bits", "fold_quantize"), cases)
-    def test(row, target, bits, fold_quantize):
-        row.check(target, bits, fold_quantize)
+    @pytest.mark.parametrize(("row", "setting"), cases)
+    def test(row, setting):
+        row.check(*setting)
 
     return test

@@ -38,9 +38,7 @@ def without_gradients(x):
 
 
 ROWS = {
-    "cond": Row(
-        lambda x: torch.cond(x.mean() > 0, torch.tanh, lambda y: y * y, (x,)), either_sign, calls=6
-    ),
+    "cond": Row(lambda x: torch.cond(x.mean() > 0, torch.tanh, lambda y: y * y, (x,)), either_sign),
     "cond_with_weights": Row(
         Fn(
             lambda m, x, p: torch.cond(
@@ -51,18 +49,17 @@ ROWS = {
         ),
         X,
         mask(1),
-        calls=6,
         db=WEIGHTED,
+        adds_constant=True,
     ),
     "cond_guards_a_domain": Row(
-        lambda x: torch.cond(x.min() > 0, torch.sqrt, torch.neg, (x,)), either_sign, calls=6
+        lambda x: torch.cond(x.min() > 0, torch.sqrt, torch.neg, (x,)), either_sign
     ),
     "cond_on_an_integer": Row(
         lambda n: torch.cond(n[0] > 0, lambda k: k * 2, lambda k: k - 7, (n,)),
         ints(-5, 5, 4),
-        calls=6,
     ),
-    "cond_nested": Row(nested, either_sign, mask(), calls=10),
+    "cond_nested": Row(nested, either_sign, mask()),
     "while_loop_of_known_length": Row(Fn(three_times, fc=nn.Linear(8, 8)), X, db=(28, 36)),
     "scan": Row(
         lambda x: scan(lambda total, row: (total / 2 + row, total.tanh()), torch.zeros(8), x), X
@@ -87,24 +84,38 @@ def refine(m, x, times):
     return torch.while_loop(lambda left, _: left > 0, body, (times, torch.zeros_like(x)))[1]
 
 
+CRASHES = pytest.mark.xfail(
+    reason="compile raises SpecViolationError: a quantize node has no meta['val']",
+    strict=True,
+)
+LOOP_FLOWS = ["three-object", pytest.param("compile", marks=CRASHES)]
 GROWING = [(torch.linspace(0, top, 16), torch.full((16,), 0.25)) for top in (0.5, 3.0, 8.0, 20.0)]
 
 
+@pytest.mark.parametrize("flow", LOOP_FLOWS)
 @pytest.mark.parametrize("bits", CONFIGS)
-def test_a_loop_runs_as_often_as_its_data_says(bits):
+def test_a_loop_runs_as_often_as_its_data_says(bits, flow):
     result = testing.check(
         Fn(grow_until_large),
         GROWING[0],
         U85,
         config=CONFIGS[bits],
         calibration=GROWING,
+        flow=flow,
         min_sqnr=30,
     )
     assert [int(count) for count, _ in result.outputs] == [6, 3, 1, 0]
 
 
-@pytest.mark.parametrize(("bits", "fold_quantize"), [(8, True), (16, False)])
-def test_a_loop_with_weights_and_a_count_given_at_run_time(bits, fold_quantize):
+@pytest.mark.parametrize(
+    ("bits", "flow", "fold_quantize"),
+    [
+        (8, "three-object", True),
+        (16, "three-object", False),
+        pytest.param(8, "compile", True, marks=CRASHES),
+    ],
+)
+def test_a_loop_with_weights_and_a_count_given_at_run_time(bits, flow, fold_quantize):
     calls = [(torch.randn(X), torch.tensor(times)) for times in (1, 4, 0, 2)]
     testing.check(
         Fn(refine, fc=nn.Linear(8, 8)),
@@ -112,14 +123,16 @@ def test_a_loop_with_weights_and_a_count_given_at_run_time(bits, fold_quantize):
         U85,
         config=CONFIGS[bits],
         calibration=calls,
+        flow=flow,
         fold_quantize=fold_quantize,
         min_sqnr=30,
     )
 
 
-def test_the_u55_says_why_it_cannot_loop():
+@pytest.mark.parametrize("flow", LOOP_FLOWS)
+def test_the_u55_says_why_it_cannot_loop(flow):
     with (
         pytest.warns(torch_ethosu.FallbackWarning, match="only the Ethos-U85 runs a loop"),
         pytest.raises(AssertionError, match="the CPU runs"),
     ):
-        testing.check(Fn(grow_until_large), GROWING[0], U55, calibration=GROWING)
+        testing.check(Fn(grow_until_large), GROWING[0], U55, calibration=GROWING, flow=flow)

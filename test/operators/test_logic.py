@@ -34,7 +34,7 @@ def wrapping(x, y):
 
 ROWS = {
     "compare_scalar": Row(relations_to(2), wholes(-4, 4, *X)),
-    "compare_scalar_off_the_grid": Row(relations_to(0.001), wholes(0, 1, *X)),
+    "compare_scalar_between_steps": Row(relations_to(0.001), wholes(0, 1, *X)),
     "compare_scalar_out_of_range": Row(
         lambda x: (x < 1e9, x == 300, x > -math.inf, x != math.nan, x),
         wholes(-4, 4, *X),
@@ -73,7 +73,7 @@ ROWS = {
     ),
     "compare_ints_with_reals": Row(each(operator.lt, operator.ge), SMALL, apart),
     "compare_bools": Row(each(operator.eq, operator.ne, operator.gt), M, M),
-    "compare_rank0": Row(lambda x, n: (x > 1, n == 2), wholes(0, 3), ints(1, 3), calls=6),
+    "compare_rank0": Row(lambda x, n: (x > 1, n == 2), wholes(0, 3), ints(1, 3)),
     "logical": Row(
         each(torch.logical_and, torch.logical_or, torch.logical_xor, lambda x, _: ~x), M, mask(16)
     ),
@@ -125,6 +125,7 @@ ROWS = {
         ),
         X,
         mask(16),
+        adds_constant=True,
     ),
     "masked_assignment": Row(
         lambda x, m: (operator.setitem(y := x * 2, m, 0.5), y)[1], (3, 16, 2), M
@@ -193,6 +194,7 @@ ROWS = {
         lambda x, y: (x * y + 1, (x - y).clamp(min=0), x.square()),
         longs(-999, 999, *X),
         longs(-9, 9, 16),
+        xfail={"compile": "compile does not decompose square, whose own rule takes no int32"},
     ),
     "int8_wraps": Row(wrapping, typed(torch.int8), typed(torch.int8)),
     "uint8_wraps": Row(wrapping, typed(torch.uint8), typed(torch.uint8)),

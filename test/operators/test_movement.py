@@ -1,4 +1,4 @@
-"""Views, joins, pads, indexing, and tensors made from nothing.
+"""Views, concats, pads, indexing, and tensors made from nothing.
 
 A partition that only reshapes is not worth a delegate, so such rows compute something as well.
 """
@@ -60,7 +60,6 @@ ROWS = {
         ),
         (),
         (1, 1),
-        calls=8,
     ),
     "clone": Row(
         lambda x: (
@@ -72,6 +71,7 @@ ROWS = {
             F.alpha_dropout(x) * 2,
         ),
         X,
+        adds_constant=True,
     ),
     "copy": Row(
         lambda x, y: (torch.empty_like(x).copy_(y) + x, torch.zeros(4, 5, 6).copy_(x).abs()),
@@ -355,7 +355,7 @@ ROWS = {
         X,
         (6,),
     ),
-    "written_through_views": Row(written_through_views, X, X, db=(26, 55)),
+    "written_through_views": Row(written_through_views, X, X, db=(26, 55), adds_constant=True),
     "full": Row(
         lambda x: (
             x + torch.full((6,), 2.5),
@@ -366,6 +366,7 @@ ROWS = {
             x * torch.scalar_tensor(2),
         ),
         X,
+        adds_constant=True,
     ),
     "arange": Row(
         lambda x: (

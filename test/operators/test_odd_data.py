@@ -1,4 +1,4 @@
-"""Data and types that sit at the edge of what a grid or a border can hold."""
+"""Data and types that sit at the edge of what qparams or a partition boundary can hold."""
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,11 @@ def filled(value, *shape):
     return lambda: torch.full(shape or X, value)
 
 
+def huge():
+    """No value rounds to zero, where tanh would give 0 in place of 1 or -1."""
+    return torch.randn(X).sign() * torch.empty(X).uniform_(1e7, 1e9)
+
+
 def common(x):
     return x + x, x * x, x.tanh(), x.sum(1), x - 1
 
@@ -21,7 +26,7 @@ ROWS = {
     "all_zeros": Row(lambda x: (*common(x), x.sigmoid(), x.softmax(1)), filled(0.0)),
     "all_ones": Row(lambda x: (*common(x), x.log(), x / x, x.var(1)), filled(1.0)),
     "all_one_negative_value": Row(lambda x: (*common(x), x.relu(), x.abs().sqrt()), filled(-7.3)),
-    "huge_values": Row(common, between(-1e9, 1e9, *X)),
+    "huge_values": Row(common, huge),
     "tiny_values": Row(lambda x: (x + x, x.tanh(), x.sum(1), x - 1), between(-1e-6, 1e-6, *X)),
     "far_from_zero": Row(lambda x: (x + x, x.mean(1), x.reciprocal()), between(1000, 1001, *X)),
     "zeros_into_weights": Row(Each(nn.Linear(16, 8), nn.LayerNorm(16)), filled(0.0), db=WEIGHTED),
@@ -31,7 +36,6 @@ ROWS = {
     "one_element": Row(
         Fn(lambda m, x: m.conv(F.avg_pool2d(x, 1)).tanh(), conv=nn.Conv2d(1, 1, 1)),
         (1, 1, 1, 1),
-        calls=8,
         db=WEIGHTED,
     ),
     "empty_slices": Row(

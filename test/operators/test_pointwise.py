@@ -69,7 +69,14 @@ ROWS = {
     ),
     "round_ties_to_even": Row(lambda x: (x / 2).round(), wholes(-20, 20, 64), db=(100, 100)),
     "round_decimals": Row(lambda x: x.round(decimals=1), X, db=(25, 35)),
-    "frac": Row(torch.frac, off_the_steps, db=(28, 60)),
+    "frac": Row(
+        torch.frac,
+        off_the_steps,
+        db=(28, 60),
+        xfail={
+            "16-compile": "too many steps for a lookup table, and compile does not decompose it"
+        },
+    ),
     "exp": Row(
         each(torch.exp, torch.expm1, torch.exp2, torch.sinh, torch.cosh), between(-2, 2, 3, 17)
     ),
@@ -150,7 +157,9 @@ ROWS = {
     ),
     "add_to_itself": Row(lambda x: (x + x, x * x, x - x + 1, torch.maximum(x, x)), X),
     "add_scalars": Row(
-        lambda x: (x + 1, 3 - x, torch.sub(x, 0.25, alpha=2), x + 1000, x + True), X
+        lambda x: (x + 1, 3 - x, torch.sub(x, 0.25, alpha=2), x + 1000, x + True),
+        X,
+        adds_constant=True,
     ),
     "add_constants": Row(
         lambda x: (x + wave(7), wave(5, 1) - x, x + wave(2, 5, 7), x + wave(3, 1, 1, 1)),
@@ -158,7 +167,7 @@ ROWS = {
         db=WEIGHTED,
     ),
     "add_ranges_far_apart": Row(lambda x, y: x * 1e4 + y * 1e-3, X, X),
-    "add_rank0": Row(lambda x, y: (x + y, x * y, y.tanh()), (), (), calls=12, db=(28, 60)),
+    "add_rank0": Row(lambda x, y: (x + y, x * y, y.tanh()), (), (), db=(28, 60)),
     "add_rank6": Row(lambda x, y: (x + y, y * x), (2, 3, 1, 2, 3, 4), (1, 3, 2, 1, 3, 1)),
     "add_two_way_broadcast": Row(
         lambda x, y, z: (x - y, z - x, x * z), (2, 1, 4, 1), (3, 1, 5), (1,)

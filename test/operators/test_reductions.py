@@ -41,7 +41,6 @@ ROWS = {
         lambda x, y: (x.sum(), x.mean(0), x.amax(), x.cumsum(0), x.argmax(), y.sum(1), x.prod()),
         (),
         (9, 1),
-        calls=8,
     ),
     "sum_long_axis": Row(lambda x: (x.sum(-1), x.mean(), x.amax(1)), between(0, 1, 2, 70001)),
     "sum_of_ints": Row(

@@ -235,7 +235,7 @@ ROWS = {
         lambda x, y: (torch.tensordot(x, y, 2), torch.kron(x[0], y[0])), (5, 3, 4), (3, 4, 2)
     ),
     "embedding": weighted(nn.Embedding(50, 12, padding_idx=0), longs(0, 49, 2, 7)),
-    "embedding_int32_rank0": weighted(nn.Embedding(9, 16), ints(0, 8), calls=3),
+    "embedding_int32_rank0": weighted(nn.Embedding(9, 16), ints(0, 8)),
     "embedding_large": weighted(
         nn.Embedding(3000, 4), longs(0, 2999, 20), u55_cpu=["embedding.default"]
     ),
