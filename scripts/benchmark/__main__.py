@@ -24,12 +24,18 @@ def _silence() -> None:
 
 
 def _isolated(model: str, target: str, route: str) -> measure.Record:
-    """In a child process, so that a crash is a result, and no route warms another's caches."""
+    """Measures in a child process, so that a crash is a result and routes share no caches."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _silence) as child:
         try:
             return child.submit(measure.measure, model, target, route).result()
         except Exception as error:
             return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"}
+
+
+def _has_tflite_file(model: str) -> bool:
+    if model not in tiny.TFLITE_FILES:
+        return False
+    return Path(os.environ[tiny.FOLDER_VARIABLE], "tflite", tiny.TFLITE_FILES[model]).is_file()
 
 
 def _options(arguments: list[str] | None) -> argparse.Namespace:
@@ -62,10 +68,8 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
         ]
     except ValueError as error:
         parser.error(str(error))
-    options.models, options.route = (
-        options.models or available,
-        options.route or list(measure.ROUTES),
-    )
+    options.models = options.models or available
+    options.route = options.route or list(measure.ROUTES)
     return options
 
 
@@ -79,18 +83,10 @@ def main(arguments: list[str] | None = None) -> None:
     for target in options.target:
         for model in options.models:
             for route in options.route:
-                if (
-                    route == "tflite"
-                    and not Path(
-                        os.environ.get(tiny.FOLDER_VARIABLE, ""),
-                        "tflite",
-                        tiny.TFLITE_FILES.get(model, "-"),
-                    ).is_file()
-                ):
+                if route == "tflite" and not _has_tflite_file(model):
                     continue
-                record = results.setdefault(target, {}).setdefault(model, {})[route] = _isolated(
-                    model, target, route
-                )
+                record = _isolated(model, target, route)
+                results.setdefault(target, {}).setdefault(model, {})[route] = record
                 print(target, model, route, record, file=sys.stderr, flush=True)
                 if options.json:
                     write_atomically(options.json, json.dumps(results, indent=1) + "\n")

@@ -21,26 +21,27 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torch_ethosu
 from torch_ethosu import runtime
+from torch_ethosu._support.compat import delegate_info
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.runtime.pte import read_pte
 from torch_ethosu.scripts.benchmark.models import Workload, load, tiny
 
 Record = dict[str, Any]
 ROUTES = ("ours", "one-call", "incumbent", "tflite")
-#: What no delegate can absorb: conversions, int64 casts, and the copy of new state into a buffer.
-_BORDER_WORK = ("quantize", "_to_dim_order", "aten::copy_")
+#: What no delegate can take: conversions, int64 casts, and the copy of new state into a buffer.
+_BOUNDARY_OPERATORS = ("quantize", "_to_dim_order", "aten::copy_")
 _FIRST_COMMAND = 8  # words of a COP1 header
-_WORK = {0x02, 0x03, 0x05, 0x06, 0x07, 0x10}  # kernels, and DMA
+_STARTS_WORK = {0x02, 0x03, 0x05, 0x06, 0x07, 0x10}  # kernels, and DMA
 
 
 def count_commands(stream: bytes) -> int:
-    """Those that start work, as opposed to setting a register or waiting."""
+    """Returns how many commands start a kernel or a DMA, rather than set a register or wait."""
     words, count = iter(struct.unpack(f"<{len(stream) // 4}I", stream)[_FIRST_COMMAND:]), 0
     for word in words:
         if word & 0x4000:
             next(words)
         else:
-            count += word & 0x3FF in _WORK
+            count += word & 0x3FF in _STARTS_WORK
     return count
 
 
@@ -63,8 +64,11 @@ def _from_vela_files(folder: Path) -> Record:
     return _figures(int(float(row["cycles_total"])), sram, *blocks)
 
 
-def _three_objects(api: Callable[[str], Any], work: Workload, target: str, checks: bool) -> Any:
-    """The incumbent needs export's guards and the IR checks off."""
+def _lower(api: Callable[[str], Any], work: Workload, target: str, checks: bool) -> Any:
+    """Quantizes and lowers a model with the classes that ``api`` returns by name.
+
+    The incumbent needs ``checks`` off, which are export's guards and the edge IR's validation.
+    """
     spec = api("EthosUCompileSpec")(target)
     quantizer = api("EthosUQuantizer")(spec).set_global(api("get_symmetric_quantization_config")())
     graph = prepare_pt2e(
@@ -87,17 +91,22 @@ def _incumbent(name: str) -> Any:
     return getattr(importlib.import_module(f"executorch.backends.arm.{part}"), name)
 
 
-def _listen_to_vela(delegates: list[Record]) -> None:
-    """The incumbent keeps none of Vela's figures. Each measurement has a process of its own."""
+def _record_vela_runs() -> list[Record]:
+    """Returns a list that receives the figures of each later Vela run, which the incumbent drops.
+
+    It patches Vela for the rest of the process. Each measurement has a process of its own.
+    """
+    delegates: list[Record] = []
     main = vela.main
 
-    def listening(arguments: list[str]) -> int:
+    def recording(arguments: list[str]) -> int:
         status = main(arguments)
         folder = next(a.partition("=")[2] for a in arguments if a.startswith("--output-dir="))
         delegates.append(_from_vela_files(Path(folder)))
         return status
 
-    vela.main = listening
+    vela.main = recording
+    return delegates
 
 
 def _cpu_seconds() -> float:
@@ -105,7 +114,7 @@ def _cpu_seconds() -> float:
 
 
 def warm_up(routes: list[str]) -> None:
-    """Imports, and PyTorch's first export, are paid once and by no route."""
+    """Does the imports and PyTorch's first export, so that no route is timed with them."""
     importlib.import_module("executorch.kernels.quantized")
     for name in ("EthosUPartitioner", "EthosUQuantizer"):
         getattr(torch_ethosu, name)
@@ -122,40 +131,53 @@ def _tflite(model: str, target: str) -> Record:
         return _from_vela_files(Path(folder))
 
 
-@torch.no_grad()
-def measure(model: str, target: str, route: str) -> Record:
-    if route == "tflite":
-        return _tflite(model, target)
-    work, delegates = load(model), list[Record]()
-    reference = copy.deepcopy(work.module)
-    want = [tensors_in(reference(*call)) for call in work.evaluation]
-    if route == "incumbent":
-        _listen_to_vela(delegates)
+def _compile_in_one_call(work: Workload, target: str) -> tuple[bytes, Record]:
+    """Returns the program that ``torch_ethosu.compile`` makes, and its figures."""
     start = _cpu_seconds()
-    if route == "one-call":
-        pte = torch_ethosu.compile(
-            work.module, work.example, target, calibration=work.calibration
-        ).pte
-        record = {"seconds": _cpu_seconds() - start}
-    else:
-        api = _incumbent if route == "incumbent" else torch_ethosu.__getattr__
-        edge = _three_objects(api, work, target, checks=route == "ours")
-        record = {"seconds": _cpu_seconds() - start}
-        for module in (
-            get_lowered_backend_modules(edge.exported_program().graph_module)
-            if route == "ours"
-            else ()
-        ):
-            stream = module.meta["_delegate_info_meta"].stream
+    compiled = torch_ethosu.compile(work.module, work.example, target, calibration=work.calibration)
+    seconds = _cpu_seconds() - start
+    report = compiled.report(accuracy="none")
+    return compiled.pte, {
+        "seconds": seconds,
+        "cycles": report.cycles,
+        "sram": report.memory.sram_peak,
+        "flash": report.memory.flash,
+    }
+
+
+def _compile_with_three_objects(work: Workload, target: str, is_ours: bool) -> tuple[bytes, Record]:
+    """Returns the program that our or the incumbent's three-object flow makes, and its figures."""
+    delegates = [] if is_ours else _record_vela_runs()
+    start = _cpu_seconds()
+    edge = _lower(torch_ethosu.__getattr__ if is_ours else _incumbent, work, target, checks=is_ours)
+    record = {"seconds": _cpu_seconds() - start}
+    if is_ours:
+        for module in get_lowered_backend_modules(edge.exported_program().graph_module):
+            stream = delegate_info(module).stream
             delegates.append(
                 _figures(stream.cycles, stream.scratch, stream.commands, stream.weights)
             )
-        for key in ("cycles", "commands", "sram", "flash"):
-            record[key] = (max if key == "sram" else sum)([0, *(each[key] for each in delegates)])
-        pte = edge.to_executorch().buffer
+    for key in ("cycles", "commands", "flash"):
+        record[key] = sum(each[key] for each in delegates)
+    record["sram"] = max((each["sram"] for each in delegates), default=0)
+    return edge.to_executorch().buffer, record
+
+
+@torch.no_grad()
+def measure(model: str, target: str, route: str) -> Record:
+    """Compiles a model by one of ``ROUTES``, runs it on the emulator, and returns its figures."""
+    if route == "tflite":
+        return _tflite(model, target)
+    work = load(model)
+    reference = copy.deepcopy(work.module)
+    want = [tensors_in(reference(*call)) for call in work.evaluation]
+    if route == "one-call":
+        pte, record = _compile_in_one_call(work, target)
+    else:
+        pte, record = _compile_with_three_objects(work, target, is_ours=route == "ours")
     method = read_pte(pte).method()
     record["cpu_operators"] = sum(
-        not any(word in op for word in _BORDER_WORK) for op in method.cpu_operators
+        not any(word in op for word in _BOUNDARY_OPERATORS) for op in method.cpu_operators
     )
     try:
         program = runtime.load(pte)

@@ -31,7 +31,7 @@ def _cell(record: dict[str, Any], key: str) -> str:
 def gains(
     models: dict[str, dict[str, dict[str, Any]]], key: str, route: str = "ours"
 ) -> dict[str, float]:
-    """The incumbent's figure over this route's, for the models on which both work."""
+    """Returns the incumbent's figure divided by this route's, for each model that both run."""
     pairs = {
         name: (routes.get("incumbent", {}), routes.get(route, {}))
         for name, routes in models.items()
@@ -83,14 +83,18 @@ def _tables(target: str, models: dict[str, dict[str, dict[str, Any]]]) -> Iterat
 
 
 def as_markdown(results: Results) -> str:
-    legend = "Cells are ours / the incumbent's. We (\\*) or it (†) left operators on the CPU.\n"
+    """Returns the Markdown tables of every target."""
+    legend = (
+        "Cells are ours / the incumbent's. "
+        "Operators stay on the CPU in ours (\\*) or the incumbent's (†).\n"
+    )
     return "\n".join(
         [legend, *(line for target, models in results.items() for line in _tables(target, models))]
     )
 
 
 def as_chart(results: Results) -> bytes:
-    """An SVG of the gain in cycles."""
+    """Returns an SVG chart of the gain in cycles."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -3,6 +3,7 @@ import statistics
 
 import pytest
 from helpers import TARGETS
+from models.baselines import read_baselines, regressions
 
 from torch_ethosu.scripts.benchmark import measure, present
 from torch_ethosu.scripts.benchmark.__main__ import main
@@ -32,11 +33,7 @@ def test_whole_models_run_on_the_npu_and_stay_accurate(model, target):
 def test_the_benchmark_measures_a_model(tmp_path, capsys):
     main(["tcn", "--target=u85-256", "--route=ours", f"--json={tmp_path / 'results.json'}"])
     record = json.loads((tmp_path / "results.json").read_text())["ethos-u85-256"]["tcn"]["ours"]
-    assert (
-        record["sqnr_db"] >= MODELS["tcn"]
-        and record["cycles"] < 60_000
-        and record["cpu_operators"] == 0
-    )
+    assert not regressions(record, read_baselines()["ethos-u85-256"]["tcn"])
     assert (
         f"| tcn | {record['cycles'] / 1000:.1f} / - | {record['commands']} / - |"
         in capsys.readouterr().out

@@ -148,7 +148,7 @@ class DenseAutoencoder(nn.Module):
 
 
 def _trained(name: str, module: nn.Module, inputs: Sequence[Tensor]) -> Workload:
-    """Load the weights; the first half of ``inputs`` calibrates and the second evaluates."""
+    """Loads the weights. The first half of ``inputs`` calibrates and the second evaluates."""
     with np.load(Path(os.environ[FOLDER_VARIABLE], "weights", f"{name}.npz")) as weights:
         module.load_state_dict({key: torch.from_numpy(value) for key, value in weights.items()})
     calls: list[Inputs] = [(x.contiguous(),) for x in inputs]

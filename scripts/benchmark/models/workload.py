@@ -39,7 +39,7 @@ def register(builder: Builder) -> Builder:
 
 
 def build(builder: Builder) -> Workload:
-    """Run ``builder`` under a fixed seed, leaving the caller's random state alone."""
+    """Runs ``builder`` under a fixed seed, leaving the caller's random state alone."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         return builder()
@@ -92,12 +92,12 @@ def _crops(resources: Sequence[str], size: int, count: int) -> list[Tensor]:
 
 
 def pixels(size: int, count: int) -> list[Tensor]:
-    """``count`` calibration crops, then as many evaluation crops, NCHW in [0, 1]."""
+    """Returns ``count`` calibration crops, then as many evaluation crops, NCHW in [0, 1]."""
     return _crops(_CALIBRATION_PHOTOS, size, count) + _crops(_EVALUATION_PHOTOS, size, count)
 
 
 def photos(size: int) -> tuple[list[Inputs], list[Inputs]]:
-    """12 calibration and 8 evaluation crops, NCHW, ImageNet-normalised."""
+    """Returns 12 calibration and 8 evaluation crops, NCHW, ImageNet-normalised."""
     mean = torch.tensor([0.485, 0.456, 0.406]).view(1, 3, 1, 1)
     std = torch.tensor([0.229, 0.224, 0.225]).view(1, 3, 1, 1)
     calls: list[Inputs] = [(((crop - mean) / std).contiguous(),) for crop in pixels(size, 12)]
@@ -105,7 +105,7 @@ def photos(size: int) -> tuple[list[Inputs], list[Inputs]]:
 
 
 def spectrogram(seed: int, frames: int, bands: int) -> Tensor:
-    """Log band energies ``[1, frames, bands]`` of a synthetic vowel-like sound in noise."""
+    """Returns the log band energies ``[1, frames, bands]`` of a synthetic vowel in noise."""
     rng = np.random.default_rng(seed)
     time = np.arange(frames * 160 + 512) / 16_000
     pitch = rng.uniform(90, 240) * (1 + 0.15 * np.sin(2 * np.pi * rng.uniform(1, 4) * time))
@@ -123,7 +123,7 @@ def spectrogram(seed: int, frames: int, bands: int) -> Tensor:
 
 
 def seeded(module: nn.Module, calibration: list[Inputs], evaluation: list[Inputs]) -> Workload:
-    """Give a freshly initialised module non-trivial norm parameters and measured statistics."""
+    """Gives a freshly initialised module non-trivial norm parameters and measured statistics."""
     for layer in module.modules():
         if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm)):
             layer.weight.mul_(torch.empty_like(layer.weight).uniform_(0.6, 1.4))
