@@ -18,7 +18,10 @@ from torch_ethosu.passes.ir import Op, ops, to_text
 from torch_ethosu.passes.ir.target import NPUS
 
 FAMILIES = ("u55", "u65", "u85")
+_QUICK_COUNT, _SLOW_COUNT = 700, 5000
 _BATCH = 50  # graphs for each start of Vela
+# Vela 5.2.0 refuses 10.4%, 7.9% and none of the first 800 graphs. A refused graph tests nothing.
+_MOST_REFUSED = {"u55": 0.14, "u65": 0.11, "u85": 0.01}
 _ALL_OPERATORS = {op for op in vars(ops).values() if isinstance(op, Op)} - {ops.TAKE}
 _U85_ONLY = {
     *(ops.EQUAL, ops.GREATER, ops.GREATER_EQUAL, ops.SELECT, ops.REDUCE_ANY, ops.REDUCE_ALL),
@@ -37,7 +40,7 @@ class Trial(NamedTuple):
 
 
 def trials(family: str) -> Iterator[Trial]:
-    """The family's sizes in turn, without the graphs that Vela is known to miscompile."""
+    """Yields graphs for the family's sizes in turn, except those with a known Vela defect."""
     sizes = [npu for npu in NPUS if npu.family == family]
     for seed, npu in enumerate(itertools.cycle(sizes)):
         key = (seed, FAMILIES.index(family))
@@ -47,19 +50,25 @@ def trials(family: str) -> Iterator[Trial]:
 
 
 def compiled(family: str) -> Iterator[tuple[Trial, vela.Stream]]:
-    """The trials that Vela accepts."""
-    endless = trials(family)
+    """Yields the trials that Vela accepts, and fails if it refuses too many."""
+    endless, tried, refused = trials(family), 0, 0
     while batch := list(itertools.islice(endless, _BATCH)):
         results = vela.compile_each([(trial.flatbuffer, trial.config) for trial in batch])
         accepted = [
             (t, r) for t, r in zip(batch, results, strict=True) if isinstance(r, vela.Stream)
         ]
-        assert len(accepted) > _BATCH // 2, f"Vela refuses most graphs: {results}"
+        tried += len(batch)
+        refused += len(batch) - len(accepted)
+        # The share among the first few hundred graphs varies too much to judge.
+        assert refused <= _MOST_REFUSED[family] * max(tried, _QUICK_COUNT), (
+            f"Vela refused {refused} of {tried} graphs. The last errors: "
+            f"{[result for result in results if not isinstance(result, vela.Stream)]}"
+        )
         yield from accepted
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("count", [700, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [_QUICK_COUNT, pytest.param(_SLOW_COUNT, marks=pytest.mark.slow)])
 def test_emulator_matches_reference_model(family: str, count: int) -> None:
     failures, operators = [], set()
     for trial, stream in itertools.islice(compiled(family), count):
