@@ -58,12 +58,15 @@ def estimates(want, got, bits, db_16, adds_constant):
     share = _SHARED_NOISE + _STANDARD_ERRORS / math.sqrt(len(want))
 
     gain_of_weights = min(10 ** (-db_16 / 20), _GAIN_OF_8_BITS)
+    offset = step * (_CONSTANT_IN_STEPS if adds_constant else _TIES_IN_STEPS)
+    # Where the mean is not zero, an offset also moves the gain, and a gain the mean error.
     gain_tolerance = math.hypot(
-        share * gain_noise, _GAIN_OF_8_BITS if bits == 8 else gain_of_weights
+        share * gain_noise,
+        _GAIN_OF_8_BITS if bits == 8 else gain_of_weights,
+        offset * want.mean() / rms**2,
     )
-    steps = _CONSTANT_IN_STEPS if adds_constant else _TIES_IN_STEPS
     mean_tolerance = math.hypot(
-        share * noise, steps * step, gain_of_weights * want.mean(), _ERROR_OF_16_BITS * rms
+        share * noise, offset, gain_of_weights * want.mean(), _ERROR_OF_16_BITS * rms
     )
     return [
         Estimate("gain error", error @ want / power, gain_tolerance),
