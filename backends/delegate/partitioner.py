@@ -11,11 +11,6 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from torch_ethosu._support.compat import OpOverload
-from torch_ethosu._support.warnings import (
-    AccuracyWarning,
-    FallbackWarning,
-    UnmatchedSelectionWarning,
-)
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, delegate_specs_of, settings_of
 from torch_ethosu.backends.delegate import outline
 from torch_ethosu.backends.delegate.backend import backend_id
@@ -24,14 +19,6 @@ from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.programs import constants_of, not_to_decompose
 from torch_ethosu.passes.legalize.registry import decompositions, rules
-
-__all__ = [
-    "AccuracyWarning",
-    "EthosUPartitioner",
-    "FallbackWarning",
-    "UnmatchedSelectionWarning",
-    "partitioner_for_outlined",
-]
 
 _TAG = "delegation_tag"
 

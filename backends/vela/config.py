@@ -220,7 +220,7 @@ class VelaConfig:
 
     def core_arguments(self) -> tuple[str, str, str]:
         """Returns the architecture, system text and options text for ``ethosu.regor.compile``."""
-        cores = 2 if self.target.name == "ethos-u65-512" else 1
+        cores = self.target.cores
         system = _as_ini(
             {
                 "architecture": {"macs": self.target.macs // cores, "cores": cores},
@@ -231,7 +231,7 @@ class VelaConfig:
             }
         )
         get = self.options.get
-        address_space = 1 << (32 if self.target.family == "u55" else 40)
+        address_space = 1 << self.target.address_bits
         arena = get("arena-cache-size", self.memory.get("arena_cache_size", address_space))
         disabled = [name for flag, name in _FEATURES.items() if get(f"disable-{flag}")]
         compiler = {"output_format": "Raw", "cop_format": get("cop-format", "COP1")}

@@ -121,6 +121,16 @@ class Target:
         return self.family in ("u55", "u65")
 
     @property
+    def cores(self) -> int:
+        """The number of cores. Only the U65-512 has two."""
+        return 2 if (self.family, self.macs) == ("u65", 512) else 1
+
+    @property
+    def address_bits(self) -> int:
+        """The width of an address on the NPU's buses."""
+        return 32 if self.family == "u55" else 40
+
+    @property
     def has_bool(self) -> bool:
         """Whether it has bool tensors, comparisons and SELECT."""
         return not self.is_u55

@@ -87,7 +87,7 @@ def _only_our_warnings() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command, and returns 0, or 1 for a failure, 2 for wrong usage, 130 for an interrupt."""
+    """Runs the command. Returns 0, or 1 for a failure, 2 for wrong usage, 130 for an interrupt."""
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
     except SystemExit as stop:

@@ -14,6 +14,7 @@ from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lowe
 
 from torch_ethosu import runtime
 from torch_ethosu._api.compile import compile
+from torch_ethosu._api.model import build_of
 from torch_ethosu._support.compat import tree_leaves
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu._support.warnings import FallbackWarning
@@ -117,7 +118,7 @@ def _lower_with_compile(
     spec: EthosUCompileSpec,
 ) -> _Lowered:
     samples = [tuple(call) for call in calibration]
-    built = compile(module, example, spec, calibration=samples, quantizer=quantizer)._built
+    built = build_of(compile(module, example, spec, calibration=samples, quantizer=quantizer))
     return _Lowered(built.program, built.delegates, built.cpu_operators)
 
 

@@ -112,26 +112,26 @@ EXAMPLES: dict[str, tuple[tuple[str, ...], Value | tuple[Value, ...]]] = {
         U85,
         ops.ARGMAX(ops.SLICE(new(I8, 1, 1, 8, 30), start=(0,) * 4, shape=(1, 1, 8, 30)), axis=2),
     ),
-    "reduction_into_join": (
+    "reduction_into_concat": (
         U85,
         concat([new(I8, 1, 4, 5, 1), ops.REDUCE_MAX(new(I8, 1, 4, 5, 3), axis=3)], 2),
     ),
-    "split_convolution_into_join": (U85, pad_axis(depthwise(new(I8, 1, 8, 10, 20), 2), 2, 2, 3)),
-    "rescale_between_joins": (
+    "split_convolution_into_concat": (U85, pad_axis(depthwise(new(I8, 1, 8, 10, 20), 2), 2, 2, 3)),
+    "rescale_between_concats": (
         U85,
         pad_axis(
             rescale(concat([new(I8, 1, 17, 1, 4), new(I8, 1, 7, 1, 4)], 1), I8, 0.6, -34), 1, 1, 0
         ),
     ),
-    "channel_scales_after_join": (
+    "channel_scales_after_concat": (
         U85,
         rescale(concat([new(I8, 1, 1, 9, 2), new(I8, 1, 1, 9, 2)], 3), I8, [0.2, 0.4, 0.6, 0.8]),
     ),
-    "int32_rescale_beside_slice_or_join": (
+    "int32_rescale_beside_slice_or_concat": (
         U55,
         rescale(concat([new(I32, 4, 2, 8), new(I32, 5, 2, 8)], 0), I8, 3e-5),
     ),
-    "chained_unary_into_join": (U85, pad_axis(ops.CLZ(ops.ABS(new(I32, 1, 11, 7, 10))), 2, 0, 1)),
+    "chained_unary_into_concat": (U85, pad_axis(ops.CLZ(ops.ABS(new(I32, 1, 11, 7, 10))), 2, 0, 1)),
     "widening_rescale_is_clamped": (
         U85,
         rescale(ops.MAX_POOL2D(new(I8, 1, 4, 4, 8), kernel=(2, 2)), I16, 100),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, Graph, Layout, Op, Value, build, ops
 
-_JOINS = (ops.CONCAT, ops.PAD, ops.TILE)
+_CONCATS = (ops.CONCAT, ops.PAD, ops.TILE)
 _WEIGHTED = (ops.CONV2D, ops.CONV3D, ops.DEPTHWISE_CONV2D, ops.TRANSPOSE_CONV2D)
 _POOLS = (ops.AVG_POOL2D, ops.MAX_POOL2D)
 _WINDOWED = (*_WEIGHTED, *_POOLS)
@@ -65,7 +65,7 @@ def _is_view(v: Value) -> bool:
     if v.op is ops.TRANSPOSE:
         order = [axis for axis in v.perm if v.inputs[0].shape[axis] > 1]
         return order == sorted(order)
-    adds_nothing = v.op in _JOINS and v.shape == v.inputs[0].shape
+    adds_nothing = v.op in _CONCATS and v.shape == v.inputs[0].shape
     return adds_nothing or v.op in (ops.RESHAPE, ops.IDENTITY)
 
 
@@ -91,9 +91,9 @@ def _is_split(v: Value) -> bool:
     return v.op in _WINDOWED and (max(v.stride) > 3 or max(v.attrs.get("dilation", [1])) > 2)
 
 
-def _joins(v: Value) -> bool:
+def _concatenates(v: Value) -> bool:
     """Whether the operands are written straight into parts of a larger tensor."""
-    return v.op in _JOINS or _is_split(v)
+    return v.op in _CONCATS or _is_split(v)
 
 
 def _has_variable_weights(v: Value) -> bool:
@@ -109,7 +109,7 @@ def _is_reshaped_reduction(v: Value) -> bool:
     return v.op in _EXTREMES and (v.axis != v.rank - 2 or v.rank > 3)
 
 
-# Slices and joins are folded into their neighbours, and lost when those are rewritten.
+# Slices and concats are fused into their neighbours, and lost when those are rewritten.
 
 
 @_defect("u55", "u85")
@@ -137,46 +137,48 @@ def slice_of_everything(v: Value, _: Context) -> object:
 
 
 @_defect("u55", "u85")
-def reduction_into_join(v: Value, _: Context) -> object:
-    return _joins(v) and any(map(_is_reshaped_reduction, _sources(v, ops.RESCALE)))
+def reduction_into_concat(v: Value, _: Context) -> object:
+    return _concatenates(v) and any(map(_is_reshaped_reduction, _sources(v, ops.RESCALE)))
 
 
 @_defect("u55", "u85")
-def split_convolution_into_join(v: Value, _: Context) -> object:
-    return _joins(v) and any(
+def split_convolution_into_concat(v: Value, _: Context) -> object:
+    return _concatenates(v) and any(
         _has_variable_weights(x) or _multiplies_depth(x) or x.op is ops.TRANSPOSE_CONV2D
         for x in _sources(v, ops.RESCALE)
     )
 
 
 @_defect("u55", "u85")
-def rescale_between_joins(v: Value, _: Context) -> object:
-    return _joins(v) and any(x.op is ops.RESCALE and _source(x).op in _JOINS for x in _sources(v))
+def rescale_between_concats(v: Value, _: Context) -> object:
+    return _concatenates(v) and any(
+        x.op is ops.RESCALE and _source(x).op in _CONCATS for x in _sources(v)
+    )
 
 
 @_defect("u55", "u85")
-def channel_scales_after_join(v: Value, _: Context) -> object:
-    return _per_channel(v) and _source(v, ops.RESCALE).op in _JOINS
+def channel_scales_after_concat(v: Value, _: Context) -> object:
+    return _per_channel(v) and _source(v, ops.RESCALE).op in _CONCATS
 
 
 @_defect("u55")
-def int32_rescale_beside_slice_or_join(v: Value, context: Context) -> object:
+def int32_rescale_beside_slice_or_concat(v: Value, context: Context) -> object:
     def becomes_multiply(x: Value) -> bool:
         if x.op is not ops.RESCALE or DType.INT32 not in (x.dtype, x.inputs[0].dtype):
             return False
         fuses = _source(x).op in (ops.CONV2D, ops.DEPTHWISE_CONV2D)
         return not fuses or len(context.uses(_source(x))) > 1
 
-    if _joins(v) or v.op is ops.SLICE:
+    if _concatenates(v) or v.op is ops.SLICE:
         return any(map(becomes_multiply, _sources(v)))
-    return becomes_multiply(v) and _source(v, ops.RESCALE).op in (*_JOINS, ops.SLICE)
+    return becomes_multiply(v) and _source(v, ops.RESCALE).op in (*_CONCATS, ops.SLICE)
 
 
 @_defect("u85")
-def chained_unary_into_join(v: Value, _: Context) -> object:
+def chained_unary_into_concat(v: Value, _: Context) -> object:
     unary = (ops.ABS, ops.CLZ, ops.BITWISE_NOT, ops.LOGICAL_NOT)
     # A bool input is converted by an operation of its own, which starts a chain.
-    return _joins(v) and any(
+    return _concatenates(v) and any(
         x.op in unary and (_source(x).inputs or x.dtype is DType.BOOL)
         for x in _sources(v, ops.RESCALE)
     )
@@ -217,7 +219,7 @@ def double_rounding_after_negate(v: Value, _: Context) -> object:
 @_defect("u85")
 def double_rounding_after_bilinear_resize(v: Value, _: Context) -> object:
     shifts = v.op is ops.RESCALE and v.multiplier == (1 << 30,) and v.shift[0] > 31
-    return shifts and v.double_round and _source(v, *_JOINS).op is ops.RESIZE
+    return shifts and v.double_round and _source(v, *_CONCATS).op is ops.RESIZE
 
 
 @_defect("u55", "u85")

@@ -27,7 +27,7 @@ from torch_ethosu._report.words import layer_name
 from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu._api.source import Source
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
-from torch_ethosu.backends.delegate.partitioner import AccuracyWarning
+from torch_ethosu._support.warnings import AccuracyWarning
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer

@@ -27,7 +27,7 @@ from torch_ethosu.backends.compile_spec import settings_of
 from torch_ethosu._api.source import Source
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu.passes.fx.state import written_inputs
-from torch_ethosu.backends.delegate.partitioner import AccuracyWarning
+from torch_ethosu._support.warnings import AccuracyWarning
 from torch_ethosu._report import costs
 from torch_ethosu._report import words
 from torch_ethosu._report.data import Accuracy
@@ -224,3 +224,8 @@ def etrecord_of(model: CompiledModel) -> bytes:
     with without_torch_warnings():
         model._built.program.get_etrecord().save(archive := io.BytesIO())
     return archive.getvalue()
+
+
+def build_of(model: CompiledModel) -> Build:
+    """Returns a compiled model's delegates, and what was decided on the way to them."""
+    return model._built
