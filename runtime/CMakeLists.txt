@@ -4,6 +4,9 @@ cmake_minimum_required(VERSION 3.20)
 
 get_filename_component(TORCH_ETHOSU_ROOT "${CMAKE_CURRENT_SOURCE_DIR}" DIRECTORY)
 
+option(TORCH_ETHOSU_PER_BUFFER_CACHE_HOOKS
+       "Call the cache hooks with a pointer and a size, as Arm's driver did before April 2025" OFF)
+
 # A library that can run on the device: no exceptions, RTTI or heap.
 function(torch_ethosu_device_library name)
   add_library(${name} STATIC EXCLUDE_FROM_ALL ${ARGN})
@@ -28,6 +31,9 @@ target_link_libraries(torch_ethosu_inference PUBLIC torch_ethosu_payload)
 torch_ethosu_device_library(torch_ethosu_driver driver/driver.cpp driver/mmio_bus.cpp)
 target_include_directories(torch_ethosu_driver INTERFACE driver)
 target_link_libraries(torch_ethosu_driver PUBLIC torch_ethosu_payload)
+if(TORCH_ETHOSU_PER_BUFFER_CACHE_HOOKS)
+  target_compile_definitions(torch_ethosu_driver PUBLIC ETHOSU_PER_BUFFER_CACHE_HOOKS)
+endif()
 
 torch_ethosu_device_library(torch_ethosu_emulated_driver driver/driver.cpp driver/emulated_npu.cpp)
 target_link_libraries(torch_ethosu_emulated_driver PUBLIC torch_ethosu_payload ethosu_emulator)

@@ -1,4 +1,4 @@
-"""Joins our delegate to the installed ExecuTorch; host/executorch_adapter.h is the C++ side.
+"""Registers our delegate with the installed ExecuTorch; host/executorch_adapter.h is the C++ side.
 
 ExecuTorch has no stable ABI, so the adapter ships as source, and is compiled against the installed
 version on first use.
@@ -47,6 +47,7 @@ _FILES = (
     "core/payload.cpp",
     "core/status.cpp",
     "delegate/delegate.cpp",
+    "host/executorch_kernels.cpp",
     "host/executorch_method.cpp",
     "host/executorch_platform.cpp",
 )
@@ -57,8 +58,9 @@ _first_use = threading.Lock()
 def register() -> None:
     """Makes ``executorch.runtime.Runtime`` run ``EthosUBackend`` delegates on the emulator.
 
-    Also loads the quantize and dequantize kernels. The first call with a new ExecuTorch version
-    needs a C++17 compiler (``$CXX`` or ``c++``); later calls use the cache.
+    Also loads the quantize and dequantize kernels, of both ``quantized_decomposed`` and
+    ``cortex_m``. The first call with a new ExecuTorch version needs a C++17 compiler (``$CXX`` or
+    ``c++``); later calls use the cache.
     ExecuTorch raises only an error code when a delegate fails, so the cause goes to stderr.
 
     Raises:
@@ -91,7 +93,7 @@ class Method:
     def execute(
         self, inputs: Sequence[Tensor], output_count: int, redirect: Redirect | None
     ) -> Sequence[Tensor]:
-        """The outputs point into the method, and last until its next call."""
+        """Runs the method. The outputs point into it, and last until its next call."""
         raised: list[BaseException] = []
 
         def call(payload: int, size: int, tensors: list[Buffer], count: int, fast_size: int) -> int:
@@ -144,7 +146,8 @@ def _load_and_register() -> ctypes.CDLL:
     library()
     load_executorch_library("")
     version = importlib.metadata.version("executorch")
-    digest = source_digest(("core", "delegate", "host"), version, platform.machine(), *_FLAGS)
+    folders = "core", "delegate", "driver", "host"
+    digest = source_digest(folders, version, platform.machine(), *_FLAGS)
     try:
         adapter = ctypes.CDLL(str(cached(f"adapter-{digest}{SHARED_SUFFIX}", _compile)))
     except (BuildError, OSError) as error:

@@ -8,6 +8,11 @@
 namespace torch_ethosu {
 namespace {
 
+constexpr size_t kFastRegion = 2;
+// Arm's driver would run a job with a null region 2. A driver with fast memory replaces this
+// address, and any other refuses it as misaligned.
+constexpr uint64_t kAskForFastMemory = 1;
+
 // Arm's driver returns -1 whatever the cause; ours says more.
 Status from_driver(int result) {
   switch (result) {
@@ -23,6 +28,8 @@ Status from_driver(int result) {
       return {Cause::kFastScratchTooSmall, "ethosu_init was given too little"};
     case ETHOSU_ERROR_RESET:
       return {Cause::kNoNpu, "the NPU did not come out of reset"};
+    case ETHOSU_ERROR_BUS_SETTINGS:
+      return {Cause::kNoNpu, "ethosu_bus_configure set a value that this NPU lacks"};
     case ETHOSU_ERROR_BUS:
       return {Cause::kNpuFault, "bus error"};
     case ETHOSU_ERROR_COMMAND:
@@ -61,9 +68,16 @@ Status invoke(ethosu_driver* driver, Bytes command_data, const Bytes* regions,
     bases[i] = reinterpret_cast<uintptr_t>(regions[i].data);
     sizes[i] = regions[i].size;
   }
-  return from_driver(ethosu_invoke_v3(driver, command_data.data,
-                                      static_cast<int>(command_data.size), bases, sizes,
-                                      static_cast<int>(region_count), nullptr));
+  if (bases[kFastRegion] == 0 && sizes[kFastRegion] != 0) bases[kFastRegion] = kAskForFastMemory;
+  const int result =
+      ethosu_invoke_v3(driver, command_data.data, static_cast<int>(command_data.size), bases, sizes,
+                       static_cast<int>(region_count), nullptr);
+  const bool may_be_alignment = result == ETHOSU_ERROR_ALIGNMENT || result == ETHOSU_ERROR;
+  if (may_be_alignment && bases[kFastRegion] == kAskForFastMemory) {
+    return {Cause::kFastScratchTooSmall,
+            "define ethosu_fast_scratch, or give ethosu_init enough fast memory"};
+  }
+  return from_driver(result);
 }
 
 Status infer(ethosu_driver* driver, const Payload& payload, const Buffers& buffers) {

@@ -14,7 +14,9 @@ struct Buffers {
   const MutableBytes* tensors = nullptr;  // The inputs, which are only read, then the outputs.
   size_t tensor_count = 0;
   MutableBytes scratch;
-  MutableBytes fast_scratch;  // Only streams compiled for dedicated SRAM use it.
+  // Only streams compiled for dedicated SRAM use it. A size with a null pointer asks for the fast
+  // memory that ethosu_init was given.
+  MutableBytes fast_scratch;
 };
 
 // Copies the inputs into scratch, runs the stream, and copies the outputs out.

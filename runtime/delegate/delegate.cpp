@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <new>
+#include <string_view>
 
 #include "runtime/delegate/platform.h"
 
@@ -58,7 +59,45 @@ Status read_fast_scratch_size(et::ArrayRef<et::CompileSpec> specs, size_t& size)
   return {};
 }
 
-// Zero for a type that cannot cross the border.
+// Returns the memory mode that the compile specs record: ours hold Vela's settings as JSON, and
+// those of ExecuTorch's Arm backend hold its flags.
+ethosu_memory_mode read_memory_mode(et::ArrayRef<et::CompileSpec> specs) {
+  struct Mark {
+    const char* key;
+    const char* text;
+    ethosu_memory_mode mode;
+  };
+  static constexpr Mark kMarks[] = {
+      {"torch_ethosu", R"("arena_mem_area":"Axi1")", ETHOSU_DEDICATED_SRAM},
+      {"torch_ethosu", R"("const_mem_area":"Axi1")", ETHOSU_SHARED_SRAM},
+      {"torch_ethosu", R"("const_mem_area":"Axi0")", ETHOSU_SRAM_ONLY},
+      {"compile_flags", "--memory-mode=Dedicated_Sram", ETHOSU_DEDICATED_SRAM},
+      {"compile_flags", "--memory-mode=Shared_Sram", ETHOSU_SHARED_SRAM},
+      {"compile_flags", "--memory-mode=Sram_Only", ETHOSU_SRAM_ONLY},
+  };
+  for (const Mark& mark : kMarks) {  // The first that matches counts.
+    for (const et::CompileSpec& spec : specs) {
+      const std::string_view value(static_cast<const char*>(spec.value.buffer), spec.value.nbytes);
+      if (std::strcmp(spec.key, mark.key) == 0 && value.find(mark.text) != value.npos) {
+        return mark.mode;
+      }
+    }
+  }
+  return ETHOSU_DEFAULT_MEMORY_MODE;
+}
+
+// Takes whole cache lines, so that invalidating the scratch cannot discard a neighbour's data.
+// An allocator without room for that still serves, as it does for ExecuTorch's own delegate.
+uint8_t* allocate_scratch(et::MemoryAllocator* allocator, size_t size) {
+  constexpr size_t kCacheLine = 32;
+  if (allocator == nullptr || size > SIZE_MAX - kCacheLine) return nullptr;
+  void* scratch =
+      allocator->allocate((size + kCacheLine - 1) / kCacheLine * kCacheLine, kCacheLine);
+  if (scratch == nullptr) scratch = allocator->allocate(size, kNpuAlignment);
+  return static_cast<uint8_t*>(scratch);
+}
+
+// Returns zero for a type that cannot be an input or output of a delegate.
 uint32_t element_size(ScalarType type) {
   switch (type) {
     case ScalarType::Bool:
@@ -74,7 +113,7 @@ uint32_t element_size(ScalarType type) {
   }
 }
 
-// Tensors cross as bytes in memory order: the compiler has allowed for their dim order.
+// Tensors are passed as bytes in memory order: the compiler has allowed for their dim order.
 Status bind_tensors(Program& program, et::Span<et::EValue*> args) {
   if (args.size() != program.payload.tensor_count()) {
     return {Cause::kWrongTensorCount, "the stream has another number of inputs and outputs"};
@@ -109,6 +148,7 @@ class Backend final : public et::BackendInterface {
     Status status = read_payload(bytes, program.payload);
     if (status.ok()) status = read_fast_scratch_size(specs, program.fast_scratch_size);
     if (!status.ok()) return fail(status);
+    program.memory_mode = read_memory_mode(specs);
     if (!is_npu_aligned(bytes.data)) {
       return fail({Cause::kMisaligned, "the .pte must be 16-byte aligned"});
     }
@@ -126,12 +166,11 @@ class Backend final : public et::BackendInterface {
     Program& program = *static_cast<Program*>(handle);
     if (Status status = bind_tensors(program, args); !status.ok()) return fail(status);
     const size_t size = program.payload.scratch_size;
-    et::MemoryAllocator* const allocator = context.get_temp_allocator();
-    void* const scratch = allocator != nullptr ? allocator->allocate(size, kNpuAlignment) : nullptr;
+    uint8_t* const scratch = allocate_scratch(context.get_temp_allocator(), size);
     if (scratch == nullptr) {
       return fail({Cause::kScratchTooSmall, "the temp allocator cannot provide scratch_size"});
     }
-    const Status status = platform::run(program, {static_cast<uint8_t*>(scratch), size});
+    const Status status = platform::run(program, {scratch, size});
     return status.ok() ? et::Error::Ok : fail(status);
   }
 

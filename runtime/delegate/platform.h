@@ -6,6 +6,7 @@
 
 #include "runtime/core/inference.h"
 #include "runtime/core/payload.h"
+#include "runtime/driver/ethosu_driver.h"
 
 namespace torch_ethosu::delegate {
 
@@ -16,6 +17,7 @@ constexpr size_t kUnknownSize = SIZE_MAX;
 struct Program {
   Payload payload;
   size_t fast_scratch_size = kUnknownSize;
+  ethosu_memory_mode memory_mode = ETHOSU_DEFAULT_MEMORY_MODE;  // If no compile spec records it.
   MutableBytes* tensors = nullptr;  // `payload.tensor_count()` of them, set for each run.
   void* npu = nullptr;              // The platform's own.
 };

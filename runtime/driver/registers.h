@@ -46,6 +46,8 @@ constexpr uint32_t kCmdClearIrq = 1 << 1;
 constexpr uint32_t kCmdMayStopClock = 1 << 2;
 constexpr uint32_t kCmdMayPowerDown = 1 << 3;
 
+constexpr uint32_t kMemAttrExternal = 1 << 2;  // U85: use the external port.
+
 // In RESET, and in PROT once the reset is over.
 constexpr uint32_t kPrivileged = 1 << 0;
 constexpr uint32_t kNonSecure = 1 << 1;

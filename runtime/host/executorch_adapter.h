@@ -3,6 +3,8 @@
 // Functions that return int give 0 on success; otherwise see torch_ethosu_adapter_failure.
 #pragma once
 
+#include <executorch/runtime/core/error.h>
+
 #include <string>
 
 #include "runtime/host/torch_ethosu.h"
@@ -52,5 +54,8 @@ struct ThreadState {
 };
 
 ThreadState& this_thread();
+
+// Registers cortex_m::quantize_per_tensor and its inverse, unless ExecuTorch has them already.
+executorch::runtime::Error register_cortex_m_kernels();
 
 }  // namespace torch_ethosu::adapter

@@ -65,7 +65,10 @@ const char* torch_ethosu_adapter_failure() {
 
 int torch_ethosu_adapter_register() {
   executorch::runtime::runtime_init();
-  const executorch::runtime::Error error = torch_ethosu::delegate::register_backend();
+  executorch::runtime::Error error = torch_ethosu::delegate::register_backend();
+  if (error == executorch::runtime::Error::Ok) {
+    error = torch_ethosu::adapter::register_cortex_m_kernels();
+  }
   if (error == executorch::runtime::Error::Ok) return 0;
   torch_ethosu::adapter::this_thread().failure =
       std::string("ExecuTorch error: ") + executorch::runtime::to_string(error);

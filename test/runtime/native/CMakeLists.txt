@@ -14,6 +14,10 @@ target_compile_features(c_api_test PRIVATE cxx_std_17)
 # This one brings its own bus.
 add_runtime_test(registers_test torch_ethosu_payload)
 target_sources(registers_test PRIVATE "${PROJECT_SOURCE_DIR}/runtime/driver/driver.cpp")
+add_runtime_test(cache_hooks_test torch_ethosu_inference ethosu_emulator)
+target_sources(cache_hooks_test PRIVATE "${PROJECT_SOURCE_DIR}/runtime/driver/driver.cpp"
+                                        "${PROJECT_SOURCE_DIR}/runtime/driver/emulated_npu.cpp")
+target_compile_definitions(cache_hooks_test PRIVATE ETHOSU_PER_BUFFER_CACHE_HOOKS)
 if(TARGET torch_ethosu_delegate)
   add_runtime_test(delegate_test torch_ethosu_delegate torch_ethosu_emulated_driver)
 else()
