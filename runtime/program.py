@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import os
 import threading
@@ -13,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from . import adapter
 from .errors import SimulatorError
 from .firmware import run_firmware, run_runner_image
+from .host_method import load_method, tensor_argument
+from .input_limits import input_limits
 from .library import Buffer
 from .pte import BACKEND_ID, TensorSpec, read_pte
 from .simulators import Fvp, Qemu
@@ -70,14 +71,15 @@ class Program:
                 raise ValueError(f"on={on!r} needs a program for one NPU, but this has {found}")
             self._simulator = _SIMULATORS[on](npus.pop(), timeout, simulator_args)
         if self._runner is None:
-            self._method = self._load()
+            self._method = load_method(self._pte, self._plan)
         elif not self._runner.is_file():
             raise FileNotFoundError(f"there is no runner image at {self._runner}")
+        self._limits = input_limits(self._plan)
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         from . import tensors  # imports torch
 
-        arguments = tensors.laid_out(self._plan.inputs, inputs)
+        arguments = tensors.prepare_inputs(self._plan.inputs, self._limits, inputs)
         with self._turn:
             self.cycles = None
             return self._execute(arguments) if self._runner is None else self._on_runner(arguments)
@@ -87,30 +89,17 @@ class Program:
         with self._turn:
             self._method = None
 
-    def _load(self) -> adapter.Method:
-        operators = self._plan.cpu_operators
-        if any(name.startswith("quantized_decomposed::") for name in operators):
-            adapter.load_executorch_library("_kernels_quantized")
-        if any(not name.startswith("quantized_decomposed::") for name in operators):
-            adapter.load_executorch_library("_kernels_optimized")  # and the portable ones
-        if any(delegate.backend == "XnnpackBackend" for delegate in self._plan.delegates):
-            adapter.load_executorch_library("_backend_xnnpack")
-        return adapter.Method(self._pte.data, self._plan.name)
-
     def _execute(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         from . import tensors
 
         # ExecuTorch cannot go on with a method that stopped halfway, so only success keeps it.
-        method, self._method = self._method or self._load(), None
-        arguments = [
-            adapter.Tensor(x.data_ptr(), (ctypes.c_int32 * x.dim())(*x.shape), x.dim())
-            for x in inputs
-        ]
+        method, self._method = self._method or load_method(self._pte, self._plan), None
+        arguments = [tensor_argument(x.data_ptr(), x.shape) for x in inputs]
         redirect = self._on_firmware if self._simulator is not None else None
         outputs = method.execute(arguments, len(self.outputs), redirect)
         self._method = method
         return [
-            tensors.copied_from(output.data, spec, output.sizes[: output.rank])
+            tensors.from_address(output.data, spec, output.sizes[: output.rank])
             for output, spec in zip(outputs, self.outputs, strict=True)
         ]
 

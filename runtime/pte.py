@@ -1,41 +1,47 @@
-"""Describes a .pte file without importing torch or ExecuTorch.
-
-Field numbers are positions in the tables of ExecuTorch's ``schema/program.fbs``.
-"""
+"""Reads a ``.pte`` file through the installed ExecuTorch's schema, without importing torch."""
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
+import math
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from .flatbuffer import Table
+from .flatbuffer import Schema, Table
 from .payload import Payload, read_payload
 
 BACKEND_ID = "EthosUBackend"
+QUANTIZE_OPERATORS = (
+    "quantized_decomposed::quantize_per_tensor.out",
+    "cortex_m::quantize_per_tensor.out",
+)
+DEQUANTIZE_OPERATORS = (
+    "quantized_decomposed::dequantize_per_tensor.out",
+    "cortex_m::dequantize_per_tensor.out",
+)
 
-_DTYPES = {
-    0: "uint8",
-    1: "int8",
-    2: "int16",
-    3: "int32",
-    4: "int64",
-    5: "float16",
-    6: "float32",
-    7: "float64",
-    11: "bool",
-    15: "bfloat16",
-    27: "uint16",
-    28: "uint32",
-    29: "uint64",
+_DTYPES = {  # the schema's name: torch's name, and the bytes of an element
+    "BOOL": ("bool", 1),
+    "BYTE": ("uint8", 1),
+    "CHAR": ("int8", 1),
+    "SHORT": ("int16", 2),
+    "INT": ("int32", 4),
+    "LONG": ("int64", 8),
+    "UINT16": ("uint16", 2),
+    "UINT32": ("uint32", 4),
+    "UINT64": ("uint64", 8),
+    "HALF": ("float16", 2),
+    "BFLOAT16": ("bfloat16", 2),
+    "FLOAT": ("float32", 4),
+    "DOUBLE": ("float64", 8),
 }
-_INT, _BOOL, _DOUBLE, _TENSOR, _STRING = 2, 3, 4, 5, 6  # in the union KernelTypes
-_KERNEL_CALL, _DELEGATE_CALL = 1, 2  # in the union InstructionArguments
-_QUANTIZE = "quantized_decomposed::quantize_per_tensor.out"
-_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor.out"
+_ELEMENT_SIZES = dict(_DTYPES.values())
+_SCALAR_FIELDS = {"Int": "int_val", "Bool": "bool_val", "Double": "double_val"}
 
 _T = TypeVar("_T")
 
@@ -46,10 +52,27 @@ class TensorSpec:
     shape: tuple[int, ...]  # the upper bounds, if dynamic
     dim_order: tuple[int, ...]  # the axes in memory, outermost first
     dynamic: bool
+    #: The arena and offset that ExecuTorch planned for it. A view has those of its base.
+    address: tuple[int, int] | None = field(default=None, repr=False, compare=False)
+    #: A constant's bytes or, if it has an address, a mutable buffer's initial bytes.
+    data: memoryview | None = field(default=None, repr=False, compare=False)
+    #: Whether those bytes are in a separate ``.ptd`` file.
+    external: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def nbytes(self) -> int:
+        """Zero for a dtype that torch does not have."""
+        return math.prod(self.shape) * _ELEMENT_SIZES.get(self.dtype, 0)
 
 
-# None also stands for lists, which this module does not read.
-Value = TensorSpec | int | bool | float | str | None
+@dataclass(frozen=True)
+class ValueList:
+    """A list of tensors or integers, as indices into the method's values. None is -1."""
+
+    ids: tuple[int, ...]
+
+
+Value = TensorSpec | ValueList | int | bool | float | str | tuple[float, ...] | None
 
 
 @dataclass(frozen=True)
@@ -65,9 +88,9 @@ class Delegate:
     data: bytes = field(repr=False)
     compile_specs: Mapping[str, bytes]
 
-    @property
+    @functools.cached_property
     def payload(self) -> Payload:
-        """For an EthosUBackend delegate. Raises ExecutionError if it is damaged."""
+        """Describes an EthosUBackend delegate's data. Raises ExecutionError if it is damaged."""
         return read_payload(self.data)
 
     @property
@@ -79,10 +102,14 @@ class Delegate:
 
 @dataclass(frozen=True)
 class Step:
-    """A call of a CPU operator, such as ``aten::add.out``, or of a delegate."""
+    """A call of a CPU operator, such as ``aten::add.out``, or of a delegate.
+
+    ``args`` are indices into the method's values. An operator has its schema's arguments, and then
+    what it returns. A delegate has its inputs, and then its outputs.
+    """
 
     target: str | Delegate
-    args: tuple[int, ...]  # indices into the method's values: inputs, then outputs
+    args: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -94,6 +121,7 @@ class Method:
     steps: tuple[Step, ...]
     delegates: tuple[Delegate, ...]
     planned_arena_sizes: tuple[int, ...]  # what the firmware provides as planned memory
+    has_control_flow: bool = False  # jumps and moves, which ``steps`` leaves out
 
     @property
     def inputs(self) -> list[Value]:
@@ -108,16 +136,44 @@ class Method:
         return [step.target for step in self.steps if isinstance(step.target, str)]
 
     def quantization(self, value_id: int) -> Quantization | None:
-        """How the CPU quantizes this float input, or dequantizes to this float output."""
+        """Returns how the CPU quantizes this float input, or dequantizes to this float output."""
         for step in self.steps:
-            if step.target not in (_QUANTIZE, _DEQUANTIZE) or len(step.args) < 4:
+            if step.target not in QUANTIZE_OPERATORS + DEQUANTIZE_OPERATORS or len(step.args) < 4:
                 continue
-            source, result = step.args[0], step.args[-1]
-            real, integer = (source, result) if step.target == _QUANTIZE else (result, source)
+            real, integer = step.args[0], step.args[-1]
+            if step.target in DEQUANTIZE_OPERATORS:
+                real, integer = integer, real
             match self.values[integer], self.values[step.args[1]], self.values[step.args[2]]:
                 case TensorSpec(dtype=dtype), float(scale), int(zero_point) if real == value_id:
                     return Quantization(dtype, scale, zero_point)
         return None
+
+    def tensor(self, value_id: int) -> TensorSpec:
+        """Returns a value that must be a tensor."""
+        if not isinstance(value := self.values[value_id], TensorSpec):
+            raise ValueError(f"the program is corrupt: its value {value_id} is not a tensor")
+        return value
+
+    def tensor_ids(self, ids: Sequence[int]) -> list[int]:
+        """Returns the tensors among these values, and inside those that are lists."""
+        flat: list[int] = []
+        for each in ids:
+            value = self.values[each]
+            flat += value.ids if isinstance(value, ValueList) else [each]
+        return [each for each in flat if each >= 0 and isinstance(self.values[each], TensorSpec)]
+
+    def storage(self, value_id: int) -> Hashable:
+        """Returns a key for a tensor's memory, which its views and later tensors there share."""
+        tensor = self.tensor(value_id)
+        return tensor.address if tensor.address and tensor.nbytes else value_id
+
+    def operands(self, step: Step) -> tuple[list[int], list[int]]:
+        """Returns the tensors that a step reads, and those that it writes."""
+        count = len(step.args) - 1
+        if isinstance(step.target, Delegate) and step.target.backend == BACKEND_ID:
+            count = len(step.target.payload.inputs)
+        written = self.tensor_ids(step.args[count:])
+        return [each for each in self.tensor_ids(step.args[:count]) if each not in written], written
 
 
 @dataclass(frozen=True)
@@ -140,21 +196,17 @@ def read_pte(source: str | os.PathLike[str] | bytes) -> Pte:
     if data[4:8] != b"ET12":
         raise ValueError(f"{name} is not a .pte file")
     try:
-        program = Table.root(data)
-        inline, segments = [table.blob(0) for table in program.tables(3)], _segments(data, program)
-        methods = [_method(plan, inline, segments) for plan in program.tables(1)]
+        methods = _Reader(data).methods()
     except (ValueError, struct.error) as error:
         raise ValueError(f"{name} is truncated or corrupt: {error}") from None
     return Pte(data, {method.name: method for method in methods})
 
 
-def _segments(data: bytes, program: Table) -> list[memoryview]:
-    """Large data follows the flatbuffer, at an offset that an optional header gives."""
-    base = struct.unpack_from("<Q", data, 24)[0] if data[8:12] == b"eh00" else 0
-    spans = [(base + table.scalar(0, "Q"), table.scalar(1, "Q")) for table in program.tables(4)]
-    if any(size and start + size > len(data) for start, size in spans):
-        raise ValueError("a segment runs past the end of the file")
-    return [memoryview(data)[start : start + size] for start, size in spans]
+@functools.cache
+def _schema() -> Schema:
+    locate = importlib.metadata.distribution("executorch").locate_file
+    paths = (locate(f"executorch/schema/{name}.fbs") for name in ("scalar_type", "program"))
+    return Schema("\n".join(Path(str(path)).read_text(encoding="utf-8") for path in paths))
 
 
 def _at(items: Sequence[_T], index: int) -> _T:
@@ -163,49 +215,98 @@ def _at(items: Sequence[_T], index: int) -> _T:
     return items[index]
 
 
-def _method(plan: Table, inline: Sequence[bytes], segments: Sequence[memoryview]) -> Method:
-    values = tuple(map(_value, plan.tables(2)))
-    operators = [f"{op.text(0)}.{op.text(1)}".rstrip(".") for op in plan.tables(6)]
-    delegates = tuple(_delegate(table, inline, segments) for table in plan.tables(7))
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self._program = _schema().root(data, "Program")
+        # Large data follows the flatbuffer, at an offset that an optional header gives.
+        base = struct.unpack_from("<Q", data, 24)[0] if data[8:12] == b"eh00" else 0
+        spans = [(base + each["offset"], each["size"]) for each in self._program["segments"]]
+        if any(size and start + size > len(data) for start, size in spans):
+            raise ValueError("a segment runs past the end of the file")
+        self._segments = [memoryview(data)[start : start + size] for start, size in spans]
+        self._inline_constants = self._program["constant_buffer"]
 
-    def ids(table: Table, number: int) -> tuple[int, ...]:
-        return tuple(_at(range(len(values)), index) for index in table.scalars(number, "i"))
+    def methods(self) -> list[Method]:
+        return [self._method(plan) for plan in self._program["execution_plan"]]
 
-    targets: dict[int, Sequence[str | Delegate]] = {
-        _KERNEL_CALL: operators,
-        _DELEGATE_CALL: delegates,
-    }
-    steps = []
-    for instruction in (each for chain in plan.tables(5) for each in chain.tables(2)):
-        if (kind := instruction.scalar(0, "B")) in targets:
-            call = instruction.table(1)
-            steps.append(Step(_at(targets[kind], call.scalar(0, "i")), ids(call, 1)))
-    arenas = plan.scalars(8, "q")[1:]  # number 0 is reserved
-    return Method(plan.text(0), values, ids(plan, 3), ids(plan, 4), tuple(steps), delegates, arenas)
+    def _method(self, plan: Table) -> Method:
+        values = tuple(self._value(each["val"]) for each in plan["values"])
+        operators = [f"{op['name']}.{op['overload']}".rstrip(".") for op in plan["operators"]]
+        delegates = tuple(map(self._delegate, plan["delegates"]))
 
+        def checked(ids: Sequence[int]) -> tuple[int, ...]:
+            return tuple(_at(range(len(values)), index) for index in ids)
 
-def _delegate(table: Table, inline: Sequence[bytes], segments: Sequence[memoryview]) -> Delegate:
-    reference = table.table(1)
-    index = reference.scalar(1, "I")
-    data = bytes(_at(segments, index)) if reference.scalar(0, "b") else _at(inline, index)
-    return Delegate(table.text(0), data, {spec.text(0): spec.blob(1) for spec in table.tables(2)})
+        for value in values:
+            if isinstance(value, ValueList):
+                checked([index for index in value.ids if index != -1])
+        calls = [each["instr_args"] for chain in plan["chains"] for each in chain["instructions"]]
+        steps = []
+        for call in calls:
+            if call.name == "KernelCall":
+                steps.append(Step(_at(operators, call["op_index"]), checked(call["args"])))
+            elif call.name == "DelegateCall":
+                steps.append(Step(_at(delegates, call["delegate_index"]), checked(call["args"])))
+        return Method(
+            plan["name"],
+            values,
+            checked(plan["inputs"]),
+            checked(plan["outputs"]),
+            tuple(steps),
+            delegates,
+            tuple(plan["non_const_buffer_sizes"][1:]),  # number 0 is reserved
+            has_control_flow=any(call.name in ("JumpFalseCall", "MoveCall") for call in calls),
+        )
 
+    def _delegate(self, table: Table) -> Delegate:
+        index = table["processed"]["index"]
+        if table["processed"]["location"] == "SEGMENT":
+            data = bytes(_at(self._segments, index))
+        else:
+            data = _at(self._program["backend_delegate_data"], index)["data"]
+        specs = {spec["key"]: spec["value"] for spec in table["compile_specs"]}
+        return Delegate(table["id"], data, specs)
 
-def _value(evalue: Table) -> Value:
-    kind = evalue.scalar(0, "B")
-    if kind not in (_INT, _BOOL, _DOUBLE, _TENSOR, _STRING):
-        return None
-    table = evalue.table(1)
-    if kind == _INT:
-        return table.scalar(0, "q")
-    if kind == _BOOL:
-        return bool(table.scalar(0, "B"))
-    if kind == _DOUBLE:
-        return float(table.scalar(0, "d"))
-    if kind == _STRING:
-        return table.text(0)
-    code, shape, dim_order = table.scalar(0, "b"), table.scalars(2, "i"), table.scalars(3, "B")
-    if sorted(dim_order) != list(range(len(shape))) or min(shape, default=0) < 0:
-        raise ValueError(f"a tensor has the shape {shape} and dim order {dim_order}")
-    dtype = _DTYPES.get(code, f"scalar type {code}")
-    return TensorSpec(dtype, shape, dim_order, dynamic=table.scalar(8, "b") != 0)
+    def _value(self, table: Table) -> Value:
+        if table.name in _SCALAR_FIELDS:
+            value = table[_SCALAR_FIELDS[table.name]]
+            return {"Int": int, "Bool": bool, "Double": float}[table.name](value)
+        if table.name in ("IntList", "TensorList", "OptionalTensorList"):
+            return ValueList(tuple(table["items"]))
+        if table.name in ("BoolList", "DoubleList"):
+            return tuple(table["items"])
+        if table.name == "String":
+            return table["string_val"]
+        return self._tensor(table) if table.name == "Tensor" else None
+
+    def _tensor(self, table: Table) -> TensorSpec:
+        shape, dim_order = tuple(table["sizes"]), tuple(table["dim_order"])
+        if sorted(dim_order) != list(range(len(shape))) or min(shape, default=0) < 0:
+            raise ValueError(f"a tensor has the shape {shape} and dim order {dim_order}")
+        scalar_type = table["scalar_type"]
+        dtype, element_size = _DTYPES.get(scalar_type, (f"scalar type {scalar_type}", 0))
+        address = None
+        if info := table.get("allocation_info"):
+            offset = info["memory_offset_low"] | info["memory_offset_high"] << 32
+            address = info["memory_id"], offset
+        extra = table.get("extra_tensor_info")
+        external = extra is not None and extra["location"] == "EXTERNAL"
+        data = None
+        if (index := table["data_buffer_idx"]) and not external:
+            size = math.prod(shape) * element_size
+            data = self._stored(index, address is not None, extra)[:size]
+            if len(data) != size:
+                raise ValueError("a constant runs past the end of its segment")
+        dynamic = table["shape_dynamism"] != "STATIC"
+        return TensorSpec(dtype, shape, dim_order, dynamic, address, data, external)
+
+    def _stored(self, index: int, mutable: bool, extra: Table | None) -> memoryview:
+        """Returns the file's bytes from the start of a tensor's data on."""
+        if mutable:
+            number = extra["mutable_data_segments_idx"] if extra else 0
+            offsets = _at(self._program["mutable_data_segments"], number)
+        elif self._inline_constants:
+            return memoryview(_at(self._inline_constants, index)["storage"])
+        else:
+            offsets = self._program["constant_segment"]
+        return _at(self._segments, offsets["segment_index"])[_at(offsets["offsets"], index) :]

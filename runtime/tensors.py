@@ -8,38 +8,45 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from .input_limits import InputLimits
 from .pte import TensorSpec, Value
 
 
-def laid_out(wanted: Sequence[Value], given: Sequence[object]) -> list[torch.Tensor]:
-    """Checks the inputs, and copies each tensor among them into the program's dim order."""
+def prepare_inputs(
+    wanted: Sequence[Value], limits: Sequence[InputLimits], given: Sequence[object]
+) -> list[torch.Tensor]:
+    """Checks the inputs, and returns a copy of each tensor in the program's dim order."""
     specs = [spec for spec in wanted if isinstance(spec, TensorSpec)]
     if len(given) == len(specs):
         wanted = specs  # other inputs were fixed at export, so they may be left out
     if len(given) != len(wanted):
         raise ValueError(f"the program takes {len(wanted)} input(s), but got {len(given)}")
-    tensors = []
+    tensors: list[torch.Tensor] = []
     for index, (spec, value) in enumerate(zip(wanted, given, strict=True)):
         if isinstance(spec, TensorSpec):
             tensor = _checked(index, spec, value)
-            tensors.append(_empty(spec, tensor.shape).copy_(tensor.detach()))
+            tensor = _empty(spec, tensor.shape).copy_(tensor.detach())
+            _enforce_limits(index, limits[len(tensors)], tensor)
+            tensors.append(tensor)
         elif isinstance(value, torch.Tensor | np.ndarray) or value != spec:
             raise ValueError(f"input {index} was fixed to {spec!r} at export, but got {value!r}")
     return tensors
 
 
-def copied_from(address: int, spec: TensorSpec, shape: Sequence[int]) -> torch.Tensor:
+def from_address(address: int, spec: TensorSpec, shape: Sequence[int]) -> torch.Tensor:
+    """Returns a copy of the tensor that lies at an address in the program's dim order."""
     tensor = _empty(spec, shape)
     ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
     return tensor
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
-    """A dense tensor's memory."""
+    """Returns a dense tensor's bytes, in memory order."""
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def from_bytes(data: bytes, spec: TensorSpec) -> torch.Tensor:
+    """Returns the tensor that these bytes hold in the program's dim order."""
     tensor = _empty(spec, spec.shape)
     if len(data) != tensor.nbytes:
         raise ValueError(f"has {len(data)} bytes, not {tensor.nbytes}")
@@ -72,3 +79,15 @@ def _checked(index: int, spec: TensorSpec, value: object) -> torch.Tensor:
         bound = " or less" if spec.dynamic else ""
         raise ValueError(f"input {index} must have the shape {spec.shape}{bound}, not {shape}")
     return value
+
+
+def _enforce_limits(index: int, limits: InputLimits, tensor: torch.Tensor) -> None:
+    if limits.refuses_nan and tensor.isnan().any():
+        raise ValueError(f"input {index} holds NaN, which the program cannot quantize")
+    if limits.needs_32_bits and (beyond := tensor[tensor != tensor.int()]).numel():
+        raise OverflowError(
+            f"input {index} holds {int(beyond[0])}, which does not fit the NPU's 32-bit integers"
+        )
+    if limits.saturates_at is not None:
+        # On x86, ExecuTorch quantizes +inf and what overflows int64 to the lowest value.
+        tensor.clamp_(max=limits.saturates_at)

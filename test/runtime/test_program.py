@@ -13,9 +13,12 @@ import pytest
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from helpers import Fn
 
+import torch_ethosu
 from torch_ethosu import runtime
-from torch_ethosu.runtime import adapter, cache, tensors
+from torch_ethosu.runtime import adapter, cache
+from torch_ethosu.runtime.host_method import tensor_argument
 from torch_ethosu.runtime.pte import TensorSpec, read_pte
 
 X = torch.arange(-24, 24, dtype=torch.int8)
@@ -57,7 +60,7 @@ def accumulating() -> bytes:
         ("BOOL", torch.bool),
     ],
 )
-def test_every_border_type_crosses(name: str, dtype: torch.dtype) -> None:
+def test_every_boundary_dtype_crosses(name: str, dtype: torch.dtype) -> None:
     size = dtype.itemsize
     data = handmade.payload(inputs=[(48, size, 0)], outputs=[(48, size, 192)])
     x = (torch.arange(48) * 40503 % 70001 * (torch.arange(48) % 3)).to(dtype)
@@ -66,7 +69,9 @@ def test_every_border_type_crosses(name: str, dtype: torch.dtype) -> None:
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_borders_follow_the_programs_dim_order(memory_format: torch.memory_format) -> None:
+def test_inputs_and_outputs_follow_the_programs_dim_order(
+    memory_format: torch.memory_format,
+) -> None:
     x = X.reshape(1, 2, 4, 6).contiguous(memory_format=memory_format)
 
     def through(*orders: tuple[int, ...]) -> torch.Tensor:
@@ -136,6 +141,49 @@ def test_wrong_inputs_are_named(inputs: Any, error: type[Exception], message: st
         runtime.run(copying(), inputs)
 
 
+@pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
+def test_values_that_the_npu_cannot_hold_are_refused() -> None:
+    def forward(m: Any, quantized: Any, on_cpu: Any, count: Any) -> Any:
+        return quantized.view(2, 2) * 2, m.in_float(on_cpu), count + 1
+
+    x, count = torch.tensor([-1.0, 0.0, 0.5, 1.0]), torch.arange(4)
+    example = (x, x.clone(), count)
+    spec = torch_ethosu.EthosUCompileSpec("ethos-u55-128")
+    quantizer = torch_ethosu.EthosUQuantizer(spec)
+    quantizer.set_global(torch_ethosu.get_symmetric_quantization_config())
+    quantizer.set_module_name("in_float", None)
+    model = Fn(forward, in_float=torch.nn.Tanh())
+    compiled = torch_ethosu.compile(
+        model, example, spec, calibration=[example], quantizer=quantizer
+    )
+    program = runtime.load(compiled.pte)
+    nan = torch.full((4,), torch.nan)
+    with pytest.raises(ValueError, match="input 0 holds NaN"):
+        program(nan, x.clone(), count)
+    for value in (2**31, -(2**31) - 1):
+        with pytest.raises(OverflowError, match=f"input 2 holds {value}, .* 32-bit"):
+            program(x, x.clone(), torch.tensor([0, 1, value, 2]))
+
+    extremes = torch.tensor([-torch.inf, torch.inf, 1e30, -1e30])
+    doubled, in_float, counted = program(extremes, nan, count - 2**31)
+    torch.testing.assert_close(doubled, torch.tensor([[-2.0, 2], [2, -2]]), atol=0.05, rtol=0)
+    assert in_float.isnan().all() and torch.equal(counted, count - 2**31 + 1)
+    assert extremes[1] == torch.inf
+
+
+def test_nan_is_also_refused_where_python_quantizes_it() -> None:
+    x = torch.randn(1, 4)
+    compiled = torch_ethosu.compile(torch.nn.ReLU(), x, calibration=x, input_dtype=torch.int8)
+    with pytest.raises(ValueError, match="input 0 holds NaN"):
+        compiled(x * torch.nan)
+
+
+def test_an_int64_input_that_stays_on_the_cpu_keeps_its_64_bits() -> None:
+    x = torch.tensor([2**40])
+    pte = to_edge(torch.export.export(Fn(lambda x: x + 1), (x,))).to_executorch().buffer
+    assert runtime.run(pte, [x])[0] == 2**40 + 1
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -195,8 +243,7 @@ def test_two_threads_are_inside_two_programs_at_once() -> None:
     both_inside = threading.Barrier(2, timeout=60)
 
     def meet(_: int) -> None:
-        (x,) = tensors.laid_out(read_pte(copying()).method().inputs, [X])
-        argument = adapter.Tensor(x.data_ptr(), (adapter.c_int32 * 1)(48), 1)
+        argument = tensor_argument(X.data_ptr(), X.shape)
         adapter.Method(copying(), "forward").execute([argument], 1, lambda *_: both_inside.wait())
 
     with ThreadPoolExecutor(2) as pool:
@@ -221,7 +268,10 @@ def test_the_reader_describes_a_program() -> None:
     (delegate,) = method.delegates
     assert (delegate.data, delegate.fast_scratch_size) == (data, 64)
     assert (str(delegate.payload.npu), delegate.payload.weights_size) == ("ethos-u85-256", 64)
-    assert "aten::index.Tensor_out" in read_pte(accumulating()).method().cpu_operators
+    method = read_pte(accumulating()).method()
+    assert "aten::index.Tensor_out" in method.cpu_operators
+    (total,) = [x for x in method.values if isinstance(x, TensorSpec) and x.data and x.address]
+    assert total.data.cast("f").tolist() == [5, 5]
 
 
 def test_a_damaged_pte_is_a_value_error() -> None:

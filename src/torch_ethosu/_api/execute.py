@@ -12,10 +12,12 @@ from torch_ethosu.runtime.summary import Port
 from torch_ethosu.runtime.summary import summarize
 
 
-def _quantized(port: Port, x: Any) -> Any:
+def _quantized(index: int, port: Port, x: Any) -> Any:
     """Quantizes a float tensor for an input that takes quantized values."""
     if not (port.holds_codes and isinstance(x, torch.Tensor) and x.is_floating_point()):
         return x
+    if x.isnan().any():
+        raise ValueError(f"input {index} holds NaN, which the program cannot quantize")
     dtype = getattr(torch, port.dtype)
     values = (x * (1.0 / (port.scale or 1.0))).round() + (port.zero_point or 0)  # as the CPU does
     return values.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
@@ -36,9 +38,9 @@ class RealProgram:
     def raw_outputs(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         """Returns the outputs in the program's own types. Inputs may be real or quantized."""
         ports, inputs = iter(self.summary.inputs), []
-        for argument in arguments:
+        for index, argument in enumerate(arguments):
             port = next(ports, None) if hasattr(argument, "shape") else None
-            inputs.append(_quantized(port, argument) if port else argument)
+            inputs.append(_quantized(index, port, argument) if port else argument)
         return self.program(*inputs)
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:

@@ -1,0 +1,47 @@
+"""Loads a method into ExecuTorch on this machine, with the kernel libraries that it needs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from . import adapter
+from .pte import Method, Pte, TensorSpec
+
+
+def load_method(pte: Pte, method: Method) -> adapter.Method:
+    """Returns the method in its initial state. Its Ethos-U delegates run on the emulator."""
+    # The adapter has the cortex_m operators.
+    namespaces = {name.partition("::")[0] for name in method.cpu_operators} - {"cortex_m"}
+    if "quantized_decomposed" in namespaces:
+        adapter.load_executorch_library("_kernels_quantized")
+    if namespaces - {"quantized_decomposed"}:
+        adapter.load_executorch_library("_kernels_optimized")  # and the portable ones
+    if any(delegate.backend == "XnnpackBackend" for delegate in method.delegates):
+        adapter.load_executorch_library("_backend_xnnpack")
+    return adapter.Method(pte.data, method.name)
+
+
+def tensor_argument(address: int, shape: Sequence[int]) -> adapter.Tensor:
+    """Returns an input for ``adapter.Method.execute``. The caller keeps its memory alive."""
+    return adapter.Tensor(address, (ctypes.c_int32 * len(shape))(*shape), len(shape))
+
+
+def run_on_bytes(pte: Pte, method: Method, calls: Sequence[Sequence[bytes]]) -> list[list[bytes]]:
+    """Returns the output bytes of consecutive calls of a method with static shapes."""
+    inputs = [x for x in method.inputs if isinstance(x, TensorSpec)]
+    outputs = [x for x in method.outputs if isinstance(x, TensorSpec)]
+    loaded, results = load_method(pte, method), []
+    for call in calls:
+        arrays = [
+            np.frombuffer(data, np.uint8).copy() for data in call
+        ]  # a method may write to its inputs
+        arguments = [
+            tensor_argument(array.ctypes.data, spec.shape)
+            for array, spec in zip(arrays, inputs, strict=True)
+        ]
+        given = zip(loaded.execute(arguments, len(outputs), None), outputs, strict=True)
+        results.append([ctypes.string_at(x.data, spec.nbytes) for x, spec in given])
+    return results
