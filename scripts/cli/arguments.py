@@ -142,6 +142,11 @@ def _data_options(parser: argparse.ArgumentParser) -> None:
         choices=["point", "comma"],
         help="a CSV file's decimal mark, where it is unclear",
     )
+    add(
+        "--csv-header",
+        choices=["numbers", "names"],
+        help="numbers: a CSV file's first row of numbers is its header; names: it is a sample",
+    )
     add("--allow-pickle", action="store_true", help="load files that run code when they are loaded")
 
 
@@ -289,6 +294,11 @@ def _run(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="FILE",
         help=".npz, or .npy for a single output (default: print them)",
+    )
+    add(
+        "--input-values",
+        choices=["real", "quantized"],
+        help="what integer data is, if it has the type of a quantized input",
     )
     add("--dequantize", action="store_true", help="write quantized outputs as real values")
     _machine_options(parser)

@@ -87,6 +87,42 @@ def test_the_decimal_option_settles_it(table):
     assert read(table("1,234;2;3"), "--decimal", "point")[0, 0] == 1234
 
 
+@pytest.mark.parametrize(
+    "content", ["a,b,label\n1,2,0\n3,4,1", ",a,b\n0,1.5,2\n1,3,4", "Class,a,b\n7,1,2\n2,3,4"]
+)
+def test_labels_and_row_numbers_are_not_taken_for_features(table, content):
+    with pytest.raises(ValueError, match="seems to hold labels or row numbers"):
+        read(table(content))
+
+
+@pytest.mark.filterwarnings("error")
+def test_y_beside_x_is_an_axis(table):
+    assert torch.equal(read(table("x,y,z\n" + PLAIN)), WANT)
+    with pytest.raises(ValueError, match="4 numbers each"):
+        read(table("x,y,z,w\n1,2,3,4\n5,6,7,8"))
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "warning"),
+    [
+        ("0,1,2\n-52,17,80\n41,-66,9", 3, "line 1 is read as a sample"),
+        ("a,b,target\n1,2,3", 1, "column 3 .* seems to hold labels"),
+        ("low,high,7\n" + PLAIN, 2, "line 1 holds a number, but is left out"),
+        ("walk,1,2,3\nrun,4,5,6", 2, "column 1 is left out, as it holds text such as 'walk'"),
+    ],
+)
+def test_what_is_open_to_doubt_in_a_csv_file_is_said(table, content, rows, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert len(read(table(content))) == rows
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_header_option_removes_the_doubt(table):
+    path = table("0,1,2\n-52,17,80")
+    assert read(path, "--csv-header", "numbers").tolist() == [[-52, 17, 80]]
+    assert len(read(path, "--csv-header", "names")) == 2
+
+
 def test_a_sample_may_take_several_rows(table):
     assert torch.equal(read(table(PLAIN * 2), shape=(1, 2, 3)), torch.stack([WANT, WANT]))
 
@@ -109,8 +145,54 @@ def test_arrays_and_folders(tmp_path):
     torch.save(WANT[:1], folder / "9.pt")
     for other in ("._9.pt", "README.txt", "labels.csv"):
         (folder / other).write_text("not data")
-    assert torch.equal(read(folder), WANT)
+    with pytest.warns(UserWarning, match=r"2 file.* left out.*: README\.txt$"):
+        assert torch.equal(read(folder), WANT)
+    (folder / "README.txt").unlink()
     assert torch.equal(read(folder, "--max-samples", "1"), WANT[:1])
+
+
+def test_linked_folders_are_read_and_broken_links_are_named(tmp_path):
+    for name, row in zip(("data/a.npy", "elsewhere/b.npy"), WANT, strict=True):
+        (tmp_path / name).parent.mkdir()
+        np.save(tmp_path / name, row)
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    (tmp_path / "data/gone.npy").symlink_to(tmp_path / "nothing")
+    with pytest.warns(UserWarning, match=r": gone\.npy$"):
+        assert torch.equal(read(tmp_path / "data"), WANT)
+
+
+def test_arrays_that_are_left_out_are_named(tmp_path):
+    np.savez(tmp_path / "a.npz", x=WANT, mask=WANT)
+    with pytest.warns(UserWarning, match="no input called 'mask'"):
+        assert torch.equal(read(tmp_path / "a.npz"), WANT)
+    torch.save([(WANT, WANT * 2)], tmp_path / "b.pt")
+    with pytest.warns(UserWarning, match="a sample has 2 arrays"):
+        assert torch.equal(read(tmp_path / "b.pt"), WANT)
+
+
+def test_a_changed_byte_in_a_torch_file_is_an_error(tmp_path):
+    torch.save(WANT, path := tmp_path / "a.pt")
+    content = bytearray(path.read_bytes())
+    content[content.index(WANT.numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=r"a\.pt is damaged"):
+        read(path)
+
+
+def test_every_page_of_an_image_is_a_sample(tmp_path):
+    first, *others = (Image.new("L", (2, 2), grey) for grey in (0, 51, 255))
+    first.save(tmp_path / "pages.tiff", save_all=True, append_images=others)
+    assert read(tmp_path, shape=(1, 1, 2, 2))[:, 0, 0, 0].tolist() == pytest.approx([0, 0.2, 1])
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_transparent_images_are_laid_on_white(tmp_path, mode):
+    pixels = np.zeros((1, 2, 4), np.uint8)
+    pixels[0, 0, 3] = 255
+    Image.fromarray(pixels).convert(mode).save(tmp_path / "ink.png")
+    with pytest.warns(UserWarning, match="laid on white"):
+        assert read(tmp_path, shape=(1, 3, 1, 2))[0, :, 0].tolist() == [[0, 1]] * 3
 
 
 def test_arrays_that_cannot_be_read(tmp_path):

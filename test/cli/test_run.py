@@ -77,3 +77,29 @@ def test_evaluate(cli, project):
     Path("labels.txt").write_text("1\n2\n")
     message = cli(*command, "--data", project.samples, "--labels", "labels.txt", status=1)
     assert "2 labels for 12 samples" in message
+
+
+class Difference(torch.nn.Module):
+    def forward(self, a, b):
+        return a - 2 * b
+
+
+def test_run_matches_arrays_to_inputs_by_name_as_compile_does(cli):
+    a, b = torch.randn(2, 8, 4)
+    torch.export.save(torch.export.export(Difference(), (a[:1] * 1, b[:1] * 1)), "m.pt2")
+    np.savez("data.npz", b=b, a=a)
+    cli("compile", "m.pt2", "-o", "m.pte", "--calibration", "data.npz", "--quiet")
+    assert "warning" not in cli("run", "m.pte", "--input", "data.npz", "-o", "out.npz")
+    assert list(np.load("out.npz")) == ["output0"]
+    assert sqnr_db(a - 2 * b, torch.from_numpy(np.load("out.npz")["output0"])) > 30
+
+
+def test_run_says_how_it_reads_integers_for_a_quantized_input(cli):
+    pcm = (torch.randn(8, 4) * 600).short()
+    options = {"calibration": pcm, "input_dtype": torch.int16, "activation_bits": 16}
+    torch_ethosu.compile(Fn(lambda x: x * 0.3 + 1), pcm[:1].float(), **options).save("m.pte")
+    np.save("pcm.npy", pcm)
+    command = ["run", "m.pte", "--input", "pcm.npy", "-o", "out.npy"]
+    assert "taken as quantized already" in cli(*command)
+    assert "warning" not in cli(*command, "--input-values", "real")
+    assert sqnr_db(pcm * 0.3 + 1, torch.from_numpy(np.load("out.npy"))) > 60

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import io
+import warnings
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torch_ethosu._report import words
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.files import write_atomically
-from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.runtime.summary import Port, summarize
 from torch_ethosu.scripts.cli import destinations
 
 if TYPE_CHECKING:
@@ -29,28 +30,47 @@ def _concatenated(calls: list[Tensor], batch: int | None, rows: int) -> np.ndarr
     return np.stack(arrays) if len(arrays) > 1 else arrays[0]
 
 
+def _check_reading(name: str, port: Port, data: Tensor, asked: str | None) -> None:
+    """Objects unless it is clear whether the data for a quantized input is real or quantized."""
+    if not port.holds_codes or (port.scale, port.zero_point) == (1, 0):
+        return
+    if asked == "quantized" and data.is_floating_point():
+        raise ValueError(f"--input-values quantized needs {port.dtype} data for input '{name}'")
+    if asked is None and not data.is_floating_point():
+        warnings.warn(
+            f"the {port.dtype} data for input '{name}' is taken as quantized already, whereas "
+            "compile and evaluate read every file as real values. Say which it is, with "
+            "--input-values real or --input-values quantized",
+            stacklevel=1,
+        )
+
+
 def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
     """Runs the program on the input files, and returns its outputs and measured cycles."""
     import torch
 
     from torch_ethosu._api.execute import RealProgram
+    from torch_ethosu._api.input_names import input_names
     from torch_ethosu._api.samples import Input, Signature, rows_in
     from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
 
     pte = Path(arguments.program).read_bytes()
     program = RealProgram(pte, arguments.on, arguments.method, timeout=arguments.timeout)
-    inputs = []
-    for index, port in enumerate(program.summary.inputs):
-        dtype = getattr(torch, port.dtype)
-        own = (
-            {"dtype": torch.float32, "quantized_dtype": dtype}
-            if port.holds_codes
-            else {"dtype": dtype}
-        )
-        inputs.append(Input(f"input{index}", tuple(port.shape), **own))
+    ports, inputs = program.summary.inputs, []
+    names = input_names(pte, arguments.method)
+    for index, port in enumerate(ports):
+        name, dtype = names[index] if names else f"input{index}", getattr(torch, port.dtype)
+        if not port.holds_codes:
+            inputs.append(Input(name, tuple(port.shape), dtype))
+            continue
+        as_given = None if arguments.input_values == "real" else dtype
+        inputs.append(Input(name, tuple(port.shape), torch.float32, quantized_dtype=as_given))
     signature = Signature(inputs)
+    data = DataFiles(arguments.input, signature, arguments, names_unknown=not names)
     results, rows = [], 0
-    for sample in _progress.track(DataFiles(arguments.input, signature, arguments), "Running"):
+    for sample in _progress.track(data, "Running"):
+        for each, port, tensor in zip(inputs, ports, sample, strict=True):
+            _check_reading(each.name, port, tensor, arguments.input_values)
         results.append(program(sample) if arguments.dequantize else program.raw_outputs(sample))
         rows += rows_in(sample, signature.batch)
     outputs = [
@@ -70,13 +90,13 @@ def main(arguments: Namespace) -> None:
     with _progress.showing():
         outputs, cycles = _run(arguments)
 
-    named = {f"output{index}": array for index, array in enumerate(outputs)}
+    named: dict[str, Any] = {f"output{index}": array for index, array in enumerate(outputs)}
     if arguments.output:
         content = io.BytesIO()
         if arguments.output.lower().endswith(".npy"):
             np.save(content, outputs[0])
         else:
-            np.savez(content, allow_pickle=False, **named)
+            np.savez(content, **named)
         write_atomically(arguments.output, content.getvalue())
     for name, array in named.items():
         print(f"{name}: {array.dtype}{list(array.shape)}")

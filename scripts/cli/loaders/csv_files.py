@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,10 +124,52 @@ def _is_heading(cells: list[str], width: int) -> bool:
     return 2 * sum(map(_is_value, cells)) < width or (width > 1 and sum(map(bool, cells)) == 1)
 
 
-def read(path: Path, decimal: str | None = None) -> Table:
+def _numbers_columns(cells: list[str]) -> bool:
+    """Returns whether a row is 0, 1, 2 and so on, as the header that pandas writes by default."""
+    numbers = [cell for cell in cells if _is_value(cell)]
+    return bool(numbers) and numbers == list(map(str, range(len(numbers))))
+
+
+def _first_sample(path: Path, rows: list[_Row], width: int, header: str | None) -> int:
+    """Returns the index of the first row of data, and warns where that is open to doubt."""
+    start = next((i for i, row in enumerate(rows) if not _is_heading(row[1], width)), 0)
+    if with_values := [number for number, cells in rows[:start] if _numbers_in(cells)]:
+        warnings.warn(
+            f"{path}: line {with_values[0]} holds a number, but is left out as a title",
+            stacklevel=1,
+        )
+    number, cells = rows[start]
+    if header is not None or len(rows) == start + 1 or not _numbers_columns(cells):
+        return start + (header == "numbers")
+    later = (cell for _, row in rows[start + 1 :] for cell in row if _is_value(cell))
+    if _numbers_in(cells) > 2 and not all(cell.lstrip("-").isdigit() for cell in later):
+        return start + 1
+    warnings.warn(
+        f"{path}: line {number} is read as a sample, but could be a header that numbers the "
+        "columns. Say which, with --csv-header numbers or --csv-header names",
+        stacklevel=1,
+    )
+    return start
+
+
+def _warn_of_text(path: Path, body: list[_Row], used: list[int]) -> None:
+    kept = set(used)
+    for number, cells in body:
+        for column, cell in enumerate(cells):
+            if cell and column not in kept:
+                warnings.warn(
+                    f"{path}: column {column + 1} is left out, as it holds text such as "
+                    f"{cell[:40]!r} on line {number}",
+                    stacklevel=1,
+                )
+                kept.add(column)
+
+
+def read(path: Path, decimal: str | None = None, header: str | None = None) -> Table:
     """Reads a table of numbers.
 
     Titles and a header may come first. Comments, empty rows and columns of text are skipped.
+    ``header`` is ``numbers`` if the first row of numbers is a header too, or ``names`` if not.
     """
     text = unicodedata.normalize("NFKC", _decode(path.read_bytes())).translate(_SIGNS)
     numbered = enumerate(text.rstrip("\x1a").splitlines(), 1)
@@ -140,13 +183,9 @@ def read(path: Path, decimal: str | None = None) -> Table:
     if not widths:
         raise ValueError("it holds no numbers")
     width = max(widths, key=lambda each: (widths[each], each))
-    start = next((i for i, row in enumerate(rows) if not _is_heading(row[1], width)), 0)
-    first = [cell for cell in rows[start][1] if cell.isdigit()]
-    if len(first) > 2 and first == list(map(str, range(len(first)))) and len(rows) > start + 1:
-        # The header that pandas gives unnamed columns. Among whole numbers it could be a sample.
-        is_whole = all(c.lstrip("-").isdigit() for _, cells in rows[start:] for c in cells if c)
-        start += len(first) >= width - 2 and not is_whole
-    body = rows[start:]
+    start = _first_sample(path, rows, width, header)
+    if not (body := rows[start:]):
+        raise ValueError("it holds only a header")
     used = sorted({i for _, cells in body for i, cell in enumerate(cells) if _is_value(cell)})
     length = Counter(len(cells) for _, cells in body).most_common(1)[0][0]
     for number, cells in body:
@@ -154,6 +193,7 @@ def read(path: Path, decimal: str | None = None) -> Table:
             raise ValueError(
                 f"line {number} has {len(cells)} cells, and the other rows have {length}"
             )
+    _warn_of_text(path, body, used)
     body = [(n, [cells[i] if i < len(cells) else "" for i in used]) for n, cells in body]
     mark = _MARKS[decimal] if decimal else _decimal_mark(body, separator)
     pattern = _grouped(mark)

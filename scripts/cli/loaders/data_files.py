@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import re
+import warnings
 import zipfile
 import zlib
 from argparse import Namespace
@@ -18,11 +18,12 @@ import torch
 
 from torch_ethosu._api.samples import Sample, Samples, Signature
 from torch_ethosu._support.compat import tree_map_only
-from torch_ethosu.scripts.cli.loaders import csv_files, images, pickles
+from torch_ethosu.scripts.cli.loaders import csv_files, folders, images, pickles
 
 _TABLES, _SAVED = (".csv", ".tsv", ".txt"), (".pt", ".pth")
 _IN_FOLDERS = (".npy", ".npz", ".csv", ".tsv", *_SAVED, *images.SUFFIXES)  # a .txt is a note
 _LABELS = ("labels", "label", "targets", "target", "class", "y")
+_SURELY_LABELS = ("labels", "label", "class")
 _ROW_NUMBERS = ("", "index", "id", "#", "unnamed: 0")
 
 
@@ -36,26 +37,17 @@ def _naming(path: object) -> Iterator[None]:
         raise ValueError(str(error) if named else f"{path}: {error}") from None
 
 
-def _natural(path: Path) -> list[Any]:
-    """Returns a sort key by which ``frame2`` comes before ``frame10``."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))]
-
-
 def _files(path: Path) -> list[Path]:
-    """Returns the data files at or below a path, in natural order."""
-    if not path.is_dir():
-        return [path]
-    found = [
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in _IN_FOLDERS
-        and file.is_file()
-        and file.stem.lower() != "labels"
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
-    if not found:
-        raise ValueError(f"{path} holds no .npy, .npz, .pt, .csv or image files")
-    return sorted(found, key=_natural)
+    return folders.data_files_in(path, _IN_FOLDERS) if path.is_dir() else [path]
+
+
+def _holds_objects(path: Path) -> bool:
+    """Returns whether the header of a NumPy file, or of one in an archive, declares objects."""
+    with contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError):
+        with zipfile.ZipFile(path) as archive:
+            return any(b"'|O'" in archive.open(name).readline() for name in archive.namelist())
+    with path.open("rb") as file:
+        return b"'|O'" in file.readline()
 
 
 def _arrays(path: Path) -> Any:
@@ -70,7 +62,7 @@ def _arrays(path: Path) -> Any:
         with content:
             return dict(content)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "object" in str(error).lower():
+        if _holds_objects(path):
             raise ValueError("it holds Python objects: save arrays of numbers") from None
         raise ValueError(f"it is truncated or corrupt ({error})") from None
 
@@ -82,7 +74,7 @@ def _content(path: Path, arguments: Namespace) -> Any:
     if suffix in _SAVED:
         return pickles.load(path, arguments.allow_pickle)
     if suffix in _TABLES:
-        return csv_files.read(path, arguments.decimal)
+        return csv_files.read(path, arguments.decimal, arguments.csv_header)
     raise ValueError("data must be in .npy, .npz, .pt, .csv or image files")
 
 
@@ -130,10 +122,31 @@ def read_labels(name: str, arguments: Namespace) -> list[int]:
     return class_numbers([content], name)
 
 
+def _label_columns(names: list[str]) -> list[int]:
+    """Returns the column of labels, if there is one. Beside ``x`` or ``z``, ``y`` is an axis."""
+    labels = set(_LABELS) - {"y"} if {"x", "z"} & set(names) else set(_LABELS)
+    return [index for index, name in enumerate(names) if name in labels][-1:]
+
+
+def _row_number_columns(table: csv_files.Table) -> list[int]:
+    """Returns the first column if it counts the rows, and has a name that says so or none."""
+    first = table.values[:, 0]
+    counts = first[0].is_integer() and np.array_equal(first - first[0], np.arange(len(first)))
+    return [0] if counts and table.names[0] in _ROW_NUMBERS and any(table.names) else []
+
+
 class DataFiles(Samples):
     """The calls in one file or folder, or in one for each of the model's inputs."""
 
-    def __init__(self, paths: Sequence[str], signature: Signature, arguments: Namespace) -> None:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        signature: Signature,
+        arguments: Namespace,
+        names_unknown: bool = False,
+    ) -> None:
+        """``names_unknown``: the inputs' names are not the model's, so keys cannot be matched."""
+        self.names_unknown = names_unknown
         if len(paths) not in (1, len(signature.inputs)):
             raise ValueError(f"there are {len(paths)} files for {len(signature.inputs)} input(s)")
         self.paths, self.signature, self.arguments = paths, signature, arguments
@@ -162,12 +175,12 @@ class DataFiles(Samples):
         if len(inputs) == 1 and values.shape[1] == math.prod(inputs[0].shape):
             shapes = [inputs[0].shape]
         sizes = [math.prod(shape) for shape in shapes]
-        if values.shape[1] != sum(sizes):
-            numbered = np.array_equal(values[:, 0] - values[0, 0], np.arange(len(values)))
-            labelled = [index for index, name in enumerate(names) if name in _LABELS][-1:]
-            self.labels += [values[:, index] for index in labelled]
-            has_index = numbered and names[0] in _ROW_NUMBERS and any(names)
-            values = np.delete(values, labelled + [0] * has_index, axis=1)
+        labels, row_numbers = _label_columns(names), _row_number_columns(table)
+        if values.shape[1] == sum(sizes):
+            self._check_features(names, labels + row_numbers)
+        else:
+            self.labels += [values[:, index] for index in labels]
+            values = np.delete(values, labels + row_numbers, axis=1)
         if values.shape[1] == sum(sizes):
             columns = np.split(values, np.cumsum(sizes)[:-1], axis=1)
             return [x.reshape(-1, *shape) for x, shape in zip(columns, shapes, strict=True)]
@@ -179,6 +192,56 @@ class DataFiles(Samples):
             "'label'"
         )
 
+    def _check_features(self, names: list[str], doubtful: list[int]) -> None:
+        """Objects to columns that complete a sample, but look like labels or row numbers."""
+        for index in doubtful:
+            name = names[index]
+            text = (
+                f"a sample needs all {len(names)} columns, but column {index + 1} ({name!r}) seems "
+                "to hold labels or row numbers. If it is a feature, give it another name"
+            )
+            if name in (*_SURELY_LABELS, "", "unnamed: 0"):
+                raise ValueError(text)
+            warnings.warn(f"{self._reading}: {text}", stacklevel=1)
+
+    def _from_mapping(self, content: Mapping[Any, Any], signature: Signature) -> Any:
+        """Sets a dict's labels aside, and returns the rest as a dict or, if numbered, a list."""
+        names = {each.name.lower() for each in signature.inputs}
+        others = [key for key in content if str(key).lower() not in names]
+        label = next((key for key in _LABELS if key in others), None)
+        if label is not None and len(content) > len(names):
+            self.labels.append(content[label])
+            content = {key: value for key, value in content.items() if key != label}
+            others.remove(label)
+        if (numbered := _by_position(content)) is not None:
+            return numbered
+        if self.names_unknown and len(others) == len(content) == len(names) > 1:
+            warnings.warn(
+                f"{self._reading}: the program does not record these names for its inputs, so the "
+                f"arrays are taken in the file's order: {', '.join(map(str, content))}",
+                stacklevel=1,
+            )
+            return list(content.values())
+        if others and len(content) - len(others) == len(names):
+            warnings.warn(
+                f"{self._reading}: the model has no input called {', '.join(map(repr, others))}, "
+                "which is left out",
+                stacklevel=1,
+            )
+        return content
+
+    def _checked(self, item: Any, signature: Signature) -> Any:
+        """Warns if an item has arrays beyond the model's inputs, other than one of labels."""
+        if isinstance(item, list | tuple) and all(hasattr(x, "shape") for x in item):
+            surplus = item[len(signature.inputs) :]
+            if len(surplus) > 1 or any(sum(size > 1 for size in x.shape) > 1 for x in surplus):
+                warnings.warn(
+                    f"{self._reading}: a sample has {len(item)} arrays, and only the first "
+                    f"{len(signature.inputs)} are the model's inputs",
+                    stacklevel=1,
+                )
+        return item
+
     def _items(self, path: Path, signature: Signature) -> list[Any]:
         """Reads one file as samples or batches, and sets its labels aside."""
         options, inputs = self.arguments, signature.inputs
@@ -187,25 +250,18 @@ class DataFiles(Samples):
             if len(inputs) != 1:
                 raise ValueError(f"an image is one input, and the model has {len(inputs)}")
             normalisation = options.image_mean, options.image_std
-            return [images.read(path, inputs[0], options.image_size, *normalisation)]
+            return images.read(path, inputs[0], options.image_size, *normalisation)
         content = _content(path, options)
         if isinstance(content, csv_files.Table):
             return [self._from_table(content, signature)]
         if isinstance(content, Mapping):
-            others = set(content) - {each.name for each in inputs}
-            labels = [key for key in _LABELS if key in others][: len(content) > len(inputs)]
-            self.labels += [content[key] for key in labels]
-            content = {key: value for key, value in content.items() if key not in labels}
-            numbered = _by_position(content)
-            if numbered is None:
-                return [content]
-            content = numbered
+            content = self._from_mapping(content, signature)
         if isinstance(content, list | tuple) and len(content) == 2 and len(inputs) == 1:
             second = content[1]  # as in torch.save((x, y), ...)
             if hasattr(second, "shape") and second.shape[1:] == () and inputs[0].misses(second):
                 self.labels.append(second)
                 return [content[0]]
-        return signature.items(content)
+        return [self._checked(item, signature) for item in signature.items(content)]
 
     def _all_items(self) -> Iterator[Any]:
         for files in zip(*self.files, strict=True):

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from torch_ethosu._api.samples import Input
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+SUFFIXES = (
+    *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".webp", ".avif", ".gif"),
+    *(".bmp", ".tga", ".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm"),
+)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_DIM_16_BIT_PEAK = 1 << 12  # sensors with 10 or 12 bits often store them unscaled
 
 
 def _layout(wanted: Input) -> tuple[int, int, int, bool]:
@@ -29,28 +34,59 @@ def _layout(wanted: Input) -> tuple[int, int, int, bool]:
     )
 
 
-def _opened(path: Path, channels: int) -> Image.Image:
+def _frames(path: Path) -> list[Image.Image]:
+    """Returns each page or frame of an image file, turned as a viewer shows it."""
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)  # as a viewer shows it
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            # The further images in a camera's JPEG file are previews and depth maps.
+            frames = [file] if file.format == "MPO" else ImageSequence.Iterator(file)
+            return [ImageOps.exif_transpose(frame) for frame in frames]
+    except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ValueError(f"it is not an image that can be read ({error})") from None
+
+
+def _with_channels(image: Image.Image, channels: int) -> Image.Image:
+    """Converts an image to grey, RGB or RGBA, with 8 bits for each channel."""
     if image.mode.startswith("I;16"):  # converting would clip it, not scale it
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        pixels = np.asarray(image)
+        if 0 < pixels.max() < _DIM_16_BIT_PEAK:
+            warnings.warn(
+                "a 16-bit image uses only the lowest 12 bits of its range, and is read as nearly "
+                "black: save such data as .npy, in the units that the model expects",
+                stacklevel=1,
+            )
+        image = Image.fromarray((pixels / 257).round().astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("its pixels have 32 bits, and no known range: save them as .npy")
+    if channels < 4 and (image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info):
+        image = image.convert("RGBA")
+        if np.asarray(image.getchannel("A")).min() < 255:
+            warnings.warn(
+                "the model takes no alpha channel, so transparent images are laid on white",
+                stacklevel=1,
+            )
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert(_MODES[channels])
 
 
 def read(
     path: Path, wanted: Input, size: int | None, mean: Sequence[float], std: Sequence[float]
-) -> torch.Tensor:
-    channels, height, width, channels_first = _layout(wanted)
+) -> list[torch.Tensor]:
+    """Returns one sample for each page or frame of an image file."""
+    channels = _layout(wanted)[0]
     if {len(mean), len(std)} - {1, channels} or 0 in std:
         raise ValueError(
             f"--image-mean and --image-std need one number or {channels}, and --image-std no zero"
         )
-    image = _opened(path, channels)
+    frames = (_with_channels(frame, channels) for frame in _frames(path))
+    return [_fitted(frame, wanted, size, mean, std) for frame in frames]
+
+
+def _fitted(
+    image: Image.Image, wanted: Input, size: int | None, mean: Sequence[float], std: Sequence[float]
+) -> torch.Tensor:
+    """Scales, crops and normalises an image, and lays it out as the input is."""
+    channels, height, width, channels_first = _layout(wanted)
     factor = size / min(image.size) if size else max(width / image.width, height / image.height)
     scaled = round(image.width * factor), round(image.height * factor)
     if scaled[0] < width or scaled[1] < height:

@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,21 @@ def _members(path: Path) -> list[str]:
         return [name.partition("/")[2] for name in archive.namelist()]
 
 
+def _verify_checksums(path: Path) -> None:
+    """Raises if a zip archive is damaged. torch's own reader does not compare the checksums."""
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        # torch.serialization.set_crc32_options(False) writes none.
+        for member in (each for each in archive.infolist() if each.CRC):
+            try:
+                with archive.open(member) as file:
+                    while file.read(1 << 20):
+                        pass
+            except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+                raise ValueError(f"{path} is damaged: {error}") from None
+
+
 def is_exported_program(path: Path) -> bool:
     return "archive_format" in _members(path)
 
@@ -44,6 +60,7 @@ def load(path: Path, allow_pickle: bool) -> Any:
             f"{path} is TorchScript, which ExecuTorch does not take: export the Python model with "
             "torch.export.export and torch.export.save"
         )
+    _verify_checksums(path)
     try:
         return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
@@ -83,6 +100,7 @@ def load_exported(path: Path, allow_pickle: bool) -> ExportedProgram:
     """Loads a file that ``torch.export.save`` wrote."""
     if not is_exported_program(path):
         raise ValueError(f"{path} is truncated, or was not written by torch.export.save")
+    _verify_checksums(path)
     try:
         with zipfile.ZipFile(path) as archive:
             refused = not allow_pickle and _runs_code(archive)
