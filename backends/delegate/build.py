@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ from torch_ethosu.passes.ir.refusal import Refusal
 
 _NEVER_DECOMPOSED = {nodes.QUANTIZE, nodes.DEQUANTIZE, outline.OUTLINED_CALL, operator.getitem}
 
-_ConstantMethods = dict[str, float | int] | None
+_ConstantMethods = dict[str, float | int | str] | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Options:
     output_dtype: torch.dtype = torch.float32
     channels_last: bool = False
     etrecord: bool = False
+    #: Constant methods to store beside those that give the qparams of inputs and outputs.
+    constant_methods: Mapping[str, str] = field(default_factory=dict)
 
     def for_trials(self, self_check: bool) -> Options:
         """Returns the options for a program that is only measured: no SRAM limit, and no files."""
@@ -85,16 +87,16 @@ class Build:
 def _export(
     module: GraphModule, options: Options, extra_outputs: Sequence[Node]
 ) -> tuple[ExportedProgram, _ConstantMethods]:
-    """Returns the program with the requested I/O types, and the methods that give their qparams."""
+    """Returns the program with the requested I/O types, and its constant methods."""
     program = export.to_exported_program(
         module, options.range_constraints, options.channels_last, extra_outputs
     )
     if (options.input_dtype, options.output_dtype) == (torch.float32, torch.float32):
-        return program, None
+        return program, {**options.constant_methods} or None
     if state.written_inputs(module):
         raise ValueError("a model that writes to its inputs cannot have quantized ones or outputs")
     program, qparams = quantize_io(program, options.input_dtype, options.output_dtype)
-    return program, qparams.constant_methods
+    return program, {**qparams.constant_methods, **options.constant_methods}
 
 
 def _has_channels_last_input(module: GraphModule) -> bool:

@@ -43,9 +43,9 @@ def _files(path: Path) -> list[Path]:
 
 def _holds_objects(path: Path) -> bool:
     """Returns whether the header of a NumPy file, or of one in an archive, declares objects."""
-    with contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError):
-        with zipfile.ZipFile(path) as archive:
-            return any(b"'|O'" in archive.open(name).readline() for name in archive.namelist())
+    damaged = contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError)
+    with damaged, zipfile.ZipFile(path) as archive:
+        return any(b"'|O'" in archive.open(name).readline() for name in archive.namelist())
     with path.open("rb") as file:
         return b"'|O'" in file.readline()
 

@@ -18,7 +18,9 @@ from torch_ethosu._support import progress as _progress
 from torch_ethosu.quantizer.algorithms import mixed_precision
 from torch_ethosu.backends.delegate.build import Options
 from torch_ethosu.backends.delegate.build import build
+from torch_ethosu._api import input_names
 from torch_ethosu._api.model import CompiledModel
+from torch_ethosu._api import input_names
 from torch_ethosu._api.model import Quantized
 from torch_ethosu._api.samples import Sample
 from torch_ethosu._api.trials import TrialProgram
@@ -209,6 +211,7 @@ def compile(
             output_dtype,
             bool(channels_last),
             generate_etrecord,
+            input_names.as_constant_methods([each.name for each in source.signature.inputs]),
         )
         if min_sqnr is not None:
             want = list(map(source.reference(), quantized.samples))
