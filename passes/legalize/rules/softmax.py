@@ -22,6 +22,7 @@ _EXP_QPARAMS = {
     DType.INT16: QParams(DType.INT16, 1 / 32767),
 }
 _LONGEST_16_BIT_ROW = 65_536
+_ROUNDS_TO_ZERO = 0.475  # of a step: half a step is a tie, which may round up
 
 
 def _less_row_maximum(context: Context, x: Quantized, axis: int) -> Real:
@@ -33,10 +34,11 @@ def _less_row_maximum(context: Context, x: Quantized, axis: int) -> Real:
 def _exponentials(differences: Real, scale: float, source: DType, dtype: DType) -> Quantized:
     """Returns ``exp(differences)`` as a lookup table. ``scale`` and ``source`` describe the scores.
 
-    Differences of 8-bit scores land exactly on the table's entries.
+    Differences of 8-bit scores land exactly on the table's entries. For 16-bit scores the table
+    ends where the exponential rounds to zero, so a masked score, which saturates, weighs nothing.
     """
     result = _EXP_QPARAMS[dtype]
-    vanishes_at = math.log(2 / result.scale)
+    vanishes_at = -math.log(_ROUNDS_TO_ZERO * result.scale)
     if source is DType.INT16:
         scale = min(scale * 256, vanishes_at / 255)
     qparams = (
