@@ -11,6 +11,7 @@ from torch import Tensor
 
 _BLOCK_SIZE = 64
 _TAIL_LENGTH = 4096
+_MAX_CHUNKS = 256
 # With fewer elements than this, an extreme is not known to be rare.
 _MIN_ELEMENTS = 4096
 # Clipping errors count this many times as much as rounding errors: calibration sees fewer extremes
@@ -23,16 +24,20 @@ class _Tail:
 
     def __init__(self) -> None:
         self.chunks: list[Tensor] = []
+        self.length = 0
 
     def add(self, values: Tensor) -> None:
         self.chunks.append(values)
-        if sum(map(len, self.chunks)) > 16 * _TAIL_LENGTH:
-            self.chunks = [torch.cat(self.chunks).topk(_TAIL_LENGTH).values]
+        self.length += len(values)
+        if self.length > 16 * _TAIL_LENGTH or len(self.chunks) > _MAX_CHUNKS:
+            self.length = min(self.length, _TAIL_LENGTH)
+            self.chunks = [torch.cat(self.chunks).topk(self.length, sorted=False).values]
 
     def clipping_errors(self, limits: Tensor) -> Tensor:
         """Returns, for each limit, the sum of squared errors from clipping the values to it."""
         values = torch.cat(self.chunks).cpu().double()
         values = values.topk(min(_TAIL_LENGTH, len(values))).values
+        values = values[values > limits.min()]
         return (values - limits[:, None]).clamp_min(0).square().sum(1)
 
 
@@ -49,6 +54,10 @@ class TailStatistics:
         flat = tensor.flatten()
         self.count += flat.numel()
         self.nonzero_count += int(flat.count_nonzero())
+        if flat.numel() < _BLOCK_SIZE:
+            self.negated_lower.add(-flat)
+            self.upper.add(flat.clone())
+            return
         # One extreme from each block is enough, and far quicker than sorting.
         blocks = flat[: flat.numel() // _BLOCK_SIZE * _BLOCK_SIZE].reshape(_BLOCK_SIZE, -1)
         rest = flat[blocks.numel() :]
