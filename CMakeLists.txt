@@ -39,7 +39,7 @@ if(TORCH_ETHOSU_TESTS AND EXECUTORCH_WHEEL)
 endif()
 add_subdirectory(runtime)
 
-add_library(torch_ethosu SHARED runtime/host/c_api.cpp)
+add_library(torch_ethosu SHARED runtime/host/c_api.cpp runtime/host/c_api_commands.cpp)
 target_compile_options(torch_ethosu PRIVATE -Wall -Wextra)
 target_link_libraries(torch_ethosu PRIVATE torch_ethosu_inference torch_ethosu_emulated_driver)
 target_include_directories(torch_ethosu INTERFACE "${PROJECT_SOURCE_DIR}")

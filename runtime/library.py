@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +49,11 @@ _FUNCTIONS = {  # the result, then the arguments
     "run_payload": (c_int, c_void_p, *_BYTES, *_BUFFERS, Buffer, c_size_t),
     "run_stream": (c_int, c_void_p, *_BYTES, *_BUFFERS),
     "fill_with_noise": (None, Buffer),
+    "command_code": (c_int, c_char_p),
+    "encode_command": (c_int, c_uint32, c_uint64, POINTER(c_uint32)),
+    "decode_commands": (c_int, *_BYTES, c_void_p, c_size_t, POINTER(c_size_t)),
+    "find_missing_waits": (c_int, *_BYTES, c_void_p, c_size_t, POINTER(c_size_t)),
+    "decode_accesses": (c_int, *_BYTES, c_void_p, c_size_t, POINTER(c_size_t)),
 }
 
 

@@ -1,6 +1,7 @@
 # The command-stream emulator. It depends on nothing but the C library, on hosts and on Cortex-M.
 add_library(ethosu_emulator STATIC
   allocator.cpp
+  command_reader.cpp
   decode.cpp
   decode_u55.cpp
   decode_u85.cpp
@@ -10,6 +11,8 @@ add_library(ethosu_emulator STATIC
   execute.cpp
   fault.cpp
   feature_map.cpp
+  footprint.cpp
+  hazards.cpp
   machine.cpp
   output_stage.cpp
   pool.cpp

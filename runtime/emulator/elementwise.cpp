@@ -9,9 +9,6 @@ namespace {
 
 using Mode = ElementwiseMode;
 
-constexpr uint32_t kAlongHeight = 1;
-constexpr uint32_t kAlongWidth = 2;
-constexpr uint32_t kAlongDepth = 4;
 
 bool same_for_all_rows(const Operand& operand) {
   return operand.map.storage == Storage::kScalar || (operand.broadcast & kAlongHeight) != 0;
@@ -97,9 +94,7 @@ bool ElementwiseKernel::open(const Operand& operand, Source& source) {
     source.shape = {1, 1, 1};
     return true;
   }
-  source.shape = {operand.broadcast & kAlongHeight ? 1 : op_.shape.height,
-                  operand.broadcast & kAlongWidth ? 1 : op_.shape.width,
-                  operand.broadcast & kAlongDepth ? 1 : op_.shape.depth};
+  source.shape = operand.shape(op_.shape);
   return source.reader.open(machine_, operand.map, source.shape);
 }
 

@@ -43,6 +43,7 @@ enum class Error : uint8_t {
   kBadBranch,        // A branch to a place outside the stream.
   kLimitReached,     // One of the Limits, such as by an endless loop.
   kOutOfMemory,      // The Allocator refused.
+  kHazard,           // A command uses the memory of one that may not have finished.
 };
 
 // A stable lower-case name, such as "out of bounds".

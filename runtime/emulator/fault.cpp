@@ -31,6 +31,8 @@ const char* error_name(Error error) {
       return "limit reached";
     case Error::kOutOfMemory:
       return "out of memory";
+    case Error::kHazard:
+      return "hazard";
   }
   return "unknown error";
 }

@@ -7,8 +7,6 @@
 namespace torch_ethosu::emulator {
 namespace {
 
-constexpr int32_t kBrickDepth = 16;
-
 // Checks the lowest and highest byte of a tile, and returns the address of its first element.
 uint8_t* check_tile(Machine& machine, const FeatureMap& map, const CheckedLayout& layout,
                     int64_t base, int32_t height, Access access) {
@@ -172,9 +170,7 @@ bool RowReader::open(Machine& machine, const FeatureMap& map, const Shape& shape
   width_ = shape.width;
   upscale_ = upscale;
   if (shape.size() == 0) return true;
-  const Shape stored = upscale == Upscale::kNone
-                           ? shape
-                           : Shape{(shape.height + 1) / 2, (shape.width + 1) / 2, shape.depth};
+  const Shape stored = before_upscaling(shape, upscale);
   return map.storage == Storage::kChained
              ? check_chained(machine, map, stored, layout_)
              : check_layout(machine, map, stored, Access::kRead, layout_);
@@ -206,11 +202,9 @@ void RowReader::read(int32_t y, int16_t* values) const { read_upscaled(y, values
 void RowReader::read(int32_t y, int64_t* values) const { read_upscaled(y, values); }
 
 bool ResultWriter::open() {
-  if (op_.ofm.storage == Storage::kMemory) {
-    const int32_t sizes[] = {op_.shape.height, op_.shape.width, op_.shape.depth};
-    const uint8_t* axes = op_.arrangement.axes;
-    const Shape stored{sizes[axes[0]], sizes[axes[1]], sizes[axes[2]]};
-    if (!check_layout(machine_, op_.ofm, stored, Access::kWrite, layout_)) return false;
+  if (op_.ofm.storage == Storage::kMemory &&
+      !check_layout(machine_, op_.ofm, op_.stored_shape(), Access::kWrite, layout_)) {
+    return false;
   }
   dense_ =
       machine_.reserve<uint8_t>(machine_.workspace.result, op_.shape.size() * op_.ofm.type.bytes);

@@ -6,14 +6,13 @@
 #include "runtime/emulator/buffer.h"
 #include "runtime/emulator/emulator.h"
 #include "runtime/emulator/fault.h"
+#include "runtime/emulator/hazards.h"
 #include "runtime/emulator/operation.h"
 #include "runtime/emulator/weight_cache.h"
 
 namespace torch_ethosu::emulator {
 
 constexpr int kChainBuffers = 3;
-constexpr int32_t kTableMemoryBytes = 2048;
-constexpr int32_t kTableSlotBytes = 256;
 
 // The memory that outlives a run. Only the cache carries meaning from one to the next.
 class Workspace {
@@ -30,6 +29,7 @@ class Workspace {
   Buffer channel_scales;
   Buffer result;  // Dense, until the operation is done reading: outputs often overwrite inputs.
   Buffer chain[kChainBuffers];
+  HazardChecker hazards;
   uint8_t tables[kTableMemoryBytes];
 };
 

@@ -9,6 +9,10 @@
 
 namespace torch_ethosu::emulator {
 
+constexpr int32_t kBrickDepth = 16;
+constexpr int32_t kTableMemoryBytes = 2048;
+constexpr int32_t kTableSlotBytes = 256;
+
 struct Shape {
   int32_t height = 0;
   int32_t width = 0;
@@ -52,6 +56,11 @@ struct FeatureMap {
 };
 
 enum class Upscale : uint8_t { kNone = 0, kNearest = 1, kZeros = 2 };
+
+inline Shape before_upscaling(const Shape& shape, Upscale upscale) {
+  if (upscale == Upscale::kNone) return shape;
+  return {(shape.height + 1) / 2, (shape.width + 1) / 2, shape.depth};
+}
 
 // The sliding window along one axis.
 struct WindowAxis {
@@ -125,10 +134,19 @@ constexpr bool is_unary(ElementwiseMode mode) {
          mode == ElementwiseMode::kNot;
 }
 
+constexpr uint32_t kAlongHeight = 1;
+constexpr uint32_t kAlongWidth = 2;
+constexpr uint32_t kAlongDepth = 4;
+
 struct Operand {
   FeatureMap map;
   uint32_t broadcast = 0;  // Bits 0, 1 and 2 repeat it along height, width and depth.
   Scale scale;
+
+  Shape shape(const Shape& result) const {
+    return {broadcast & kAlongHeight ? 1 : result.height,
+            broadcast & kAlongWidth ? 1 : result.width, broadcast & kAlongDepth ? 1 : result.depth};
+  }
 };
 
 struct Elementwise {
@@ -226,6 +244,23 @@ struct Operation {
   Activation activation;
   Arrangement arrangement;
   FeatureMap ofm;
+
+  // The IFM of a kernel with a window, after any upscaling and without padding.
+  Shape window_input() const {
+    return {window.y.input_extent(shape.height), window.x.input_extent(shape.width), ifm_depth};
+  }
+  Shape resize_input() const { return {resize.y.input_extent, resize.x.input_extent, shape.depth}; }
+  // Pixel n of a matmul's IFM2 holds the weights of output channel n.
+  Shape matmul_input() const { return {1, shape.depth, ifm_depth}; }
+  // The OFM, once it is arranged.
+  Shape stored_shape() const {
+    const int32_t sizes[] = {shape.height, shape.width, shape.depth};
+    return {sizes[arrangement.axes[0]], sizes[arrangement.axes[1]], sizes[arrangement.axes[2]]};
+  }
+  int32_t table_bytes() const {
+    if (activation.table == Table::kNone) return 0;
+    return activation.table == Table::kDirect ? 256 * ofm.type.bytes : kTableMemoryBytes;
+  }
 };
 
 struct DmaSide {

@@ -109,9 +109,7 @@ void scale_values(int64_t* values, size_t count, const Scale& scale) {
 bool OutputStage::open() {
   const Activation& activation = op_.activation;
   if (activation.table != Table::kNone) {
-    const int32_t bytes =
-        activation.table == Table::kDirect ? 256 * op_.ofm.type.bytes : kTableMemoryBytes;
-    table_ = machine_.table_for_reading(activation.table_offset, bytes);
+    table_ = machine_.table_for_reading(activation.table_offset, op_.table_bytes());
     if (table_ == nullptr) return false;
   }
   if (per_channel()) return read_channel_scales();

@@ -87,8 +87,7 @@ bool PoolKernel::open() {
   }
   if (taps > (1 << 24)) return machine_.fault.not_modelled("a pool of more than 2^24 taps");
 
-  input_shape_ = {window.y.input_extent(op_.shape.height), window.x.input_extent(op_.shape.width),
-                  op_.ifm_depth};
+  input_shape_ = op_.window_input();
   if (!reader_.open(machine_, op_.ifm, input_shape_, window.upscale) ||
       !machine_.spend(
           saturating_product({op_.shape.height, op_.shape.width, op_.ifm_depth, taps}))) {

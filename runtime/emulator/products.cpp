@@ -135,8 +135,7 @@ bool ProductKernel::open() {
 bool ProductKernel::load_input() {
   const WindowAxis& y_axis = op_.window.y;
   const WindowAxis& x_axis = op_.window.x;
-  const Shape real{y_axis.input_extent(op_.shape.height), x_axis.input_extent(op_.shape.width),
-                   op_.ifm_depth};
+  const Shape real = op_.window_input();
   padded_ = {y_axis.padded_extent(op_.shape.height), x_axis.padded_extent(op_.shape.width),
              op_.ifm_depth};
   RowReader reader;
@@ -161,9 +160,8 @@ bool ProductKernel::load_input() {
   return true;
 }
 
-// Pixel n of IFM2 holds the weights of output channel n.
 bool ProductKernel::load_right_operand() {
-  const Shape shape{1, op_.shape.depth, op_.ifm_depth};
+  const Shape shape = op_.matmul_input();
   matrix_ = WeightMatrix::padded(shape.width, shape.depth);
   RowReader reader;
   if (!reader.open(machine_, op_.ifm2, shape)) return false;

@@ -23,6 +23,9 @@ enum class Action : uint16_t {
   kPmuMask = 0x13,
 };
 
+// Set in the first word of a two-word command, beside its opcode.
+constexpr uint32_t kTwoWords = 0x4000;
+
 // The U85's only two-word command that acts.
 constexpr uint32_t kBranchOpcode = 0x100;
 

@@ -45,7 +45,7 @@ ETHOSU_VECTORIZED void add_row(const Operation& op, const int64_t* __restrict in
 
 bool ResizeKernel::open() {
   if (op_.ifm.type.bytes > 2) return machine_.fault.not_modelled("a resize of more than 16 bits");
-  const Shape input{op_.resize.y.input_extent, op_.resize.x.input_extent, op_.shape.depth};
+  const Shape input = op_.resize_input();
   if (!reader_.open(machine_, op_.ifm, input) ||
       !machine_.spend(input.row_size() * op_.shape.height)) {
     return false;

@@ -7,6 +7,7 @@
 #include "runtime/core/payload.h"
 #include "runtime/driver/emulated_npu.h"
 #include "runtime/driver/ethosu_driver.h"
+#include "runtime/host/c_api_errors.h"
 #include "runtime/host/torch_ethosu.h"
 
 using namespace torch_ethosu;
@@ -33,17 +34,8 @@ namespace {
 
 thread_local char t_last_error[256];
 
-int fail(const char* cause, const char* detail) {
-  std::snprintf(t_last_error, sizeof t_last_error, "%s: %s", cause, detail);
-  return -1;
-}
-
-int finish(Status status) {
-  return status.ok() ? 0 : fail(cause_name(status.cause), status.detail);
-}
-
 // The emulator knows more about a fault than the driver can read from the registers.
-int finish(Status status, const torch_ethosu_npu& npu) {
+int finish_run(Status status, const torch_ethosu_npu& npu) {
   const emulator::Status& job = npu.device.last_job();
   if (status.cause != Cause::kNpuFault || job.ok()) return finish(status);
   return fail(emulator::error_name(job.error), job.message);
@@ -78,6 +70,11 @@ MutableBytes noisy_fast_scratch(size_t size) {
 }
 
 }  // namespace
+
+int torch_ethosu::fail(const char* cause, const char* detail) {
+  std::snprintf(t_last_error, sizeof t_last_error, "%s: %s", cause, detail);
+  return -1;
+}
 
 const char* torch_ethosu_last_error() { return t_last_error; }
 
@@ -118,7 +115,7 @@ int torch_ethosu_run_payload(torch_ethosu_npu* npu, const void* bytes, size_t si
   fill_with_noise(view(scratch));
   const Buffers buffers{views.data(), views.size(), view(scratch),
                         noisy_fast_scratch(fast_scratch_size)};
-  return finish(infer(&npu->driver, payload, buffers), *npu);
+  return finish_run(infer(&npu->driver, payload, buffers), *npu);
 } catch (const std::exception&) {
   return finish({Cause::kOutOfMemory, "the host cannot provide the fast scratch"});
 }
@@ -134,7 +131,7 @@ int torch_ethosu_run_stream(torch_ethosu_npu* npu, const void* command_data, siz
   if (!status.ok()) return finish(status);
   Bytes views[ETHOSU_REGION_COUNT];
   for (size_t i = 0; i < region_count; ++i) views[i] = view(regions[i].data, regions[i].size);
-  return finish(invoke(&npu->driver, view(command_data, size), views, region_count), *npu);
+  return finish_run(invoke(&npu->driver, view(command_data, size), views, region_count), *npu);
 }
 
 void torch_ethosu_fill_with_noise(torch_ethosu_buffer memory) { fill_with_noise(view(memory)); }

@@ -67,6 +67,46 @@ TORCH_ETHOSU_API int torch_ethosu_run_stream(torch_ethosu_npu* npu, const void* 
 
 TORCH_ETHOSU_API void torch_ethosu_fill_with_noise(torch_ethosu_buffer memory);
 
+// The rest read and write commands without running them, with the emulator's decoder.
+
+typedef struct {
+  uint32_t offset;  // In bytes, from the start of the container.
+  uint32_t code;    // Tells commands apart: see torch_ethosu_command_code.
+  uint64_t value;   // The parameter; of a two-word command, that times 2^32 plus the second word.
+} torch_ethosu_command;
+
+// From the first to the last byte of one thing that a kernel or DMA reads or writes.
+typedef struct {
+  uint32_t offset;  // Of its command.
+  uint16_t region;  // 8 is the table memory.
+  uint16_t writes;
+  int64_t start;
+  int64_t end;
+} torch_ethosu_access;
+
+// The code of a command such as "CONV" or "WEIGHT_BASE", or -1. Not every register has a name.
+TORCH_ETHOSU_API int torch_ethosu_command_code(const char* name);
+
+// Writes the command with this code and value. Returns its words, or 0 if the value does not fit.
+TORCH_ETHOSU_API int torch_ethosu_encode_command(uint32_t code, uint64_t value, uint32_t words[2]);
+
+// Lists the commands of a COP1 or COP2 container in the order in which they are stored.
+// Sets `count` to their number, and fills in the first `capacity`.
+TORCH_ETHOSU_API int torch_ethosu_decode_commands(const void* command_data, size_t size,
+                                                  torch_ethosu_command* commands, size_t capacity,
+                                                  size_t* count);
+
+// Likewise lists the memory that they use, as if no branch were taken.
+TORCH_ETHOSU_API int torch_ethosu_decode_accesses(const void* command_data, size_t size,
+                                                  torch_ethosu_access* accesses, size_t capacity,
+                                                  size_t* count);
+
+// Likewise lists the waits that the stream lacks, each with the offset of the command that it must
+// precede. Fails on a hazard that no wait removes.
+TORCH_ETHOSU_API int torch_ethosu_find_missing_waits(const void* command_data, size_t size,
+                                                     torch_ethosu_command* waits, size_t capacity,
+                                                     size_t* count);
+
 #ifdef __cplusplus
 }
 #endif

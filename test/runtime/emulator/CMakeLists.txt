@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-foreach(name errors kernels memory weights)
+foreach(name errors hazards kernels memory weights)
   add_executable(emulator_${name}_test ${name}_test.cpp)
   target_compile_options(emulator_${name}_test PRIVATE -Wall -Wextra)
   target_link_libraries(emulator_${name}_test PRIVATE ethosu_emulator Threads::Threads)

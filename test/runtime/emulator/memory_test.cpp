@@ -128,7 +128,8 @@ TEST(a_run_does_not_see_the_tables_of_the_last) {
   for (const uint32_t loaded_bytes : {256, 16}) {
     Program program(kU85);
     program.constants[128] = 77;
-    program.dma(0, 0, 0x103, 0, loaded_bytes).tensors({1, 1, 1}).set(Reg16::kActivation, 4).copy();
+    program.dma(0, 0, 0x103, 0, loaded_bytes).act(Action::kDmaWait);
+    program.tensors({1, 1, 1}).set(Reg16::kActivation, 4).copy();
     CHECK(program.run(emulator).ok() && program.output_is<int8_t>({77}) == (loaded_bytes == 256));
   }
 }
