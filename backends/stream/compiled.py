@@ -11,12 +11,18 @@ from torch_ethosu.backends import tosa
 from torch_ethosu.backends.stream import payload
 from torch_ethosu.backends.vela import run as vela
 from torch_ethosu.backends.vela.config import VelaConfig
-from torch_ethosu.backends.vela.run import Layer, Port, Stream, VelaError
+from torch_ethosu.backends.vela.run import SCRATCH_REGION, Layer, Port, Stream, VelaError
 from torch_ethosu.passes.ir import Graph, Value
 from torch_ethosu.passes.ir.graph import ancestors
+from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
+from torch_ethosu.passes.vela_workarounds import apply_workarounds
+from torch_ethosu.runtime import EmulatorUnavailable, ExecutionError
+from torch_ethosu.runtime.commands import Commands
+from torch_ethosu.backends.stream.patch import Patch, Unpatchable
+from torch_ethosu.backends.stream.stand_in import Piece, pieces_of, stand_in_graph
 
-_SCRATCH_REGION = 1
 _ALIGNMENT = 16
+_BLOCK_DEPTH_ATTEMPTS = 2
 
 
 @dataclass(frozen=True)
@@ -75,19 +81,81 @@ def _with_unread_inputs(stream: Stream, graph: Graph, read: set[Value]) -> Strea
             ports.append(next(from_vela))
         else:
             shape = (1, 1, 1, 1, 1, v.size)
-            ports.append(Port(shape, v.dtype.numpy.itemsize, offset, _SCRATCH_REGION))
+            ports.append(Port(shape, v.dtype.numpy.itemsize, offset, SCRATCH_REGION))
     scratch = max([stream.scratch, *(port.offset + port.nbytes for port in ports)])
     return replace(stream, inputs=ports, scratch=scratch)
 
 
-def build_stream(graph: Graph, config: VelaConfig) -> Compiled:
-    """Compiles a graph with Vela. The workarounds must have been applied to it."""
+def _with_missing_waits(stream: Stream) -> Stream:
+    """Adds any wait that the stream lacks. Vela misses some around the indices of a GATHER."""
+    try:
+        commands = Commands(stream.commands)
+        waits = commands.missing_waits()
+    except (EmulatorUnavailable, ExecutionError):  # the self-check reports both
+        return stream
+    if not waits:
+        return stream
+    edits = {offset: wait + commands.action(offset) for offset, wait in waits.items()}
+    return replace(stream, commands=commands.replaced(edits), kernels=())
+
+
+def _with_vela(graph: Graph, config: VelaConfig) -> Compiled:
     flatbuffer, sources = tosa.serialize_with_sources(graph)
     stream = vela.compile_tosa(flatbuffer, config)
     read = set(ancestors(graph.outputs))
     _check_ports("inputs", stream.inputs, [v for v in graph.inputs if v in read])
     _check_ports("outputs", stream.outputs, graph.outputs)
     return Compiled(graph, flatbuffer, sources, config, _with_unread_inputs(stream, graph, read))
+
+
+def _guess_block_depths(pieces: list[Piece], config: VelaConfig) -> None:
+    """Gives each piece the block depth that Vela chooses for its convolution alone."""
+    kinds = list(dict.fromkeys(piece.convolution for piece in pieces))
+    streams = vela.compile_each([(tosa.serialize(kind.alone()), config) for kind in kinds])
+    depths = {}
+    for kind, stream in zip(kinds, streams, strict=True):
+        if isinstance(stream, VelaError):
+            raise stream
+        commands = Commands(stream.commands)
+        depths[kind] = (commands.register("OFM_BLK_DEPTH_M1", commands.offsets("CONV")[0]) or 0) + 1
+    for piece in pieces:
+        piece.block_depth = depths[piece.convolution]
+
+
+def _with_patch(graph: Graph, pieces: list[Piece], config: VelaConfig) -> Compiled:
+    """Compiles the stand-in graph and patches its stream, which then computes ``graph``."""
+    _guess_block_depths(pieces, config)
+    for attempts_left in reversed(range(_BLOCK_DEPTH_ATTEMPTS)):
+        compiled = _with_vela(stand_in_graph(graph, pieces, config.target), config)
+        assert compiled.stream is not None
+        patch = Patch(compiled.stream, compiled.sources, config)
+        depths = {piece: patch.block_depth(piece) for piece in pieces}
+        if not attempts_left or all(piece.block_depth == depths[piece] for piece in pieces):
+            break
+        for piece in pieces:
+            piece.block_depth = depths[piece]
+    return replace(compiled, graph=graph, stream=patch.apply(pieces))
+
+
+def build_stream(graph: Graph, config: VelaConfig) -> Compiled:
+    """Compiles a graph with Vela. The workarounds must have been applied to it.
+
+    A MATMUL that is marked ``as_convolution`` runs as one, unless Vela's stream for it fails a
+    check. The result's graph keeps the mark only on those that do.
+    """
+    while pieces := pieces_of(graph):
+        try:
+            compiled = _with_patch(graph, pieces, config)
+            break
+        except Unpatchable as error:
+            graph = as_matmuls(graph, {piece.product for piece in error.reasons})
+        except (VelaError, ExecutionError):
+            graph = as_matmuls(graph)
+        graph = apply_workarounds(graph, config.target)
+    else:
+        compiled = _with_vela(graph, config)
+    assert compiled.stream is not None
+    return replace(compiled, stream=_with_missing_waits(compiled.stream))
 
 
 def build_streams(jobs: Sequence[tuple[Graph, VelaConfig]]) -> list[Compiled]:

@@ -204,6 +204,17 @@ class VelaConfig:
     def clock_hz(self) -> float:
         return float(self.system["core_clock"])
 
+    def bytes_per_cycle(self, memory: str) -> float:
+        """Returns the bandwidth that Vela assumes for a kind of memory, such as ``Sram``."""
+        bus = 8 if self.system_config.startswith("Ethos_U55") else 16
+        scale, ports = (self.system.get(f"{memory}_{k}", 1) for k in ("clock_scale", "ports_used"))
+        return max(bus * float(scale) * float(ports), 1e-4)
+
+    def latency(self, memory: str) -> int:
+        """Returns the cycles that a kind of memory takes to start a read and then a write."""
+        sides = (self.system.get(f"{memory}_{side}_latency", 1) for side in ("read", "write"))
+        return int(sum(map(float, sides)))
+
     def with_options(self, options: dict[str, str | int | bool]) -> VelaConfig:
         """Returns a copy with these options added. Keys are Vela's flags, without the dashes."""
         return replace(self, options=self.options | options)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from torch_ethosu.backends.vela.config import VelaConfig
 
 TIME_LIMIT_SECONDS = 1800
+CONSTANTS_REGION, SCRATCH_REGION = 0, 1
 
 
 class VelaError(RuntimeError):
@@ -44,6 +45,9 @@ class Layer(NamedTuple):
     operator: str
     cycles: int
     sram: int
+    macs: int
+    #: The cycles for which each kind of memory, such as ``Sram``, is busy.
+    memory_cycles: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Stream:
     cycles: int
     operations: int
     layers: list[Layer]
+    #: For each of Vela's kernels, its byte offset from the first command and its TOSA operator.
+    kernels: Sequence[tuple[int, int]] = ()
 
     @property
     def flash(self) -> int:

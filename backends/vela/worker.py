@@ -24,6 +24,8 @@ def _compile(tosa: bytes, architecture: str, system: str, options: str) -> dict[
 
     model = regor.compile(architecture, tosa, "TOSA", system, options=options)
     operators = {row["id"]: int(row["ext_key"]) for row in _rows(model, "source")}
+    sources = {row["id"]: operators.get(row["source_id"], -1) for row in _rows(model, "optimised")}
+    queue = _rows(model, "queue")
     return {
         "commands": bytes(model.command_stream),
         "weights": bytes(model.read_only.data),
@@ -32,13 +34,16 @@ def _compile(tosa: bytes, architecture: str, system: str, options: str) -> dict[
         "inputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.inputs],
         "outputs": [(tuple(t.shape), t.element_size, t.address, t.region) for t in model.outputs],
         "cycles": model.perf_report.totalCycles,
-        "operations": len(_rows(model, "queue")),
+        "operations": len(queue),
+        "kernels": [(int(row["offset"]), sources.get(row["optimised_id"], -1)) for row in queue],
         "layers": [
             (
                 operators.get(row["source_id"], -1),
                 row["operator"],
                 int(row["op_cycles"]),
                 int(row["staging_usage"]),
+                int(row["mac_count"]),
+                {key[:-3]: int(cycles) for key, cycles in row.items() if key.endswith("_ac")},
             )
             for row in _rows(model, "perf")
         ],

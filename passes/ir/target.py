@@ -44,6 +44,16 @@ BRICK_CHANNELS = 16
 #: The channels of a microblock, the smallest part of a result that the NPU computes at once.
 MICROBLOCK_CHANNELS = 8
 
+# Weight streams of the U55 and U65.
+#: The most weights that Vela puts into one slice of a stream.
+MAX_SLICE_WEIGHTS = 32_767
+#: The input channels that the stream of an int8 convolution lists together. Zeros fill the last.
+WEIGHT_INPUT_BLOCK = 32
+#: The most input channels for which Vela lists a 1x1 convolution's weights in another order.
+MAX_PART_KERNEL_CHANNELS = 8
+#: The longest sum of a MATMUL that runs as a convolution: one slice must hold a brick of columns.
+MAX_CONVOLVED_MATMUL_DEPTH = 2016
+
 # Arithmetic.
 #: The U55 adds operands of different scales in one operation only if the larger of the two input
 #: multipliers is exactly this. The key is the operands' type.
@@ -129,6 +139,11 @@ class Target:
     def address_bits(self) -> int:
         """The width of an address on the NPU's buses."""
         return 32 if self.family == "u55" else 40
+
+    @property
+    def microblock_depth(self) -> int:
+        """The output channels that one core of a U55 or U65 computes at once."""
+        return 4 if self.macs == 32 else MICROBLOCK_CHANNELS
 
     @property
     def has_bool(self) -> bool:

@@ -62,7 +62,7 @@ def slice_of_a_batch_in_another_rank(old: Value, new: Value, _: FusionModel) -> 
 def slice_into_split_operation(old: Value, new: Value, fusion: FusionModel) -> Value | None:
     """Copies a slice whose reader Vela splits: ``conv(copy(slice(x)))``."""
     if old.op is ops.MATMUL:
-        splits = not fusion.target.has_native_matmul
+        splits = not (fusion.target.has_native_matmul or old.as_convolution)
     else:
         splits = _is_split(old) if old.op in WINDOWS else old.shape[0] > 1
     if splits and _is_fused_slice(old.inputs[0]):

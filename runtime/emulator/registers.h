@@ -47,6 +47,7 @@ enum class Reg16 : uint16_t {
   kOfmHeight = 0x112,
   kOfmDepth = 0x113,
   kOfmPrecision = 0x114,
+  kOfmBlockWidth = 0x115,
   kOfmBlockDepth = 0x117,
   kOfmZeroPoint = 0x118,
   kOfmWidth0 = 0x11a,

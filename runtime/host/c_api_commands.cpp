@@ -44,6 +44,7 @@ constexpr Name kNames[] = {
     {"OFM_HEIGHT_M1", Reg16::kOfmHeight},
     {"OFM_WIDTH_M1", Reg16::kOfmWidth},
     {"OFM_DEPTH_M1", Reg16::kOfmDepth},
+    {"OFM_BLK_WIDTH_M1", Reg16::kOfmBlockWidth},
     {"OFM_BLK_DEPTH_M1", Reg16::kOfmBlockDepth},
     {"KERNEL_STRIDE", Reg16::kKernelStride},
     {"WEIGHT_REGION", Reg16::kWeightRegion},

@@ -160,7 +160,8 @@ def AVG_POOL2D(v: Value, x: np.ndarray) -> Any:
     return np.clip(mean + v.output_zp, v.dtype.min, v.dtype.max)
 
 
-def _matmul_type(a: Value, b: Value, a_zp: int, b_zp: int) -> _Type:
+def _matmul_type(a: Value, b: Value, a_zp: int, b_zp: int, as_convolution: bool) -> _Type:
+    require(not (as_convolution and b_zp), "weights have no zero point")
     require(a.rank == b.rank == 3 and a.dtype is b.dtype, "takes two rank-3 tensors of one type")
     require(a.shape[::2] == b.shape[:2], "the shapes differ")
     _check_zero_point(a, a_zp)
@@ -168,8 +169,9 @@ def _matmul_type(a: Value, b: Value, a_zp: int, b_zp: int) -> _Type:
     return (*a.shape[:2], b.shape[2]), _accumulator(a)
 
 
-@operator(_matmul_type, a_zp=0, b_zp=0)
+@operator(_matmul_type, a_zp=0, b_zp=0, as_convolution=False)
 def MATMUL(v: Value, a: np.ndarray, b: np.ndarray) -> Any:
+    """``as_convolution`` asks that ``b`` run as weights, and promises that it holds no -128."""
     return _product(a.astype(np.int32) - v.a_zp, b.astype(np.int32) - v.b_zp)
 
 
