@@ -14,6 +14,7 @@ import numpy as np
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import BRICK_CHANNELS, WEIGHT_INPUT_BLOCK, Target
 from torch_ethosu.passes.optimize.shuffle import shuffle_of
+from torch_ethosu.passes.vela_workarounds.fusion_model import copy
 
 #: The input channels that are adjacent in a stream. With the output channels of one microblock
 #: they make a tile.
@@ -133,33 +134,42 @@ def _in_weight_order(matrices: Matrices, block_depth: int, target: Target) -> li
     ]
 
 
-def _halves(parts: list[Value]) -> tuple[Value, Value]:
+def _looked_up(part: Value, table: np.ndarray) -> Value:
+    """A lone TABLE is a pool, which takes columns in pairs. One after a copy is elementwise."""
+    return ops.TABLE(copy(part) if part.shape[2] % 2 else part, table=table.view(np.int8))
+
+
+def _halves(parts: list[Value]) -> Value:
     """Returns the low and the high four bits of each byte of the streams, in their places.
 
     After the header, each weight straddles two bytes.
     """
     batch, count = parts[0].shape[2], sum(part.shape[3] for part in parts)
 
-    def row(before: bytes, table: np.ndarray, after: bytes) -> Value:
-        ends = [
-            build.const(np.tile(np.frombuffer(end, np.int8), (1, 1, batch, 1)), DType.INT8)
-            for end in (before, after)
-        ]
-        middle = [ops.TABLE(part, table=table.view(np.int8)) for part in parts]
-        whole = build.concat([ends[0], *middle, ends[1]], 3)
-        # With 16 channels, both of Vela's layouts are the same bytes.
-        return build.reshape(whole, (1, batch, -1, BRICK_CHANNELS))
+    def fixed(data: bytes) -> Value:
+        return build.const(np.tile(np.frombuffer(data, np.int8), (1, 1, batch, 1)), DType.INT8)
 
-    low = row(slice_header(count), _ENCODED >> 4, bytes(11))
-    return low, row(bytes(4), _ENCODED << 4, b"\xf0" + b"\xff" * 11)
+    row = [
+        fixed(slice_header(count)),
+        *(_looked_up(part, _ENCODED >> 4) for part in parts),
+        fixed(bytes(11 + 4)),  # the low halves end, and the high ones start
+        *(_looked_up(part, _ENCODED << 4) for part in parts),
+        fixed(b"\xf0" + b"\xff" * 11),
+    ]
+    # With 16 channels, both of Vela's layouts are the same bytes.
+    return build.reshape(build.concat(row, 3), (1, 2 * batch, -1, BRICK_CHANNELS))
 
 
-def stream_halves(
-    matrices: Matrices, block_depth: int, target: Target
-) -> list[tuple[Value, Value]]:
-    """Returns, for each core, two int8 tensors whose sum is its weight stream for each matrix.
+def stream_halves(matrices: Matrices, block_depth: int, target: Target) -> list[Value]:
+    """Returns, for each core, what ``summed`` turns into its weight streams, one for each matrix.
 
-    They have the shape ``[1, batch, bytes / 16, 16]``. The streams are for a depth-first 1x1
-    convolution with this block depth. An element of -128 becomes the weight -127.
+    The streams are for a depth-first 1x1 convolution with this block depth. An element of -128
+    becomes the weight -127.
     """
     return [_halves(parts) for parts in _in_weight_order(matrices, block_depth, target)]
+
+
+def summed(halves: Value) -> Value:
+    """Adds the halves of each byte. A depthwise convolution does that quicker than an ADD."""
+    ones = np.ones((2, 1, BRICK_CHANNELS, 1), np.int8)
+    return build.exact_convolution(halves, ones, ops.DEPTHWISE_CONV2D, stride=(2, 1))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_ethosu.backends.stream.packing import Matrices, stream_halves
+from torch_ethosu.backends.stream.packing import Matrices, stream_halves, summed
 from torch_ethosu.passes.ir import DType, Graph, Origin, Value, build, coming_from, ops
 from torch_ethosu.passes.ir.target import (
     BRICK_CHANNELS,
@@ -110,12 +110,10 @@ class _Lowering:
     def _streams(self, piece: Piece, matrices: Matrices) -> list[Value]:
         columns = matrices.columns(piece.start, piece.convolution.columns)
         streams, piece.streams = [], []
-        for low, high in stream_halves(columns, piece.block_depth, self.target):
+        for halves in stream_halves(columns, piece.block_depth, self.target):
             with coming_from(origin := self._new_origin(piece.product)):
-                streams.append(
-                    build.rescale(ops.ADD(build.widen(low), build.widen(high)), DType.INT8)
-                )
-            piece.streams.append((origin, low.size // low.shape[1]))
+                streams.append(summed(halves))
+            piece.streams.append((origin, streams[-1].size // piece.product.shape[0]))
         return streams
 
     def _convolutions(self, piece: Piece, a: Value, stage: Mapping[str, object]) -> list[Value]:
