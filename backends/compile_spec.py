@@ -28,6 +28,8 @@ class EthosUCompileSpec:
         sram_limit: bytes. The fastest program that fits is made, or the compile fails.
         weight_bits: below 8, weights are rounded further, so that they compress into less flash.
         self_check: run each command stream on the emulator, and stop if it is wrong.
+        fast_matmul: on a U55 or U65, run products of two activations, as in attention, on the MAC
+            array. It has met no hardware: see docs/fast-matmul.md. Other targets ignore it.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class EthosUCompileSpec:
         sram_limit: int | None = None,
         weight_bits: int = 8,
         self_check: bool = True,
+        fast_matmul: bool = False,
     ) -> None:
         blocks = ("cmd_data", "weight_data")
         if any(getattr(external_block_placements, block, None) for block in blocks):
@@ -57,11 +60,16 @@ class EthosUCompileSpec:
             )
         if weight_bits not in range(2, 9):
             raise ValueError(f"weight_bits is {weight_bits!r}, and must be from 2 to 8")
+        if fast_matmul not in (True, False):
+            raise ValueError(f"fast_matmul is {fast_matmul!r}, and must be True or False")
+        fast_matmul = bool(fast_matmul)
         npu = Target.named(target)
         vela = None
         if npu.is_npu:
             vela = VelaConfig.load(npu, system_config, memory_mode, extra_flags or (), config_ini)
-        self._settings = Settings(npu, vela, optimize, sram_limit, weight_bits, bool(self_check))
+        self._settings = Settings(
+            npu, vela, optimize, sram_limit, weight_bits, bool(self_check), fast_matmul
+        )
         self._dump_folder: str | None = None
 
     @property

@@ -28,6 +28,7 @@ class Settings:
     sram_limit: int | None = None
     weight_bits: int = 8
     self_check: bool = True
+    fast_matmul: bool = False
 
     def encode(self) -> bytes:
         """Returns the settings as JSON."""

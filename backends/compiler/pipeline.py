@@ -9,6 +9,7 @@ from torch_ethosu import runtime
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compiler import self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
+from torch_ethosu.backends.compiler.fast_matmul import with_fast_products
 from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.stream.compiled import Compiled, build_stream
 from torch_ethosu.backends.vela.config import VelaConfig
@@ -16,6 +17,7 @@ from torch_ethosu.backends.vela.run import VelaError
 from torch_ethosu.passes.ir import Graph, Origin, ops, to_text
 from torch_ethosu.passes.optimize.pipeline import optimize
 from torch_ethosu.passes.optimize.split_matmul import halve_largest_products
+from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
@@ -26,6 +28,8 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
     if settings.vela is None:
         return _compile_to_tosa(graph, settings)
     config = _config_for(graph, settings.vela)
+    if settings.fast_matmul:
+        graph = with_fast_products(graph, config)
 
     # Before Vela, the stages take a graph and give a graph.
     tuned = optimize(graph, settings.target, functools.partial(choose_alternatives, config=config))
@@ -34,8 +38,7 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
     compiled = _run_vela(tuned, config)
     compiled = _fit_sram(compiled, graph, settings, config)
 
-    # After Vela. A stage that rewrites the command stream goes here: ``_fit_sram`` may have run
-    # Vela again, and the self-check must see the final bytes.
+    # The stages after Vela are part of ``build_stream``, so the search above compared final bytes.
     if settings.self_check:
         _verify(compiled)
     return compiled
@@ -87,8 +90,10 @@ def _fit_sram(compiled: Compiled, graph: Graph, settings: Settings, config: Vela
         # The fastest alternatives reshape, which keeps Vela from cascading. So try the graph
         # without them, too.
         untuned = optimize(graph, settings.target)
-        variants = dict.fromkeys([untuned, halve_largest_products(untuned, settings.target)])
-        ready = [apply_workarounds(variant, settings.target) for variant in variants]
+        variants = [untuned, halve_largest_products(untuned, settings.target)]
+        if settings.fast_matmul:  # for few rows, a MATMUL takes less SRAM than a weight stream
+            variants += map(as_matmuls, variants.copy())
+        ready = [apply_workarounds(variant, settings.target) for variant in dict.fromkeys(variants)]
         distinct = {to_text(each): each for each in (*ready, compiled.graph)}
         return list(distinct.values())
 

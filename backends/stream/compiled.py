@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.stream import payload
+from torch_ethosu.backends.stream.patch import Patch, Unpatchable
+from torch_ethosu.backends.stream.stand_in import Piece, pieces_of, stand_in_graph
 from torch_ethosu.backends.vela import run as vela
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.backends.vela.run import SCRATCH_REGION, Layer, Port, Stream, VelaError
@@ -18,8 +20,6 @@ from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 from torch_ethosu.runtime import EmulatorUnavailable, ExecutionError
 from torch_ethosu.runtime.commands import Commands
-from torch_ethosu.backends.stream.patch import Patch, Unpatchable
-from torch_ethosu.backends.stream.stand_in import Piece, pieces_of, stand_in_graph
 
 _ALIGNMENT = 16
 _BLOCK_DEPTH_ATTEMPTS = 2

@@ -26,7 +26,7 @@ _ENCODED = (2 * np.abs(_WEIGHTS) + (_WEIGHTS <= 0)).astype(np.uint8)
 
 
 class Matrices(NamedTuple):
-    """A batch of right operands: ``[1, batch, N, K]`` if ``by_column``, else ``[1, batch, K, N]``."""
+    """Second operands: ``[1, batch, N, K]`` if ``by_column``, else ``[1, batch, K, N]``."""
 
     value: Value
     by_column: bool

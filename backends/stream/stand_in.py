@@ -133,7 +133,9 @@ class _Lowering:
         a = build.pad_axis(a, 3, 0, pieces[0].convolution.inputs - a.shape[3], product.a_zp)
         unit = {"dtype": DType.INT32, "multiplier": (1 << 30,), "shift": (30,)}
         streams = [stream for piece in pieces for stream in self._streams(piece, matrices)]
-        by_piece = [self._convolutions(piece, a, stage.attrs if stage else unit) for piece in pieces]
+        by_piece = [
+            self._convolutions(piece, a, stage.attrs if stage else unit) for piece in pieces
+        ]
         result = build.concat([build.concat(row, 3) for row in zip(*by_piece, strict=True)], 1)
         for x in (*streams, result):
             self._read(x, low=-1)

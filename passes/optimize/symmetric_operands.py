@@ -67,11 +67,13 @@ def _same_qparams(operand: Value, zero_point: int, readers: Readers) -> set[Valu
         for reader in readers[value]:
             if reader and reader.op in _MOVES:
                 waiting.append(reader)
-            elif not reader or reader.op is not ops.MATMUL:
-                return set()
-            elif any(
-                x is value and zp != zero_point
-                for x, zp in zip(reader.inputs, (reader.a_zp, reader.b_zp), strict=True)
+            elif (
+                not reader
+                or reader.op is not ops.MATMUL
+                or any(
+                    x is value and zp != zero_point
+                    for x, zp in zip(reader.inputs, (reader.a_zp, reader.b_zp), strict=True)
+                )
             ):
                 return set()
     return found

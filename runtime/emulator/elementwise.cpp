@@ -9,7 +9,6 @@ namespace {
 
 using Mode = ElementwiseMode;
 
-
 bool same_for_all_rows(const Operand& operand) {
   return operand.map.storage == Storage::kScalar || (operand.broadcast & kAlongHeight) != 0;
 }

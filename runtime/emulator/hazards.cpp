@@ -14,7 +14,8 @@ uint32_t dma_queue_length(Product product) {
 
 }  // namespace
 
-void HazardChecker::reset(const NpuConfig& npu, Indices indices, const Region* regions, size_t region_count) {
+void HazardChecker::reset(const NpuConfig& npu, Indices indices, const Region* regions,
+                          size_t region_count) {
   product_ = npu.product;
   indices_ = indices;
   regions_ = regions;

@@ -11,7 +11,8 @@ namespace torch_ethosu::emulator {
 class HazardChecker {
  public:
   // Starts a run. Regions that share memory are compared as such; without `regions`, none do.
-  void reset(const NpuConfig& npu, Indices indices, const Region* regions = nullptr, size_t region_count = 0);
+  void reset(const NpuConfig& npu, Indices indices, const Region* regions = nullptr,
+             size_t region_count = 0);
 
   // Both return false after raising Error::kHazard, and the command has then not started.
   bool start(const Command& command, const Operation& op, Fault& fault);

@@ -6,7 +6,6 @@ import copy
 import csv
 import importlib
 import os
-import struct
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +22,7 @@ import torch_ethosu
 from torch_ethosu import runtime
 from torch_ethosu._support.compat import delegate_info
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
+from torch_ethosu.runtime.commands import Commands
 from torch_ethosu.runtime.pte import read_pte
 from torch_ethosu.scripts.benchmark.models import Workload, load, tiny
 
@@ -30,25 +30,12 @@ Record = dict[str, Any]
 ROUTES = ("ours", "one-call", "incumbent", "tflite")
 #: What no delegate can take: conversions, int64 casts, and the copy of new state into a buffer.
 _BOUNDARY_OPERATORS = ("quantize", "_to_dim_order", "aten::copy_")
-_FIRST_COMMAND = 8  # words of a COP1 header
-_STARTS_WORK = {0x02, 0x03, 0x05, 0x06, 0x07, 0x10}  # kernels, and DMA
-
-
-def count_commands(stream: bytes) -> int:
-    """Returns how many commands start a kernel or a DMA, rather than set a register or wait."""
-    words, count = iter(struct.unpack(f"<{len(stream) // 4}I", stream)[_FIRST_COMMAND:]), 0
-    for word in words:
-        if word & 0x4000:
-            next(words)
-        else:
-            count += word & 0x3FF in _STARTS_WORK
-    return count
 
 
 def _figures(cycles: int, sram: int, commands: bytes, weights: bytes) -> Record:
     return {
         "cycles": cycles,
-        "commands": count_commands(commands),
+        "commands": len(Commands(commands).work()),
         "sram": sram,
         "flash": len(commands) + len(weights),
     }

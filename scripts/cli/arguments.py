@@ -231,6 +231,11 @@ def _compile(parser: argparse.ArgumentParser) -> None:
         help="as in --vela-flag=--disable-cascading; repeatable",
     )
     add(
+        "--fast-matmul",
+        action="store_true",
+        help="run attention on the MAC array of a U55 or U65; it has met no hardware",
+    )
+    add(
         "--no-self-check",
         action="store_true",
         help="do not check the command streams on the emulator",

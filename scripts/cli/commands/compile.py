@@ -60,6 +60,7 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
         optimize=arguments.optimize,
         sram_limit=arguments.sram_limit,
         weight_bits=arguments.weight_bits,
+        fast_matmul=arguments.fast_matmul,
         self_check=not arguments.no_self_check,
     ).dump_intermediate_artifacts_to(arguments.intermediates)
     loaded = model_files.load(name, arguments)
