@@ -41,11 +41,12 @@ class _Product(NamedTuple):
 def _products(graph: Graph) -> dict[Value, _Product]:
     """Returns the MATMULs that could run as convolutions."""
     found = {}
-    for v, (reader, *_) in ((v, r) for v, r in graph.readers().items() if v.op is ops.MATMUL):
-        a, b = v.inputs
-        if a.dtype is DType.INT8:
+    for v, readers in graph.readers().items():
+        if v.op is ops.MATMUL and v.inputs[0].dtype is DType.INT8:
+            (a, b), reader = v.inputs, readers[0]
+            batch, rows, depth = a.shape
             dtype = reader.dtype if reader and reader.op is ops.RESCALE else v.dtype
-            found[v] = _Product(*a.shape, b.shape[2], Matrices.of(b).by_column, dtype)
+            found[v] = _Product(batch, rows, depth, b.shape[2], Matrices.of(b).by_column, dtype)
     return found
 
 

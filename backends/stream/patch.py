@@ -68,7 +68,7 @@ class Patch:
     def __init__(self, stream: Stream, sources: Sequence[Value | None], config: VelaConfig) -> None:
         self._stream, self._config = stream, config
         self._commands = Commands(stream.commands)
-        self._origins = [source and source.origin for source in sources]
+        self._origins = [source.origin if source else None for source in sources]
         self._kernels: dict[Origin | None, list[int]] = defaultdict(list)
         for offset, index in stream.kernels:
             self._kernels[self._origin(index)].append(self._commands.first_offset + offset)

@@ -83,5 +83,7 @@ def test_the_waits_that_vela_misses_around_indices_are_added():
     compiled = build_stream(graph, U85)
     assert not Commands(compiled.stream.commands).missing_waits()
     inputs = [np.arange(v.size, dtype=np.int32).reshape(v.shape) % 20 for v in indices]
-    for got, want in zip(run_payload(compiled.payload, inputs), evaluate(graph, inputs), strict=True):
+    for got, want in zip(
+        run_payload(compiled.payload, inputs), evaluate(graph, inputs), strict=True
+    ):
         np.testing.assert_array_equal(got.ravel(), want.ravel())
