@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ import numpy as np
 from .errors import ExecutionError
 from .library import PayloadInfo, TensorInfo, check, library
 
+_BLOCK_HEADER = struct.Struct("<16sI12x")
 _PRODUCTS = {0: "u55", 1: "u65", 2: "u85"}
 _MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 
@@ -88,6 +90,18 @@ def read_payload(data: bytes) -> Payload:
         tensors[: info.input_count],
         tensors[info.input_count :],
     )
+
+
+def commands_and_weights(data: bytes) -> tuple[bytes, bytes]:
+    """Returns two blocks of a payload that ``read_payload`` has accepted."""
+    blocks: dict[bytes, bytes] = {}
+    at = 0
+    while b"vela_end_stream" not in blocks:
+        name, size = _BLOCK_HEADER.unpack_from(data, at)
+        at += _BLOCK_HEADER.size
+        blocks[name.rstrip(b"\0")] = data[at : at + size]
+        at += size + -size % 16
+    return blocks[b"cmd_data"], blocks[b"weight_data"]
 
 
 def dense_inputs(wanted: Sequence[StreamTensor], given: Sequence[np.ndarray]) -> list[np.ndarray]:
