@@ -1,120 +1,134 @@
-"""Builds the Corstone firmware, and exchanges files with it or with a user's runner image.
+"""Exchanges files with the firmware, or with a user's runner image, through a simulator.
 
-corstone/main.cpp describes the files.
+``corstone/payload_job.cpp`` and ``corstone/library_job.cpp`` describe the files.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import functools
-import os
-import shutil
+import itertools
 import struct
-import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .cache import SOURCES, BuildError, build_step, cached, source_digest
+from . import images
+from .codegen import Library
 from .errors import ExecutionError, SimulatorError
 from .library import Buffer
 from .payload import read_payload
 from .simulators import Simulator
 
-_COMPILER = "arm-none-eabi-g++"
+
+class LibraryFirmware:
+    """A generated library on a simulator. Its state is kept here between starts.
+
+    Attributes:
+        cycles: What the NPU counted in the last call, or None where it has no counter.
+    """
+
+    def __init__(self, simulator: Simulator, library: Library) -> None:
+        self.cycles: int | None = None
+        self._simulator, self._library = simulator, library
+        self._image = images.library_image(simulator.board, library)
+        self._state: bytes | None = None
+
+    def reset(self) -> None:
+        self._state = None
+
+    def run(self, calls: Sequence[Sequence[bytes]], output_sizes: Sequence[int]) -> list[list[bytes]]:
+        """Returns the outputs of consecutive calls, all made in one start. A failure resets."""
+        state, self._state = self._state, None
+        with _working_folder() as folder:
+            (folder / "calls.bin").write_bytes(struct.pack("<I", len(calls)))
+            for index, data in enumerate(itertools.chain.from_iterable(calls)):
+                (folder / f"input{index}.bin").write_bytes(data)
+            if state is not None:
+                (folder / "state.bin").write_bytes(state)
+            ending = self._simulator.run(self._image, folder, calls=len(calls))
+            self.cycles = _read_result(folder, ending)
+            outputs = iter(_read_outputs(folder, [*output_sizes] * len(calls), ending))
+            if self._library.sizes.state:
+                self._state = _read_file(folder / "state.bin", ending)
+        return [[next(outputs) for _ in output_sizes] for _ in calls]
+
+    def self_test(self) -> None:
+        """Raises ExecutionError unless the library's self-test passes."""
+        with _working_folder() as folder:
+            _read_result(folder, self._simulator.run(self._image, folder))
 
 
-def firmware_image(board: str) -> Path:
-    """The image for ``qemu``, ``corstone300`` or ``corstone320``, built on first use."""
-    try:
-        return cached(f"{board}-{_digest()}.elf", functools.partial(_build, board))
-    except BuildError as error:
-        raise SimulatorError(f"cannot build the firmware: {error}") from None
-
-
-def run_firmware(
+def run_one_payload(
     simulator: Simulator, payload: bytes, tensors: Sequence[Buffer], fast_scratch_size: int | None
 ) -> int | None:
     """Runs a payload on ``tensors``, inputs then outputs. Returns the cycles, if counted."""
     described = read_payload(payload)
-    input_count = len(described.inputs)
-    for index, (tensor, wanted) in enumerate(
-        zip(tensors[input_count:], described.outputs, strict=True)
-    ):
+    inputs, outputs = tensors[: len(described.inputs)], tensors[len(described.inputs) :]
+    for index, (tensor, wanted) in enumerate(zip(outputs, described.outputs, strict=True)):
         if tensor.size != wanted.nbytes:  # the firmware checks only the inputs, which it is given
             raise ExecutionError(
                 "wrong output size", f"output {index} has {wanted.nbytes} bytes, not {tensor.size}"
             )
-    image = firmware_image(simulator.board)
-    with tempfile.TemporaryDirectory(prefix="torch_ethosu-") as name:
-        folder = Path(name)
+    image = images.payload_image(simulator.board).read_bytes()
+    with _working_folder() as folder:
         (folder / "payload.bin").write_bytes(payload)
         if fast_scratch_size is not None:
             (folder / "fast_scratch_size.bin").write_bytes(struct.pack("<I", fast_scratch_size))
-        for index, tensor in enumerate(tensors[:input_count]):
+        for index, tensor in enumerate(inputs):
             (folder / f"input{index}.bin").write_bytes(ctypes.string_at(tensor.data, tensor.size))
         ending = simulator.run(image, folder)
-        record = _read_record(folder / "result.txt", ending)
-        for index, tensor in enumerate(tensors[input_count:]):
-            data = _read_output(folder / f"output{index}.bin", ending)
-            if len(data) != tensor.size:
-                raise SimulatorError(
-                    f"the firmware wrote {len(data)} bytes for output {index}, not {tensor.size}"
-                )
-            ctypes.memmove(tensor.data, data, len(data))
-    return int(record["cycles"]) if record.get("cycles", "").isdecimal() else None
+        cycles = _read_result(folder, ending)
+        results = _read_outputs(folder, [tensor.size for tensor in outputs], ending)
+    for tensor, data in zip(outputs, results, strict=True):
+        ctypes.memmove(tensor.data, data, len(data))
+    return cycles
 
 
 def run_runner_image(
     simulator: Simulator, image: Path, pte: bytes, inputs: Sequence[bytes], output_count: int
 ) -> list[bytes]:
     """Runs a whole program on ExecuTorch's ``arm_executor_runner``, built with semihosting."""
-    with tempfile.TemporaryDirectory(prefix="torch_ethosu-") as name:
-        folder = Path(name)
+    with _working_folder() as folder:
         (folder / "program.pte").write_bytes(pte)
         command_line = "executor_runner -m program.pte -o out"
         for index, data in enumerate(inputs):
             (folder / f"i{index}.bin").write_bytes(data)
             command_line += f" -i i{index}.bin"
-        ending = simulator.run(image, folder, command_line)
-        return [_read_output(folder / f"out-{i}.bin", ending) for i in range(output_count)]
+        ending = simulator.run(image.read_bytes(), folder, command_line)
+        return [_read_file(folder / f"out-{i}.bin", ending) for i in range(output_count)]
 
 
-def _read_output(path: Path, ending: str) -> bytes:
+@contextlib.contextmanager
+def _working_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="torch_ethosu-") as name:
+        yield Path(name)
+
+
+def _read_file(path: Path, ending: str) -> bytes:
     if not path.is_file():
         raise SimulatorError(f"no {path.name} was written: {ending}")
     return path.read_bytes()
 
 
-def _read_record(path: Path, ending: str) -> dict[str, str]:
-    """Raises unless the record is whole and reports success."""
-    lines = _read_output(path, ending).decode(errors="replace").splitlines()
+def _read_outputs(folder: Path, sizes: Sequence[int], ending: str) -> list[bytes]:
+    outputs = [_read_file(folder / f"output{index}.bin", ending) for index in range(len(sizes))]
+    for index, (data, size) in enumerate(zip(outputs, sizes, strict=True)):
+        if len(data) != size:
+            raise SimulatorError(
+                f"the firmware wrote {len(data)} bytes for output {index}, not {size}"
+            )
+    return outputs
+
+
+def _read_result(folder: Path, ending: str) -> int | None:
+    """Returns the cycles, if counted. Raises unless the record is whole and reports success."""
+    lines = _read_file(folder / "result.txt", ending).decode(errors="replace").splitlines()
     record = {key: value for key, _, value in (line.partition("=") for line in lines)}
     if lines[-1:] != ["end"] or "result" not in record:
-        raise SimulatorError(f"{path.name} is incomplete: {ending}")
+        raise SimulatorError(f"result.txt is incomplete: {ending}")
     if record["result"] == "firmware fault":
         raise SimulatorError(f"the firmware failed ({record.get('detail')}): {ending}")
     if record["result"] != "ok":
         raise ExecutionError(record["result"], record.get("detail", ""))
-    return record
-
-
-@functools.cache
-def _digest() -> str:
-    return source_digest(
-        ("core", "corstone", "driver", "emulator"), (SOURCES / "CMakeLists.txt").read_text()
-    )
-
-
-def _build(board: str, folder: Path) -> Path:
-    if shutil.which(_COMPILER) is None:
-        raise BuildError(f"{_COMPILER} is not on PATH; Debian has it in gcc-arm-none-eabi")
-    # pip puts cmake and ninja beside Python, which is on PATH only in an active environment.
-    path = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    cmake, ninja = shutil.which("cmake", path=path), shutil.which("ninja", path=path)
-    if cmake is None or (ninja is None and shutil.which("make") is None):
-        raise BuildError("it needs CMake, and Ninja or make: pip install cmake ninja")
-    generator = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"] if ninja else ["-GUnix Makefiles"]
-    build_step([cmake, "-S", SOURCES / "corstone", "-B", ".", *generator], folder)
-    build_step([cmake, "--build", ".", "--target", board], folder)
-    return folder / f"{board}.elf"
+    return int(record["cycles"]) if record.get("cycles", "").isdecimal() else None

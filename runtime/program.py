@@ -5,23 +5,22 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import adapter
+from . import adapter, codegen
 from .errors import SimulatorError
-from .firmware import run_firmware, run_runner_image
+from .firmware import LibraryFirmware, run_one_payload, run_runner_image
 from .host_method import load_method, tensor_argument
+from .images import has_cross_compiler
 from .input_limits import input_limits
 from .library import Buffer
-from .pte import BACKEND_ID, TensorSpec, read_pte
-from .simulators import Fvp, Qemu
+from .pte import TensorSpec, read_pte
+from .simulators import Simulator, find_simulator
 
 if TYPE_CHECKING:
     import torch
-
-_SIMULATORS: dict[str, type[Qemu | Fvp]] = {"qemu": Qemu, "fvp": Fvp}
 
 
 class Program:
@@ -35,6 +34,8 @@ class Program:
         outputs: The same for each output tensor. Outputs that are no tensors are left out.
         cycles: What the NPU's counter showed for the last call on an FVP, summed over delegates.
             None elsewhere.
+        library_refusal: On QEMU or an FVP, why only the delegates run there. None if the whole
+            program does, and on the emulator.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Program:
         simulator_args: Sequence[str] = (),
         runner: str | os.PathLike[str] | None = None,
     ) -> None:
-        if on != "emulator" and on not in _SIMULATORS:
+        if on not in ("emulator", "qemu", "fvp"):
             raise ValueError(f"on must be 'emulator', 'qemu' or 'fvp', not {on!r}")
         if runner is not None and (on, method) != ("fvp", "forward"):
             raise ValueError("a runner image needs on='fvp', and runs only the method 'forward'")
@@ -56,6 +57,7 @@ class Program:
         if isinstance(simulator_args, str):
             raise TypeError("simulator_args must be a list of strings")
         self.cycles: int | None = None
+        self.library_refusal: str | None = None
         self._pte = read_pte(pte)
         self._plan = self._pte.method(method)
         self.inputs = tuple(x for x in self._plan.inputs if isinstance(x, TensorSpec))
@@ -63,39 +65,76 @@ class Program:
         self._runner = None if runner is None else Path(runner).absolute()
         self._turn = threading.Lock()
         self._method: adapter.Method | None = None
-        self._simulator: Qemu | Fvp | None = None
+        self._simulator: Simulator | None = None
+        self._firmware: LibraryFirmware | None = None
         if on != "emulator":
-            npus = {d.payload.npu for d in self._plan.delegates if d.backend == BACKEND_ID}
-            if len(npus) != 1:
-                found = ", ".join(sorted(map(str, npus))) or "no Ethos-U delegate"
-                raise ValueError(f"on={on!r} needs a program for one NPU, but this has {found}")
-            self._simulator = _SIMULATORS[on](npus.pop(), timeout, simulator_args)
-        if self._runner is None:
-            self._method = load_method(self._pte, self._plan)
-        elif not self._runner.is_file():
-            raise FileNotFoundError(f"there is no runner image at {self._runner}")
+            self._simulator = find_simulator(on, self._plan, timeout, simulator_args)
+        if self._runner is not None:
+            if not self._runner.is_file():
+                raise FileNotFoundError(f"there is no runner image at {self._runner}")
+        else:
+            self._firmware = self._build_firmware(self._simulator) if self._simulator else None
+            self._method = None if self._firmware else load_method(self._pte, self._plan)
         self._limits = input_limits(self._plan)
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        return self.run_all([inputs])[0]
+
+    def run_all(self, calls: Iterable[Sequence[Any]]) -> list[list[torch.Tensor]]:
+        """Returns the outputs of consecutive calls, each given as a list of its inputs.
+
+        All inputs are checked before anything runs. QEMU or the FVP starts only once, unless there
+        is a ``library_refusal``.
+        """
         from . import tensors  # imports torch
 
-        arguments = tensors.prepare_inputs(self._plan.inputs, self._limits, inputs)
+        prepared = []
+        for inputs in calls:
+            if not isinstance(inputs, list | tuple):
+                raise TypeError("each call must be a list of tensors, also when there is only one")
+            prepared.append(tensors.prepare_inputs(self._plan.inputs, self._limits, inputs))
         with self._turn:
             self.cycles = None
-            return self._execute(arguments) if self._runner is None else self._on_runner(arguments)
+            if self._firmware and prepared:
+                return self._run_library(self._firmware, prepared)
+            return list(map(self._run_executorch if self._runner is None else self._run_image, prepared))
 
     def reset(self) -> None:
         """Puts the mutable buffers back to their initial values."""
         with self._turn:
             self._method = None
+            if self._firmware:
+                self._firmware.reset()
 
-    def _execute(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _build_firmware(self, simulator: Simulator) -> LibraryFirmware | None:
+        if not has_cross_compiler():  # the cache may still have the firmware for a payload
+            self.library_refusal = "no library can be built, as arm-none-eabi-g++ is not on PATH"
+            return None
+        try:
+            library = codegen.generate(self._pte.data, method=self._plan.name, self_test=False)
+        except codegen.UnsupportedProgram as error:
+            self.library_refusal = str(error)
+            return None
+        return LibraryFirmware(simulator, library)
+
+    def _run_library(
+        self, firmware: LibraryFirmware, calls: list[list[torch.Tensor]]
+    ) -> list[list[torch.Tensor]]:
+        from . import tensors
+
+        inputs = [list(map(tensors.to_bytes, call)) for call in calls]
+        results = firmware.run(inputs, [spec.nbytes for spec in self.outputs])
+        self.cycles = firmware.cycles
+        return [list(map(tensors.from_bytes, outputs, self.outputs)) for outputs in results]
+
+    def _run_executorch(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         from . import tensors
 
         # ExecuTorch cannot go on with a method that stopped halfway, so only success keeps it.
         method, self._method = self._method or load_method(self._pte, self._plan), None
         arguments = [tensor_argument(x.data_ptr(), x.shape) for x in inputs]
-        redirect = self._on_firmware if self._simulator is not None else None
+        redirect = self._run_delegate if self._simulator is not None else None
+        self.cycles = None
         outputs = method.execute(arguments, len(self.outputs), redirect)
         self._method = method
         return [
@@ -103,15 +142,15 @@ class Program:
             for output, spec in zip(outputs, self.outputs, strict=True)
         ]
 
-    def _on_firmware(self, payload: bytes, buffers: list[Buffer], fast_size: int | None) -> None:
+    def _run_delegate(self, payload: bytes, buffers: list[Buffer], fast_size: int | None) -> None:
         assert self._simulator is not None
-        if (cycles := run_firmware(self._simulator, payload, buffers, fast_size)) is not None:
+        if (cycles := run_one_payload(self._simulator, payload, buffers, fast_size)) is not None:
             self.cycles = (self.cycles or 0) + cycles
 
-    def _on_runner(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _run_image(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         from . import tensors
 
-        assert isinstance(self._simulator, Fvp) and self._runner is not None
+        assert self._simulator is not None and self._runner is not None
         if not all(isinstance(x, TensorSpec) for x in (*self._plan.inputs, *self._plan.outputs)):
             raise ValueError("a runner image takes and returns only tensors")
         files = [tensors.to_bytes(x) for x in inputs]
@@ -136,10 +175,10 @@ def load(
 
     Args:
         pte: The path or the bytes of a ``.pte`` file.
-        on: Where its Ethos-U delegates run: ``"emulator"``, ``"qemu"`` or ``"fvp"``. Everything
-            else, quantize and dequantize included, runs in ExecuTorch on this machine.
+        on: ``"emulator"`` runs it in ExecuTorch on this machine. ``"qemu"`` and ``"fvp"`` run its
+            generated library on a Cortex-M55 or, if it can have none, only its delegates.
         method: The method to load.
-        timeout: The seconds that one start of QEMU or the FVP may take.
+        timeout: The seconds that one call may take on QEMU or the FVP.
         simulator_args: More arguments for QEMU or the FVP.
         runner: Your own semihosting ExecuTorch runner image, to run the whole program on the FVP.
             It starts afresh for each call, so mutable buffers do not last.
@@ -148,7 +187,7 @@ def load(
         ValueError: The file is not a sound ``.pte``, or an argument is invalid.
         ExecutionError: The runtime refused the program.
         EmulatorUnavailable: The native code cannot be built or loaded.
-        SimulatorError: QEMU or the FVP is not installed.
+        SimulatorError: QEMU or the FVP is not installed, or the firmware cannot be built.
     """
     return Program(
         pte, on, method=method, timeout=timeout, simulator_args=simulator_args, runner=runner

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from .errors import SimulatorError
 from .payload import Npu
+from .pte import BACKEND_ID, Method
 
 _IMAGE = "image.elf"
 _LOG_TAIL_BYTES = 2000
@@ -33,19 +34,22 @@ class Simulator:
         self.name, self._program = name, os.path.abspath(found)
         self._timeout, self._extra_args = timeout, list(extra_args)
 
-    def run(self, image: Path, folder: Path, command_line: str = "") -> str:
-        """Runs ``image`` on the files in ``folder``. Returns how it ended, for an error message.
+    def run(self, image: bytes, folder: Path, command_line: str = "", calls: int = 1) -> str:
+        """Runs an ELF image on the files in ``folder``. Returns how it ended, for an error message.
 
+        The timeout applies to each of the program's ``calls``.
         An FVP's exit status says little, so the caller judges by the files that are left.
         """
-        shutil.copyfile(image, folder / _IMAGE)
-        command = [self._program, *self._arguments(command_line), *self._extra_args]
+        (folder / _IMAGE).write_bytes(image)
+        timeout = self._timeout * calls
+        command = [self._program, *self._arguments(command_line, timeout), *self._extra_args]
         log = folder / "simulator.log"
         with log.open("wb") as output:
             try:
                 process = subprocess.Popen(
                     command,
                     cwd=folder,
+                    env=self._environment(),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
@@ -54,10 +58,10 @@ class Simulator:
             except OSError as error:
                 raise SimulatorError(f"{self.name} did not start: {error}") from None
         try:
-            status = process.wait(self._timeout)
+            status = process.wait(timeout)
         except subprocess.TimeoutExpired:
             raise SimulatorError(
-                f"{self.name} did not finish within the timeout of {self._timeout:g} s{_tail(log)}"
+                f"{self.name} did not finish within the timeout of {timeout:g} s{_tail(log)}"
             ) from None
         finally:
             # An FVP is often started by a wrapper script, so end the whole group.
@@ -66,8 +70,11 @@ class Simulator:
             process.wait()
         return f"{self.name} ended with status {status}{_tail(log)}"
 
-    def _arguments(self, command_line: str) -> list[str]:
+    def _arguments(self, command_line: str, timeout: float) -> list[str]:
         raise NotImplementedError
+
+    def _environment(self) -> dict[str, str]:
+        return dict(os.environ)
 
 
 class Qemu(Simulator):
@@ -75,10 +82,10 @@ class Qemu(Simulator):
 
     board = "qemu"
 
-    def __init__(self, npu: Npu, timeout: float, extra_args: Sequence[str] = ()) -> None:
-        super().__init__("qemu-system-arm", "install QEMU 6.0 or later", timeout, extra_args)
+    def __init__(self, timeout: float, extra_args: Sequence[str] = ()) -> None:
+        super().__init__("qemu-system-arm", "install QEMU 6.2 or later", timeout, extra_args)
 
-    def _arguments(self, command_line: str) -> list[str]:
+    def _arguments(self, command_line: str, timeout: float) -> list[str]:
         return [
             *("-machine", "mps3-an547", "-kernel", _IMAGE),
             *("-semihosting-config", "enable=on,target=native"),
@@ -97,7 +104,7 @@ class Fvp(Simulator):
             self.board, name = "corstone300", f"FVP_Corstone_SSE-300_Ethos-{npu.family.upper()}"
         super().__init__(name, f"{npu} needs that FVP from Arm", timeout, extra_args)
 
-    def _arguments(self, command_line: str) -> list[str]:
+    def _arguments(self, command_line: str, timeout: float) -> list[str]:
         if len(command_line) > _MAX_FVP_COMMAND_LINE:
             raise SimulatorError("the program has too many inputs for the FVP's command line")
         is_320 = self.board == "corstone320"
@@ -119,10 +126,31 @@ class Fvp(Simulator):
         if command_line:
             settings[f"{chip}cpu0.semihosting-cmd_line"] = f"'{command_line}'"
         # Later than our own timeout: it only ends an FVP that has outlived this process.
-        arguments = ["-a", _IMAGE, "--timelimit", str(math.ceil(self._timeout) + 10)]
+        arguments = ["-a", _IMAGE, "--timelimit", str(math.ceil(timeout) + 10)]
         for key, value in settings.items():
             arguments += ["-C", f"{key}={value}"]
         return arguments
+
+    def _environment(self) -> dict[str, str]:
+        """The Corstone-320 loads the Python that is installed with it, from ``python/lib``."""
+        environment = super()._environment()
+        # Its program is in models/Linux64_*/ of the installation.
+        folders = (top / "python/lib" for top in Path(self._program).resolve().parents[:3])
+        if self.board == "corstone320" and (found := next(filter(Path.is_dir, folders), None)):
+            paths = [str(found), environment.get("LD_LIBRARY_PATH")]
+            environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
+        return environment
+
+
+def find_simulator(
+    on: str, method: Method, timeout: float, extra_args: Sequence[str] = ()
+) -> Simulator:
+    """Returns ``"qemu"`` or the ``"fvp"`` for the NPU that a method was compiled for."""
+    npus = {each.payload.npu for each in method.delegates if each.backend == BACKEND_ID}
+    if len(npus) != 1:
+        found = ", ".join(sorted(map(str, npus))) or "no Ethos-U delegate"
+        raise ValueError(f"on={on!r} needs a program for one NPU, but this has {found}")
+    return Fvp(npus.pop(), timeout, extra_args) if on == "fvp" else Qemu(timeout, extra_args)
 
 
 def _tail(log: Path) -> str:

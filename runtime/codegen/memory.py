@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .c_types import element_size
-from .graph import Buffer, Copy, Graph, NpuCall, State, Step
+from .graph import Buffer, Copy, Graph, NpuCall, Step
 
 #: A cache line. The arena's size and each scratch's offset are multiples of it.
 LINE = 32
@@ -115,13 +115,9 @@ def _plan(graph: Graph, pinned: dict[Buffer, _Pin]) -> Plan | None:
     return min(plans, key=lambda plan: plan.arena_size)
 
 
-def state_copy(state: State) -> Copy:
-    return Copy(state.after, state.before)
-
-
 def _lifetimes(graph: Graph, steps: Sequence[Step]) -> _Lifetimes:
     """A step has three ticks: it reads, works, and has written. State has two lifetimes."""
-    steps = [*steps, *map(state_copy, graph.states)]
+    steps = [*steps, *(Copy(state.after, state.before) for state in graph.states)]
     before = [state.before for state in graph.states]
     lifetimes: _Lifetimes = defaultdict(list)
 

@@ -137,8 +137,11 @@ class MethodSource:
             else:
                 yield from self._kernel_lines(step)
         for state, offset in states:
-            to = f"state_at(self, {self._at(state.before)}, {offset})"
-            yield f"memmove({to}, {self._address(state.after)}, {state.after.size});"
+            home, source = self._at(state.before), f"{self._address(state.after)}, {state.after.size}"
+            if self._at(state.after) == home:
+                yield f"if (self->state != NULL) memcpy(self->state + {offset}, {source});"
+            else:
+                yield f"memmove(state_at(self, {home}, {offset}), {source});"
 
     def _kernel_lines(self, kernel: Kernel) -> Iterator[str]:
         yield f"{{ /* {kernel.operator} */"

@@ -6,7 +6,7 @@
 #include "runtime/driver/ethosu_driver.h"
 
 // From sections.ld.
-extern "C" uint8_t sram_begin[], sram_end[], ddr_begin[], ddr_end[];
+extern "C" uint8_t sram_begin[], sram_end[], ddr_begin[], ddr_unused[], ddr_end[];
 
 namespace torch_ethosu::corstone {
 

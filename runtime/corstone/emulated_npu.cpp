@@ -7,21 +7,31 @@
 extern "C" void* _sbrk(ptrdiff_t) { return reinterpret_cast<void*>(-1); }
 
 namespace torch_ethosu::corstone {
+namespace {
 
-Record run_on_npu(const Payload& payload, const Buffers& buffers, MutableBytes spare) {
-  // Static, as the record points into the NPU. The interrupt takes the real way, through the NVIC.
+const EmulatedNpu* g_npu = nullptr;
+
+}  // namespace
+
+Status start_npu(ConfigWord config, MutableBytes spare) {
   static emulator::ArenaAllocator allocator(spare.data, spare.size);
+  // The interrupt takes the real way, through the NVIC.
   static EmulatedNpu npu(allocator, [](void*) { raise_npu_irq(); }, nullptr);
-
-  fill_with_noise(buffers.scratch);
-  fill_with_noise(buffers.fast_scratch);
-  Status status = npu.become(payload.stream.config);
-  if (status.ok() &&
-      ethosu_init(&g_driver, &npu, nullptr, 0, /*secure=*/1, /*privileged=*/1) != 0) {
-    status = {Cause::kNoNpu, "the emulated NPU did not come out of reset"};
+  g_npu = &npu;
+  if (const Status status = npu.become(config); !status.ok()) return status;
+  if (ethosu_init(&g_driver, &npu, nullptr, 0, /*secure=*/1, /*privileged=*/1) != 0) {
+    return {Cause::kNoNpu, "the emulated NPU did not come out of reset"};
   }
-  if (status.ok()) status = infer(&g_driver, payload, buffers);
-  const emulator::Status& job = npu.last_job();
+  return {};
+}
+
+void begin_call(const Scratch& scratch) {
+  fill_with_noise(scratch.main);
+  fill_with_noise(scratch.fast);
+}
+
+Record record_of(Status status) {
+  const emulator::Status& job = g_npu->last_job();
   if (!job.ok()) return {emulator::error_name(job.error), job.message};
   return {cause_name(status.cause), status.detail};
 }

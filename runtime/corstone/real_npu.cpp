@@ -12,19 +12,22 @@ bool g_is_u55 = false;
 
 }  // namespace
 
-Record run_on_npu(const Payload& payload, const Buffers& buffers, MutableBytes /*spare*/) {
+Status start_npu(ConfigWord config, MutableBytes /*spare*/) {
   if (ethosu_init(&g_driver, kRegisters, nullptr, 0, /*secure=*/1, /*privileged=*/1) != 0) {
-    return {cause_name(Cause::kNoNpu), "none answers at this board's address"};
+    return {Cause::kNoNpu, "none answers at this board's address"};
   }
-  g_is_u55 = payload.stream.config.product() == ConfigWord::kU55;
-  const Status status = infer(&g_driver, payload, buffers);
-  return {cause_name(status.cause), status.detail, g_cycles};
+  g_is_u55 = config.product() == ConfigWord::kU55;
+  return {};
 }
+
+void begin_call(const Scratch&) { g_cycles = 0; }
+
+Record record_of(Status status) { return {cause_name(status.cause), status.detail, g_cycles}; }
 
 extern "C" {
 
 void ethosu_inference_begin(ethosu_driver*, void*) { start_cycle_counter(kRegisters); }
-void ethosu_inference_end(ethosu_driver*, void*) { g_cycles = read_cycle_counter(kRegisters); }
+void ethosu_inference_end(ethosu_driver*, void*) { g_cycles += read_cycle_counter(kRegisters); }
 
 // Each region goes through the port for the memory that it is in, except that the U55 cannot write
 // through its external port.

@@ -1,4 +1,4 @@
-/* The image keeps to CODE and DATA. The NPU cannot reach those, so SRAM and DDR are left to it. */
+/* The NPU cannot reach CODE and DATA, so what it reads or writes goes in SRAM and DDR. */
 ENTRY(reset_handler)
 
 SECTIONS
@@ -7,9 +7,18 @@ SECTIONS
   {
     KEEP(*(.vectors))
     *(.text .text.* .rodata .rodata.*)
+    /* With -fPIC, the start-up code reads the GOT before it has copied .data. */
+    *(.got .got.* .igot.plt)
   } > CODE
 
-  .ARM.exidx : { *(.ARM.exidx*) } > CODE
+  .ARM.extab : { *(.ARM.extab*) } > CODE
+
+  .ARM.exidx :
+  {
+    __exidx_start = .;
+    *(.ARM.exidx*)
+    __exidx_end = .;
+  } > CODE
 
   .init_array : ALIGN(4)
   {
@@ -21,7 +30,7 @@ SECTIONS
   .data : ALIGN(8)
   {
     data_begin = .;
-    *(.data .data.* .got .got.* .igot.plt)
+    *(.data .data.*)
     data_end = .;
   } > DATA AT > CODE
   data_image = LOADADDR(.data);
@@ -34,6 +43,9 @@ SECTIONS
     bss_end = .;
   } > DATA AT > DATA
 
+  /* A generated library's constants. The simulator loads them, as a debugger would. */
+  .ddr : { *(.ddr) } > DDR
+
   stack_limit = bss_end;
   stack_top = ORIGIN(DATA) + LENGTH(DATA);
   ASSERT(stack_top - stack_limit >= 16K, "too little room for the stack")
@@ -41,5 +53,6 @@ SECTIONS
   sram_begin = ORIGIN(SRAM);
   sram_end = ORIGIN(SRAM) + LENGTH(SRAM);
   ddr_begin = ORIGIN(DDR);
+  ddr_unused = ALIGN(ORIGIN(DDR) + SIZEOF(.ddr), 32);
   ddr_end = ORIGIN(DDR) + LENGTH(DDR);
 }
