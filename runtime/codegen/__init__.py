@@ -2,8 +2,6 @@
 
 ``importer`` makes a graph of a method, with C from ``operators`` for each CPU operator. ``memory``
 places its buffers in one arena, ``source`` fills the ``templates``, and ``folder`` writes the files.
-
-May import: _support, runtime.
 """
 
 from .folder import (

@@ -15,9 +15,7 @@ from keyword_spotter import compile_with, keyword_spotter, sqnr_db
 
 import torch_ethosu
 from torch_ethosu import runtime
-from torch_ethosu.runtime import firmware
-from torch_ethosu.runtime.firmware import firmware_image
-from torch_ethosu.runtime.payload import Npu
+from torch_ethosu.runtime import codegen, images, program
 from torch_ethosu.runtime.simulators import Qemu
 
 MISSING = [t for t in ("arm-none-eabi-g++", "cmake", "qemu-system-arm") if not shutil.which(t)]
@@ -29,14 +27,22 @@ X = torch.arange(-24, 24, dtype=torch.int8)
 INPUT = X.numpy().tobytes()
 
 
+@pytest.fixture(params=["library", "payload"])
+def each_job(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Runs a test on a generated library, and on the firmware for a program that has none."""
+    monkeypatch.setattr(program, "has_cross_compiler", lambda: request.param == "library")
+
+
 def result_of(folder: Path, files: dict[str, bytes], board: str = "qemu") -> str:
     for name, data in files.items():
         (folder / name).write_bytes(data)
-    Qemu(Npu("u55", 128), timeout=60).run(firmware_image(board), folder)
+    Qemu(timeout=60).run(images.payload_image(board).read_bytes(), folder)
     return (folder / "result.txt").read_text()
 
 
-@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
+@pytest.mark.parametrize(
+    "target", ["ethos-u55-128", pytest.param("ethos-u85-256", marks=pytest.mark.slow)]
+)
 def test_a_keyword_spotter_gives_the_hosts_bytes(target: str) -> None:
     model, x = keyword_spotter()
     pte = compile_with(torch_ethosu, model, x, target)
@@ -45,17 +51,28 @@ def test_a_keyword_spotter_gives_the_hosts_bytes(target: str) -> None:
     assert torch.equal(on_qemu, on_host)
 
 
+@pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
+def test_a_program_without_a_library_runs_its_delegates_there() -> None:
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.randn(2, 4)
+    pte = torch_ethosu.compile(model, x, calibration=x, keep_on_cpu=["1"]).pte
+    loaded = runtime.load(pte, "qemu")
+    assert "aten::tanh.out" in str(loaded.library_refusal)
+    assert torch.equal(loaded(x)[0], runtime.run(pte, [x])[0])
+
+
 @pytest.mark.parametrize(
     ("offset", "specs"),
     [(384 << 10, {}), (3 << 20, {"fast_scratch_size": b"4000000"})],
     ids=["unrecorded", "larger than SRAM"],
 )
+@pytest.mark.usefixtures("each_job")
 def test_fast_scratch(offset: int, specs: dict[str, bytes]) -> None:
-    program = runtime.load(handmade.pte(handmade.via_fast_scratch(offset), specs=specs), "qemu")
-    assert torch.equal(program(X)[0], X)
-    assert program.cycles is None
+    loaded = runtime.load(handmade.pte(handmade.via_fast_scratch(offset), specs=specs), "qemu")
+    assert torch.equal(loaded(X)[0], X)
+    assert loaded.cycles is None
 
 
+@pytest.mark.usefixtures("each_job")
 def test_scratch_that_is_larger_than_sram(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     (tmp_path / "a, b").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "a, b"))
@@ -73,6 +90,7 @@ def test_scratch_that_is_larger_than_sram(tmp_path: Path, monkeypatch: pytest.Mo
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("each_job")
 def test_a_failure_reads_as_on_the_host(cause: str, data: bytes) -> None:
     for on in ("emulator", "qemu"):
         with pytest.raises(runtime.ExecutionError) as raised:
@@ -102,12 +120,13 @@ def test_the_fvp_image_boots_and_misses_its_npu(tmp_path: Path) -> None:
     """QEMU's board is a Corstone-300 with nothing at the NPU's address."""
     files = {"payload.bin": handmade.payload(), "input0.bin": INPUT}
     assert result_of(tmp_path, files, "corstone300").startswith("result=no NPU\n")
+    library = codegen.generate(handmade.pte(handmade.payload()))
+    Qemu(timeout=60).run(images.library_image("corstone300", library), tmp_path)
+    assert (tmp_path / "result.txt").read_text().startswith("result=no NPU\n")
 
 
-def test_a_cpu_fault_ends_the_run_with_its_address(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    image = firmware_image("qemu")
+def test_a_cpu_fault_ends_the_run_with_its_address(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    image = images.payload_image("qemu")
     symbols = subprocess.check_output(["arm-none-eabi-nm", image], text=True).splitlines()
     address = next(int(line[:8], 16) for line in symbols if line.endswith(" ethosu_init"))
     elf = bytearray(image.read_bytes())
@@ -115,6 +134,37 @@ def test_a_cpu_fault_ends_the_run_with_its_address(
     code_offset, code_address = struct.unpack_from("<II", elf, program_headers + 4)
     struct.pack_into("<H", elf, address - code_address + code_offset, 0xDE00)  # UDF
     (tmp_path / "broken.elf").write_bytes(elf)
-    monkeypatch.setattr(firmware, "firmware_image", lambda board: tmp_path / "broken.elf")
+    monkeypatch.setattr(images, "payload_image", lambda board: tmp_path / "broken.elf")
+    monkeypatch.setattr(program, "has_cross_compiler", lambda: False)
     with pytest.raises(runtime.SimulatorError, match=f"exception 3 at {address:#010x}"):
         runtime.run(handmade.pte(handmade.payload()), [X], on="qemu")
+
+
+@pytest.mark.slow
+def test_a_library_links_for_the_corstone_320() -> None:
+    library = codegen.generate(handmade.pte(handmade.payload(config=handmade.U85)))
+    (entry,) = struct.unpack_from("<I", images.library_image("corstone320", library), 24)
+    assert entry >> 24 == 0x11  # its boot ROM
+
+
+def test_position_independent_code_boots(tmp_path: Path) -> None:
+    """ExecuTorch passes -fPIC on to what links it, and has guarded local statics."""
+    corstone = Path(images.__file__).resolve().parent / "corstone"
+    (tmp_path / "job.cpp").write_text("""
+        #include "runtime/corstone/board.h"
+        #include "runtime/corstone/record.h"
+        const char* result = "ok";
+        extern "C" void ethosu_irq_handler(ethosu_driver*) {}
+        extern "C" char __exidx_start[], __exidx_end[];
+        void torch_ethosu::corstone::run_job() {
+          const volatile auto size = __exidx_end - __exidx_start;
+          finish({size >= 0 ? result : "no"});
+        }
+    """)
+    sources = [corstone / f"{name}.cpp" for name in ("startup", "record", "semihosting")]
+    command = ["arm-none-eabi-g++", *images.CPU_FLAGS, "-std=c++17", "-fPIC", "-fno-exceptions"]
+    command += ["-DCORSTONE=300", "-I", corstone.parent.parent, "-nostartfiles"]
+    command += ["-T", corstone / "corstone300.ld", "-T", corstone / "sections.ld"]
+    subprocess.run([*command, *sources, "job.cpp", "-o", "pic.elf"], cwd=tmp_path, check=True)
+    Qemu(timeout=60).run((tmp_path / "pic.elf").read_bytes(), tmp_path)
+    assert (tmp_path / "result.txt").read_text().startswith("result=ok\n")

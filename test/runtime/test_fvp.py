@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from torch_ethosu import runtime
-from torch_ethosu.runtime import firmware
+from torch_ethosu.runtime import images, program as program_module
 
 X = torch.arange(-24, 24, dtype=torch.int8)
 FVP_300 = "FVP_Corstone_SSE-300_Ethos-U55"
@@ -43,7 +43,9 @@ def stand_in(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> StandIn:
         (tmp_path / board).write_text(board)
         return tmp_path / board
 
-    monkeypatch.setattr(firmware, "firmware_image", image)
+    monkeypatch.setattr(images, "payload_image", image)
+    monkeypatch.setattr(images, "library_image", lambda board, _: f"{board} library".encode())
+    monkeypatch.setattr(program_module, "has_cross_compiler", lambda: True)
 
     def install(body: str, name: str = FVP_300) -> Path:
         record, script = tmp_path / "record.json", tmp_path / "stand_in.py"
@@ -83,7 +85,27 @@ def test_each_npu_gets_its_fvp(
         assert torch.equal(loaded(X)[0], X.flip(0))
         assert loaded.cycles == 5_000_000_000
     seen = json.loads(record.read_text())
-    assert (seen[0], seen[seen.index(setting) - 1], seen[-1]) == (image, "-C", "--stat")
+    assert (seen[0], seen[seen.index(setting) - 1], seen[-1]) == (f"{image} library", "-C", "--stat")
+
+
+def test_without_a_library_the_fvp_gets_the_payload(
+    stand_in: StandIn, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    record = stand_in(ECHO + "    assert Path('payload.bin').exists()")
+    monkeypatch.setattr(program_module, "has_cross_compiler", lambda: False)
+    loaded = runtime.load(program(), "fvp")
+    assert [torch.equal(y, X.flip(0)) for (y,) in loaded.run_all([[X], [X]])] == [True, True]
+    assert (json.loads(record.read_text())[0], loaded.cycles) == ("corstone300", 5_000_000_000)
+
+
+def test_the_corstone_320_finds_its_own_python(
+    stand_in: StandIn, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    (libraries := tmp_path / "python/lib").mkdir(parents=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
+    check = f"    assert os.environ['LD_LIBRARY_PATH'] == {f'{libraries}:/mine'!r}"
+    stand_in(f"\n{check}{ECHO}", "FVP_Corstone_SSE-320")
+    assert torch.equal(runtime.run(program(handmade.U85), [X], on="fvp")[0], X.flip(0))
 
 
 @pytest.mark.parametrize(

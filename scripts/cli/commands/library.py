@@ -1,0 +1,62 @@
+"""``torch-ethosu library``."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from torch_ethosu._report import words
+from torch_ethosu._support import progress
+from torch_ethosu._support.files import write_together
+from torch_ethosu.runtime import codegen
+from torch_ethosu.runtime.firmware import LibraryFirmware
+from torch_ethosu.runtime.pte import read_pte
+from torch_ethosu.runtime.simulators import find_simulator
+from torch_ethosu.scripts.cli import destinations
+
+
+def describe(library: codegen.Library) -> str:
+    """Returns a line with the memory that a library needs."""
+    sizes = library.sizes
+    ram = f"an arena of {words.size(sizes.arena)}"
+    if sizes.fast_scratch:
+        ram += f" and {words.size(sizes.fast_scratch)} of fast scratch"
+    return f"The library {library.name} needs {ram}, and has {words.size(sizes.constants)} of data."
+
+
+def _self_test_inputs(arguments: Namespace, pte: bytes) -> list[Any]:
+    """Returns the first sample of the data files, in the program's own types."""
+    from torch_ethosu._api.execute import RealProgram
+    from torch_ethosu.scripts.cli.commands.run import signature_of
+    from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
+
+    program = RealProgram(pte, method=arguments.method)
+    files = DataFiles(arguments.self_test_input, signature_of(program.summary), arguments)
+    return program.raw_inputs(next(iter(files)))
+
+
+def main(arguments: Namespace) -> None:
+    program = read_pte(arguments.program)
+    method, simulator = program.method(arguments.method), None
+    sources = [arguments.program, *(arguments.self_test_input or [])]
+    destinations.check(codegen.check_folder(arguments.output, arguments.name), sources)
+    if arguments.no_self_test and (arguments.self_test_input or arguments.test_on):
+        raise ValueError("--no-self-test cannot go with --self-test-input or --test-on")
+    if arguments.test_on:
+        simulator = find_simulator(arguments.test_on, method, arguments.timeout)
+    self_test: bool | list[Any] = not arguments.no_self_test
+    if arguments.self_test_input:
+        self_test = _self_test_inputs(arguments, program.data)
+
+    library = codegen.generate(
+        program.data, arguments.name, method=arguments.method, self_test=self_test
+    )
+    if simulator:
+        with progress.showing(), progress.stage(f"Running the self-test on {simulator.name}"):
+            LibraryFirmware(simulator, library).self_test()
+    write_together(library.in_folder(arguments.output))
+    print(describe(library))
+    if simulator:
+        print(f"Its self-test passed on {simulator.name}.")
+    print(words.printable(f"Wrote {Path(arguments.output)}"))
