@@ -37,7 +37,9 @@ class LibraryFirmware:
     def reset(self) -> None:
         self._state = None
 
-    def run(self, calls: Sequence[Sequence[bytes]], output_sizes: Sequence[int]) -> list[list[bytes]]:
+    def run(
+        self, calls: Sequence[Sequence[bytes]], output_sizes: Sequence[int]
+    ) -> list[list[bytes]]:
         """Returns the outputs of consecutive calls, all made in one start. A failure resets."""
         state, self._state = self._state, None
         with _working_folder() as folder:

@@ -1,4 +1,4 @@
-"""Builds the firmware in ``corstone/`` for a board: ``qemu``, ``corstone300`` or ``corstone320``."""
+"""Builds the firmware in ``corstone/`` for ``qemu``, ``corstone300`` or ``corstone320``."""
 
 from __future__ import annotations
 

@@ -97,7 +97,9 @@ class Program:
             self.cycles = None
             if self._firmware and prepared:
                 return self._run_library(self._firmware, prepared)
-            return list(map(self._run_executorch if self._runner is None else self._run_image, prepared))
+            return list(
+                map(self._run_executorch if self._runner is None else self._run_image, prepared)
+            )
 
     def reset(self) -> None:
         """Puts the mutable buffers back to their initial values."""

@@ -1,7 +1,7 @@
 """Generates a C library from a ``.pte``. See docs/library.md.
 
 ``importer`` makes a graph of a method, with C from ``operators`` for each CPU operator. ``memory``
-places its buffers in one arena, ``source`` fills the ``templates``, and ``folder`` writes the files.
+places its buffers in one arena, ``source`` fills the ``templates``, and ``folder`` writes them.
 """
 
 from .folder import (

@@ -38,7 +38,9 @@ class KernelBuilder:
         pointers = self._kernel.pointers
         if view.buffer not in pointers:
             prefix = "out" if view.buffer in self._kernel.writes else "in"
-            pointers[view.buffer] = f"{prefix}{sum(x.startswith(prefix) for x in pointers.values())}"
+            pointers[view.buffer] = (
+                f"{prefix}{sum(x.startswith(prefix) for x in pointers.values())}"
+            )
         parts = [name if factor == 1 else f"{name} * {factor}" for name, factor in view.terms]
         parts += [str(view.offset)] * bool(view.offset or not parts)
         return f"{pointers[view.buffer]}[{' + '.join(parts)}]"

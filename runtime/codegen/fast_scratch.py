@@ -21,7 +21,9 @@ def fast_scratch_size(delegate: Delegate) -> int:
     """
     if delegate.fast_scratch_size is not None:
         return delegate.fast_scratch_size
-    named = re.search(rb"Dedicated_Sram(?:_(\d{1,4})KB)?", b" ".join(delegate.compile_specs.values()))
+    named = re.search(
+        rb"Dedicated_Sram(?:_(\d{1,4})KB)?", b" ".join(delegate.compile_specs.values())
+    )
     least = int(named[1] or _ARMS_DEFAULT_KIB) << 10 if named else 0
     inputs = [np.zeros(tensor.shape, tensor.dtype) for tensor in delegate.payload.inputs]
     sizes = [least, *(size for size in _POWERS_OF_TWO if size > least)]

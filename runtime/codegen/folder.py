@@ -56,7 +56,7 @@ class Library:
 
 
 def library_sizes(pte: Source, method: str = "forward") -> LibrarySizes:
-    """Returns the sizes of a program's library, without writing its data. Raises as ``generate``."""
+    """Returns the sizes of a program's library. Raises UnsupportedProgram if it can have none."""
     arrays = Arrays()
     return _sizes(MethodSource(import_method(read_pte(pte).method(method)), arrays), arrays)
 

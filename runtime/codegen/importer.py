@@ -86,7 +86,9 @@ class _Importer:
             self._steps.append(Copy(buffer, copy := Buffer(buffer.dtype, buffer.size)))
             return copy
 
-        outputs = [(method.tensor(i), kept(results[i])) for i in method.tensor_ids(method.output_ids)]
+        outputs = [
+            (method.tensor(i), kept(results[i])) for i in method.tensor_ids(method.output_ids)
+        ]
         states = [
             State(before, kept(self._contents[storage]), initial)
             for storage, (before, initial) in self._initial.items()
@@ -110,12 +112,15 @@ class _Importer:
 
     def _before_the_call(self, tensor: TensorSpec, storage: Hashable) -> Buffer:
         """Returns the buffer of a tensor that is read before it is written: a constant or state."""
-        if tensor.address is None and tensor.data is not None or tensor.nbytes == 0:
+        if (tensor.address is None and tensor.data is not None) or tensor.nbytes == 0:
             return self._constant(tensor.dtype, bytes(tensor.data or b""))
         sharing = [
             each
             for each in self._method.values
-            if isinstance(each, TensorSpec) and each.address and each.nbytes and _overlap(each, tensor)
+            if isinstance(each, TensorSpec)
+            and each.address
+            and each.nbytes
+            and _overlap(each, tensor)
         ]
         if tensor.address is None or any(each.address != tensor.address for each in sharing):
             raise UnsupportedProgram("the program reads memory that no step has written as a whole")
@@ -138,7 +143,9 @@ class _Importer:
         if len(ids) != len(ports):
             detail = "the stream has another number of inputs and outputs"
             raise ExecutionError("wrong tensor count", detail)
-        for index, (tensor, port) in enumerate(zip(map(self._method.tensor, ids), ports, strict=True)):
+        for index, (tensor, port) in enumerate(
+            zip(map(self._method.tensor, ids), ports, strict=True)
+        ):
             if is_float(tensor.dtype) or element_size(tensor.dtype) != port.element_size:
                 detail = f"a tensor is {tensor.dtype}, but the stream takes {port.dtype}"
                 raise ExecutionError("wrong tensor type", detail)
@@ -157,7 +164,9 @@ class _Importer:
             ids = list(step.args[:-1])
             if operator.endswith("_"):
                 ids.append(ids[0])
-            first_out = len(ids) - (1 if isinstance(method.values[ids[-1]], ValueList) else len(written))
+            first_out = len(ids) - (
+                1 if isinstance(method.values[ids[-1]], ValueList) else len(written)
+            )
             arguments = [self._argument(each) for each in ids[:first_out]]
             outputs = {i: Buffer(method.tensor(i).dtype, method.tensor(i).nbytes) for i in written}
             arguments += [self._argument(each, outputs) for each in ids[first_out:]]

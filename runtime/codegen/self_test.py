@@ -34,7 +34,9 @@ def make_self_test(
     """Uses the given inputs, or else the first of a few made-up ones that the program accepts."""
     ids = method.tensor_ids(method.input_ids)
     # A wide integer is often an index or a divisor, so its range shrinks until it is valid.
-    made_up = ([_made_up(method, i, wide) for i in ids] for wide in ((0, 7), (0, 1), (0, 0), (1, 1)))
+    made_up = (
+        [_made_up(method, i, wide) for i in ids] for wide in ((0, 7), (0, 1), (0, 0), (1, 1))
+    )
     failure = ""
     for inputs in [list(given)] if given is not None else made_up:
         whole = [

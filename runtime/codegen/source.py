@@ -137,7 +137,10 @@ class MethodSource:
             else:
                 yield from self._kernel_lines(step)
         for state, offset in states:
-            home, source = self._at(state.before), f"{self._address(state.after)}, {state.after.size}"
+            home, source = (
+                self._at(state.before),
+                f"{self._address(state.after)}, {state.after.size}",
+            )
             if self._at(state.after) == home:
                 yield f"if (self->state != NULL) memcpy(self->state + {offset}, {source});"
             else:
@@ -172,7 +175,9 @@ class MethodSource:
         for index, data in enumerate(test.outputs):
             if data:
                 array = self._arrays.for_self_test("test_output", data)
-                checks.append(f"same = same && memcmp(self->output{index}, {array}, {len(data)}) == 0;")
+                checks.append(
+                    f"same = same && memcmp(self->output{index}, {array}, {len(data)}) == 0;"
+                )
         return fill(
             "self_test.c",
             repeat=fill("repeat.c") if fills else "",

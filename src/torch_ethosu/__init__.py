@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         get_uint8_io_quantization_config,
     )
     from torch_ethosu.quantizer.quantizer import EthosUQuantizer
+    from torch_ethosu.runtime.codegen import UnsupportedProgram, save_library
 
 _MODULES = {
     "_api.compile": "compile",
@@ -49,6 +50,7 @@ _MODULES = {
     "get_symmetric_a16w8_quantization_config get_symmetric_quantization_config "
     "get_uint8_io_quantization_config",
     "quantizer.quantizer": "EthosUQuantizer",
+    "runtime.codegen": "UnsupportedProgram save_library",
 }
 _SUBMODULES = ("rules", "runtime", "testing")
 
@@ -66,6 +68,7 @@ __all__ = [
     "SelfCheckError",
     "SramLimitError",
     "TensorQuantization",
+    "UnsupportedProgram",
     "VelaError",
     "compile",
     "get_symmetric_a8w4_quantization_config",
@@ -73,6 +76,7 @@ __all__ = [
     "get_symmetric_quantization_config",
     "get_uint8_io_quantization_config",
     "quantize_io",
+    "save_library",
 ]
 
 

@@ -4,10 +4,10 @@ import functools
 import warnings
 
 import torch
+from helpers import U55, U85, Fn
 from torch import nn
 
 import torch_ethosu
-from helpers import U55, U85, Fn
 
 
 def _compile(model, shape, target, **options):

@@ -104,12 +104,16 @@ def test_it_is_strict_c99_and_cpp_and_agrees_with_the_drivers_header(compiler, t
 def test_an_int8_cnn_needs_its_scratch_and_little_else(tmp_path):
     sizes, scratch = programs.cnn().save_library(tmp_path), summarize(programs.cnn().pte).scratch
     compiler = "arm-none-eabi-gcc", *images.CPU_FLAGS, "-Os", "-I.", "-fstack-usage", "-c"
-    (tmp_path / "ram.c").write_text('#include "model.h"\nchar a[MODEL_ARENA_SIZE]; model_instance m;')
+    (tmp_path / "ram.c").write_text(
+        '#include "model.h"\nchar a[MODEL_ARENA_SIZE]; model_instance m;'
+    )
     shell(*compiler, "model.c", "ram.c", cwd=tmp_path)
 
     def section_bytes(*names):
         table = shell("arm-none-eabi-size", "-A", "model.o", "ram.o", cwd=tmp_path)
-        return sum(int(size) for name, size in re.findall(r"\.(\w+) +(\d+)", table) if name in names)
+        return sum(
+            int(size) for name, size in re.findall(r"\.(\w+) +(\d+)", table) if name in names
+        )
 
     # With the self-test, and as if every function were on the stack at once.
     stack = sum(map(int, re.findall(r"\t(\d+)\t", (tmp_path / "model.su").read_text())))
@@ -133,7 +137,9 @@ def test_helium_quantizes_and_dequantizes_as_plain_c_and_the_host_do(tmp_path):
 
     def forward(x):
         quantized = [q.quantize_per_tensor(x, *each) for each in qparams]
-        return *quantized, *map(lambda y, each: q.dequantize_per_tensor(y, *each), quantized, qparams)
+        return *quantized, *map(
+            lambda y, each: q.dequantize_per_tensor(y, *each), quantized, qparams
+        )
 
     extremes = torch.tensor([torch.inf, -torch.inf, 1e30, -1e30, 1e-42, -0.0])
     x = torch.cat([torch.arange(-300, 300) / 8, torch.randn(2001) * 2, extremes])
@@ -145,7 +151,9 @@ def test_helium_quantizes_and_dequantizes_as_plain_c_and_the_host_do(tmp_path):
     shell("arm-none-eabi-gcc", *images.CPU_FLAGS, "-O2", "-S", "model.c", cwd=tmp_path)
     assert re.search(r"vcvtn\.s32\.f32\s+q", (tmp_path / "model.s").read_text())
     library = codegen.generate(pte, self_test=False)
-    library = replace(library, files={**library.files, "model.h": _as_u55(library.files["model.h"])})
+    library = replace(
+        library, files={**library.files, "model.h": _as_u55(library.files["model.h"])}
+    )
     firmware = LibraryFirmware(simulators.Qemu(timeout=60), library)
     (got,) = firmware.run([[x.numpy().tobytes()]], [y.nbytes for y in wanted])
     assert got == [y.numpy().tobytes() for y in wanted]
@@ -197,6 +205,9 @@ def test_the_header_describes_the_inputs_and_outputs(tmp_path):
     programs.cnn().save_library(tmp_path)
     macros = dict(re.findall(r"#define MODEL_(\w+) (.*)", (tmp_path / "model.h").read_text()))
     (port,) = summarize(programs.cnn().pte).inputs
-    assert (macros["INPUT0_SHAPE"], macros["INPUT0_DIM_ORDER"]) == ("{1, 3, 16, 16}", "{0, 2, 3, 1}")
+    assert (macros["INPUT0_SHAPE"], macros["INPUT0_DIM_ORDER"]) == (
+        "{1, 3, 16, 16}",
+        "{0, 2, 3, 1}",
+    )
     assert float(macros["INPUT0_SCALE"].rstrip("f")) == pytest.approx(port.scale, rel=1e-7)
     assert (macros["INPUT0_ZERO_POINT"], macros["OUTPUT0_SIZE"]) == (f"({port.zero_point})", "10u")

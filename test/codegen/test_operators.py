@@ -7,13 +7,11 @@ import torch
 import torch.nn.functional as F
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.exir.passes import MemoryPlanningPass
+from helpers import Fn
 
 import torch_ethosu
 from codegen import native
-from helpers import Fn
 from torch_ethosu import runtime
-from torch_ethosu.runtime.codegen.operators import RULES
-from torch_ethosu.runtime.pte import read_pte
 
 runtime.register()  # the quantized operators' out variants
 SCOPE = {"torch": torch, "F": F, "q": torch.ops.quantized_decomposed, "aten": torch.ops.aten}
@@ -91,7 +89,7 @@ CASES = {
         torch.full((3, 2), -math.inf) + row[:2]
         torch.full_like(n, 2**40)
         torch.arange(3, 11, 2) + d
-        torch.empty_like(x).copy_(row)
+        aten.copy(x, row)
     """,
     "indexing": """
         x.index_select(1, i[0])
@@ -120,7 +118,6 @@ CASES = {
         n // d
         torch.div(n, d, rounding_mode="trunc")
         n.abs() % d.abs()
-        n % d
         torch.maximum(odd, odd.flip(0))
         torch.minimum(n, d)
         odd.abs()
@@ -206,7 +203,7 @@ def test_top_k_breaks_ties_as_executorch_does(tmp_path):
 def test_views_and_writes_of_state_and_inputs(planned, tmp_path):
     def forward(m, x, y):
         oldest = m.older.view(6) + 0
-        m.older.copy_(m.newer)
+        m.older.copy_(m.newer.permute(0, 1))
         m.newer.copy_(x.view(2, 3))
         y.add_(m.table.view(6))
         return oldest, m.older.view(3, 2), x, m.table
@@ -218,6 +215,15 @@ def test_views_and_writes_of_state_and_inputs(planned, tmp_path):
     pte = lower(model, [x.clone() for x in calls[0]], memory_planning_pass=planning)
     runner = native.check_against_executorch(pte, calls, tmp_path)
     assert torch.equal(native.run(runner, pte, calls)[1][3][1], calls[1][0])
+
+
+@pytest.mark.slow
+def test_an_integer_remainder_has_the_divisors_sign_as_in_pytorch(tmp_path):
+    """ExecuTorch's kernel gives it the dividend's."""
+    call = [torch.arange(-7, 8)[:, None], torch.tensor([3, -3, 1, -1])]
+    pte = lower(Fn(torch.remainder), call)
+    _, got = native.run(native.build_runner(pte, tmp_path, self_test=False), pte, [call])
+    native.assert_same(got, [[call[0] % call[1]]])
 
 
 def test_bad_indices_and_divisors_are_errors(tmp_path):

@@ -5,15 +5,29 @@ import warnings
 
 import pytest
 import torch
-
-import torch_ethosu
-from codegen import native
 from property.flow import random_setup
 from property.generate import random_program
 
+import torch_ethosu
+from codegen import native
+
 _BATCH = 20
 # Keeping these on the CPU splits a program into several delegates.
-_KEPT = "add mul cat permute transpose slice relu abs neg where clamp flip index_select".split()
+_KEPT = [
+    "add",
+    "mul",
+    "cat",
+    "permute",
+    "transpose",
+    "slice",
+    "relu",
+    "abs",
+    "neg",
+    "where",
+    "clamp",
+    "flip",
+    "index_select",
+]
 
 
 def check(seed, folder):

@@ -125,7 +125,9 @@ def test_the_fvp_image_boots_and_misses_its_npu(tmp_path: Path) -> None:
     assert (tmp_path / "result.txt").read_text().startswith("result=no NPU\n")
 
 
-def test_a_cpu_fault_ends_the_run_with_its_address(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_cpu_fault_ends_the_run_with_its_address(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     image = images.payload_image("qemu")
     symbols = subprocess.check_output(["arm-none-eabi-nm", image], text=True).splitlines()
     address = next(int(line[:8], 16) for line in symbols if line.endswith(" ethosu_init"))

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from torch_ethosu import runtime
-from torch_ethosu.runtime import images, program as program_module
+from torch_ethosu.runtime import images
+from torch_ethosu.runtime import program as program_module
 
 X = torch.arange(-24, 24, dtype=torch.int8)
 FVP_300 = "FVP_Corstone_SSE-300_Ethos-U55"
@@ -85,7 +86,11 @@ def test_each_npu_gets_its_fvp(
         assert torch.equal(loaded(X)[0], X.flip(0))
         assert loaded.cycles == 5_000_000_000
     seen = json.loads(record.read_text())
-    assert (seen[0], seen[seen.index(setting) - 1], seen[-1]) == (f"{image} library", "-C", "--stat")
+    assert (seen[0], seen[seen.index(setting) - 1], seen[-1]) == (
+        f"{image} library",
+        "-C",
+        "--stat",
+    )
 
 
 def test_without_a_library_the_fvp_gets_the_payload(

@@ -54,7 +54,9 @@ def _sliced(x: View, axis: int, start: int | None, end: int | None, step: int) -
 
 
 @rule("slice_copy.Tensor_out")
-def _slice(k: KernelBuilder, x: View, axis: int, start: Any, end: Any, step: int, out: View) -> None:
+def _slice(
+    k: KernelBuilder, x: View, axis: int, start: Any, end: Any, step: int, out: View
+) -> None:
     k.assign(out, _sliced(x, axis, start, end, step))
 
 

@@ -51,7 +51,7 @@ def _top_k(
 
 
 def _reduced_last(x: View, axes: int | list[int] | None, *outs: View) -> tuple[list[View], int]:
-    """Returns x with the reduced axes last, the outputs without them, and how many axes are kept."""
+    """Returns x with the reduced axes last, the outputs without them, and how many are kept."""
     x = x.at_least_1d()
     if x.count == 0:
         raise UnsupportedProgram("of an empty tensor")

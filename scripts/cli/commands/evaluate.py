@@ -14,6 +14,7 @@ from torch_ethosu._report import words
 from torch_ethosu._report.data import OutputAccuracy
 from torch_ethosu._support import progress as _progress
 from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.scripts.cli.commands.run import load_program
 from torch_ethosu.scripts.cli.loaders.model_names import ModelName
 
 if TYPE_CHECKING:
@@ -47,14 +48,12 @@ def _top_1(labels: list[int], guesses: dict[str, list[int]], limited: bool) -> d
 def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
     """Compares the program with the model on the data, and returns the command's JSON."""
     from torch_ethosu._api.accuracy import output_accuracy
-    from torch_ethosu._api.execute import RealProgram
     from torch_ethosu._api.samples import rows_in
     from torch_ethosu._api.source import Source
     from torch_ethosu._support.sqnr import Comparison
     from torch_ethosu.scripts.cli.loaders import data_files, model_files
 
-    pte = Path(arguments.program).read_bytes()
-    program = RealProgram(pte, arguments.on, arguments.method, timeout=arguments.timeout)
+    program = load_program(arguments)
     labels = data_files.read_labels(arguments.labels, arguments) if arguments.labels else None
     loaded = model_files.load(name, arguments)
     reference, batch = Source(loaded.program, loaded.example).reference(), loaded.signature.batch
@@ -62,8 +61,8 @@ def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
     outputs = [Comparison() for _ in program.summary.outputs]
     guesses: dict[str, list[int]] = {"float": [], "program": []}
     samples = 0
-    for sample in _progress.track(data, "Evaluating"):
-        results = {"float": reference(sample), "program": program(sample)}
+    for sample, computed in program.run_each(_progress.track(data, "Evaluating")):
+        results = {"float": reference(sample), "program": computed}
         if len(results["float"]) != len(outputs):
             raise ValueError(
                 f"the model has {len(results['float'])} outputs, and the program {len(outputs)}"

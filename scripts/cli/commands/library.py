@@ -28,25 +28,24 @@ def describe(library: codegen.Library) -> str:
 def _self_test_inputs(arguments: Namespace, pte: bytes) -> list[Any]:
     """Returns the first sample of the data files, in the program's own types."""
     from torch_ethosu._api.execute import RealProgram
-    from torch_ethosu.scripts.cli.commands.run import signature_of
-    from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
+    from torch_ethosu.scripts.cli.commands.run import read_samples
 
     program = RealProgram(pte, method=arguments.method)
-    files = DataFiles(arguments.self_test_input, signature_of(program.summary), arguments)
-    return program.raw_inputs(next(iter(files)))
+    _, samples = read_samples(arguments, program.summary.inputs)
+    return program.raw_inputs(next(samples))
 
 
 def main(arguments: Namespace) -> None:
     program = read_pte(arguments.program)
     method, simulator = program.method(arguments.method), None
-    sources = [arguments.program, *(arguments.self_test_input or [])]
+    sources = [arguments.program, *(arguments.input or [])]
     destinations.check(codegen.check_folder(arguments.output, arguments.name), sources)
-    if arguments.no_self_test and (arguments.self_test_input or arguments.test_on):
-        raise ValueError("--no-self-test cannot go with --self-test-input or --test-on")
+    if arguments.no_self_test and (arguments.input or arguments.test_on):
+        raise ValueError("--no-self-test cannot go with --input or --test-on")
     if arguments.test_on:
         simulator = find_simulator(arguments.test_on, method, arguments.timeout)
     self_test: bool | list[Any] = not arguments.no_self_test
-    if arguments.self_test_input:
+    if arguments.input:
         self_test = _self_test_inputs(arguments, program.data)
 
     library = codegen.generate(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,13 @@ from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu.runtime.summary import Port, summarize
 from torch_ethosu.scripts.cli import destinations
+from torch_ethosu.scripts.cli.entry import tell
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from torch_ethosu._api.execute import RealProgram
+    from torch_ethosu._api.samples import Sample, Signature
 
 _MOST_PRINTED = 100
 
@@ -45,19 +50,26 @@ def _check_reading(name: str, port: Port, data: Tensor, asked: str | None) -> No
         )
 
 
-def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
-    """Runs the program on the input files, and returns its outputs and measured cycles."""
-    import torch
-
+def load_program(arguments: Namespace) -> RealProgram:
+    """Loads the program where ``--on`` says, and tells the user if only part of it runs there."""
     from torch_ethosu._api.execute import RealProgram
-    from torch_ethosu._api.input_names import input_names
-    from torch_ethosu._api.samples import Input, Signature, rows_in
-    from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
 
     pte = Path(arguments.program).read_bytes()
     program = RealProgram(pte, arguments.on, arguments.method, timeout=arguments.timeout)
-    ports, inputs = program.summary.inputs, []
-    names = input_names(pte, arguments.method)
+    if refusal := program.program.library_refusal:
+        tell("note", f"only the delegates run on {arguments.on}: {refusal}")
+    return program
+
+
+def read_samples(arguments: Namespace, ports: list[Port]) -> tuple[Signature, Iterator[Sample]]:
+    """Returns the program's signature, and the samples in the files of ``--input``."""
+    import torch
+
+    from torch_ethosu._api.input_names import input_names
+    from torch_ethosu._api.samples import Input, Signature
+    from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
+
+    names, inputs = input_names(Path(arguments.program).read_bytes(), arguments.method), []
     for index, port in enumerate(ports):
         name, dtype = names[index] if names else f"input{index}", getattr(torch, port.dtype)
         if not port.holds_codes:
@@ -67,11 +79,25 @@ def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
         inputs.append(Input(name, tuple(port.shape), torch.float32, quantized_dtype=as_given))
     signature = Signature(inputs)
     data = DataFiles(arguments.input, signature, arguments, names_unknown=not names)
+
+    def checked() -> Iterator[Sample]:
+        for sample in _progress.track(data, "Running"):
+            for each, port, tensor in zip(inputs, ports, sample, strict=True):
+                _check_reading(each.name, port, tensor, arguments.input_values)
+            yield sample
+
+    return signature, checked()
+
+
+def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
+    """Runs the program on the input files, and returns its outputs and measured cycles."""
+    from torch_ethosu._api.samples import rows_in
+
+    program = load_program(arguments)
+    signature, samples = read_samples(arguments, program.summary.inputs)
     results, rows = [], 0
-    for sample in _progress.track(data, "Running"):
-        for each, port, tensor in zip(inputs, ports, sample, strict=True):
-            _check_reading(each.name, port, tensor, arguments.input_values)
-        results.append(program(sample) if arguments.dequantize else program.raw_outputs(sample))
+    for sample, result in program.run_each(samples, real=arguments.dequantize):
+        results.append(result)
         rows += rows_in(sample, signature.batch)
     outputs = [
         _concatenated(list(calls), signature.batch, rows) for calls in zip(*results, strict=True)

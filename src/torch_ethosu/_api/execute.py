@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from torch_ethosu import runtime
 from torch_ethosu.runtime.summary import Port
 from torch_ethosu.runtime.summary import summarize
+
+_INPUT_BYTES_PER_START = 256 << 20
 
 
 def _quantized(index: int, port: Port, x: Any) -> Any:
@@ -34,17 +37,36 @@ class RealProgram:
     def __init__(self, pte: bytes, on: str = "emulator", method: str = "forward", **options: Any):
         self.summary = summarize(pte, method)
         self.program = runtime.load(pte, on, method=method, **options)
+        self._on_simulator = on != "emulator"
 
-    def raw_outputs(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        """Returns the outputs in the program's own types. Inputs may be real or quantized."""
+    def raw_inputs(self, arguments: Sequence[Any]) -> list[Any]:
+        """Returns real or quantized arguments in the program's own types."""
         ports, inputs = iter(self.summary.inputs), []
         for index, argument in enumerate(arguments):
             port = next(ports, None) if hasattr(argument, "shape") else None
             inputs.append(_quantized(index, port, argument) if port else argument)
-        return self.program(*inputs)
+        return inputs
+
+    def run_each(
+        self, samples: Iterable[Sequence[Any]], real: bool = True
+    ) -> Iterator[tuple[Any, list[torch.Tensor]]]:
+        """Yields each sample with its outputs, real or in the program's own types.
+
+        QEMU or an FVP gets many samples in one start.
+        """
+        size = sum(spec.nbytes for spec in self.program.inputs)
+        at_once = _INPUT_BYTES_PER_START // max(size, 1) + 1 if self._on_simulator else 1
+        remaining = iter(samples)
+        while some := list(itertools.islice(remaining, at_once)):
+            results = self.program.run_all(map(self.raw_inputs, some))
+            for sample, outputs in zip(some, results, strict=True):
+                yield sample, self._real(outputs) if real else outputs
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        return list(map(_dequantized, self.summary.outputs, self.raw_outputs(arguments)))
+        return self._real(self.program(*self.raw_inputs(arguments)))
+
+    def _real(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return list(map(_dequantized, self.summary.outputs, outputs))
 
     def outputs(self, samples: Iterable[Sequence[Any]]) -> list[list[torch.Tensor]]:
         """Runs the samples in order from the initial state, and returns the outputs of each."""

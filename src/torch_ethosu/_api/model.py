@@ -37,6 +37,7 @@ from torch_ethosu._report.data import System
 from torch_ethosu._report.data import Widening
 from torch_ethosu.backends.compiler.self_check import SelfCheckError
 from torch_ethosu.backends.vela.run import VelaError
+from torch_ethosu.runtime.codegen import LibrarySizes, save_library
 from torch_ethosu.runtime.summary import summarize
 
 _SAMPLES_FOR_LAYERS = 8
@@ -89,6 +90,16 @@ class CompiledModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the ``.pte``. A failure or an interrupt leaves an earlier file as it was."""
         write_atomically(path, self.pte)
+
+    def save_library(
+        self,
+        folder: str | os.PathLike[str],
+        name: str = "model",
+        *,
+        self_test: bool | Sequence[Any] = True,
+    ) -> LibrarySizes:
+        """Writes the program as a C library. See :func:`torch_ethosu.save_library`."""
+        return save_library(self.pte, folder, name, self_test=self_test)
 
     def save_etrecord(self, path: str | os.PathLike[str]) -> None:
         """Writes the ETRecord for ExecuTorch's Inspector. Each delegate is one operator in it."""
