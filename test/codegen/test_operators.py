@@ -85,7 +85,7 @@ CASES = {
         x.select_scatter(x[:, 0] * 2, 1, -1)
         x.as_strided((3, 4), (2, 7), 5)
         F.pad(x, (1, 2, 0, 3), value=-1.5)
-        F.pad(n, (2, -1))
+        F.pad(n, (2, 0))
         torch.full((3, 2), -math.inf) + row[:2]
         torch.full_like(n, 2**40)
         torch.arange(3, 11, 2) + d

@@ -133,11 +133,11 @@ def _as_strided(
 
 @rule("constant_pad_nd.out")
 def _pad(k: KernelBuilder, x: View, amounts: list[int], value: Scalar, out: View) -> None:
+    if min(amounts, default=0) < 0:
+        raise UnsupportedProgram("with a negative amount")  # as ExecuTorch's kernel does
     k.copy(out, value)
-    for pair, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
-        axis = -1 - pair
-        length = max(x.shape[axis] + min(before, 0) + min(after, 0), 0)  # negative amounts crop
-        x, out = x.narrow(axis, max(-before, 0), length), out.narrow(axis, max(before, 0), length)
+    for pair, before in enumerate(amounts[::2]):
+        out = out.narrow(-1 - pair, before, x.shape[-1 - pair])
     k.copy(out, x)
 
 
