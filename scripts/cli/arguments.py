@@ -15,6 +15,7 @@ _MODEL = (
     "module saved as .pt or .pth; or an example: digits, keyword_spotter"
 )
 _DATA = "a .npy, .npz, .pt or CSV file, or a folder of those or of images"
+_LIBRARY_NAME = "what its files, functions and macros begin with (default: model)"
 #: Flags of ExecuTorch's aot_arm_compiler that have no counterpart.
 _REFUSED = {
     ("--bundleio",): "BundleIO files are not made. Check a program with 'torch-ethosu evaluate'",
@@ -158,7 +159,7 @@ def _machine_options(parser: argparse.ArgumentParser) -> None:
         type=_number,
         default=600,
         metavar="SECONDS",
-        help="for each start of QEMU or the FVP (default: 600)",
+        help="for each call on QEMU or the FVP (default: 600)",
     )
     add("--method", default="forward", metavar="NAME", help="default: forward")
 
@@ -258,6 +259,8 @@ def _compile(parser: argparse.ArgumentParser) -> None:
 
     add = _Group(parser, "what else to write").add
     add("--header", metavar="FILE.h", help="the program as a C array, with arena sizes and scales")
+    add("--library", metavar="FOLDER", help="the program as a C library that needs no ExecuTorch")
+    add("--library-name", default="model", metavar="NAME", help=_LIBRARY_NAME)
     add(
         "--report",
         action="append",
@@ -310,6 +313,27 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _data_options(parser)
 
 
+def _library(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", metavar="PROGRAM.pte")
+    add = _Group(parser, "the usual").add
+    add("-o", "--output", required=True, metavar="FOLDER", help="where the library's files go")
+    add("--name", default="model", metavar="NAME", help=_LIBRARY_NAME)
+    add("--method", default="forward", metavar="NAME", help="default: forward")
+
+    add = _Group(parser, "the self-test").add
+    add("--test-on", choices=["qemu", "fvp"], help="build the library, and run its self-test there")
+    add("--timeout", type=_number, default=600, metavar="SECONDS", help="for that (default: 600)")
+    add(
+        "--input",
+        action="append",
+        metavar="DATA",
+        help="as for run; its first sample is stored (default: noise)",
+    )
+    add("--input-values", choices=["real", "quantized"], help="as for run")
+    add("--no-self-test", action="store_true", help="leave it out")
+    _data_options(parser)
+
+
 def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", metavar="PROGRAM.pte")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -337,6 +361,11 @@ _COMMANDS = {
         _compile,
         "MODEL [-t TARGET] [-o OUT.pte] [--calibration DATA]",
         "Quantize a model and compile it to a .pte file",
+    ),
+    "library": (
+        _library,
+        "PROGRAM.pte -o FOLDER [--name NAME]",
+        "Write a .pte file as a C library that needs no ExecuTorch",
     ),
     "run": (
         _run,

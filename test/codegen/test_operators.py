@@ -76,7 +76,6 @@ CASES = {
         row.expand(2, 3, 5)
         x.flip(0, 3)
         n.repeat(2, 1, 3)
-        torch.cat([nhwc, nhwc], 3)
         torch.cat([n[:0], n, n], 0)
         torch.stack([row, row.flip(0)], 1)
         x.split([1, 3], 2)[1]
@@ -218,12 +217,14 @@ def test_views_and_writes_of_state_and_inputs(planned, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_integer_remainder_has_the_divisors_sign_as_in_pytorch(tmp_path):
-    """ExecuTorch's kernel gives it the dividend's."""
-    call = [torch.arange(-7, 8)[:, None], torch.tensor([3, -3, 1, -1])]
-    pte = lower(Fn(torch.remainder), call)
-    _, got = native.run(native.build_runner(pte, tmp_path, self_test=False), pte, [call])
-    native.assert_same(got, [[call[0] % call[1]]])
+def test_where_executorchs_kernels_are_wrong_a_library_gives_pytorchs_result(tmp_path):
+    """Its remainder has the dividend's sign, and many of its kernels ignore the dim order."""
+    lines = ["n % d", "torch.cat([nhwc, x], 3)", "nhwc[:, 1:, ::2]", "nhwc[:, i]", "nhwc + x"]
+    lines += ["nhwc.topk(2, 1)[1]", "F.pad(nhwc, (1, 0, 0, 2))", "nhwc.argmax(1)"]
+    pte, calls = program_of(lines)
+    _, got = native.run(native.build_runner(pte, tmp_path, self_test=False), pte, calls)
+    values = [dict(zip(INPUTS, call, strict=True)) for call in calls]
+    native.assert_same(got, [[eval(line, SCOPE | x) for line in lines] for x in values], lines)
 
 
 def test_bad_indices_and_divisors_are_errors(tmp_path):

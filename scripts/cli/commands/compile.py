@@ -16,8 +16,10 @@ from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.files import write_together
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.runtime import codegen
 from torch_ethosu.runtime.summary import summarize
 from torch_ethosu.scripts.cli import c_header, destinations
+from torch_ethosu.scripts.cli.commands.library import describe_library
 from torch_ethosu.scripts.cli.entry import tell
 from torch_ethosu.scripts.cli.loaders.model_names import ModelName
 
@@ -103,8 +105,11 @@ def main(arguments: Namespace) -> None:
         destinations.require_suffix(path, list(FORMS), "--report")
     program = _program_path(arguments.output, name, target)
     record = program.with_name(f"{program.stem}_etrecord.bin") if arguments.etrecord else None
+    library_files = []
+    if arguments.library:
+        library_files = codegen.check_folder(arguments.library, arguments.library_name)
     destinations.check(
-        [program, record, arguments.header, *arguments.report],
+        [program, record, arguments.header, *arguments.report, *library_files],
         [
             name.path,
             arguments.calibration,
@@ -132,9 +137,15 @@ def main(arguments: Namespace) -> None:
         files[header] = c_header.render(header.stem, compiled.pte, summarize(compiled.pte))
     for path in map(Path, arguments.report):
         files[path] = FORMS[path.suffix.lower()](report)
+    written, summaries = list(map(str, files)), [str(report)]
+    if arguments.library:
+        library = codegen.generate(compiled.pte, arguments.library_name)
+        files |= library.in_folder(arguments.library)
+        written.append(arguments.library)
+        summaries.append(describe_library(library))
     write_together(files)
     if not arguments.quiet:
-        print(report, words.printable(f"Wrote {', '.join(map(str, files))}"), sep="\n\n")
+        print(*summaries, words.printable(f"Wrote {', '.join(written)}"), sep="\n\n")
         return
     for each in report.fallbacks:
         tell("warning", f"{each.operator} at {each.source} runs on the CPU: {each.reason}")

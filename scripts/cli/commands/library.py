@@ -16,7 +16,7 @@ from torch_ethosu.runtime.simulators import find_simulator
 from torch_ethosu.scripts.cli import destinations
 
 
-def describe(library: codegen.Library) -> str:
+def describe_library(library: codegen.Library) -> str:
     """Returns a line with the memory that a library needs."""
     sizes = library.sizes
     ram = f"an arena of {words.size(sizes.arena)}"
@@ -42,6 +42,8 @@ def main(arguments: Namespace) -> None:
     destinations.check(codegen.check_folder(arguments.output, arguments.name), sources)
     if arguments.no_self_test and (arguments.input or arguments.test_on):
         raise ValueError("--no-self-test cannot go with --input or --test-on")
+    if arguments.timeout <= 0:
+        raise ValueError(f"--timeout must be positive, not {arguments.timeout:g}")
     if arguments.test_on:
         simulator = find_simulator(arguments.test_on, method, arguments.timeout)
     self_test: bool | list[Any] = not arguments.no_self_test
@@ -55,7 +57,7 @@ def main(arguments: Namespace) -> None:
         with progress.showing(), progress.stage(f"Running the self-test on {simulator.name}"):
             LibraryFirmware(simulator, library).self_test()
     write_together(library.in_folder(arguments.output))
-    print(describe(library))
+    print(describe_library(library))
     if simulator:
         print(f"Its self-test passed on {simulator.name}.")
     print(words.printable(f"Wrote {Path(arguments.output)}"))
