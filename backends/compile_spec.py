@@ -11,17 +11,19 @@ from typing import Any, Literal
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from torch_ethosu.backends.settings import DUMP_KEY, SETTINGS_KEY, Settings
-from torch_ethosu.backends.vela.config import BUNDLED_INI, VelaConfig
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.backends.vela.chips import Chip, load_system
+from torch_ethosu.backends.vela.ini import BUNDLED_INI
 
 
 class EthosUCompileSpec:
     """The NPU and the system around it.
 
     Args:
-        target: such as ``ethos-u55-128`` or ``u85-256``; or ``TOSA-1.0+INT``, for which the
-            delegates hold TOSA for other tools and cannot be run.
-        system_config, memory_mode: sections of ``config_ini``. Each NPU family has a default.
+        target: an NPU, such as ``ethos-u55-128`` or ``u85-256``; a chip, such as ``himax-we2``,
+            which also sets the system; or ``TOSA-1.0+INT``, for which the delegates hold TOSA for
+            other tools and cannot be run. ``torch-ethosu targets`` lists them.
+        system_config, memory_mode: sections of ``config_ini``. Each NPU family has a default, and
+            a file's only section needs no name.
         extra_flags: Vela's own flags, such as ``--disable-cascading``.
         config_ini: a vendor's ``vela.ini``, or one that comes with Vela.
         optimize: ``"size"`` takes the least SRAM, and ``"speed"`` the fewest cycles.
@@ -63,18 +65,18 @@ class EthosUCompileSpec:
         if fast_matmul not in (True, False):
             raise ValueError(f"fast_matmul is {fast_matmul!r}, and must be True or False")
         fast_matmul = bool(fast_matmul)
-        npu = Target.named(target)
-        vela = None
-        if npu.is_npu:
-            vela = VelaConfig.load(npu, system_config, memory_mode, extra_flags or (), config_ini)
+        npu, self._chip, vela = load_system(
+            target, system_config, memory_mode, extra_flags or (), config_ini
+        )
+        budget = self._chip.sram[0] if self._chip and self._chip.sram else None
         self._settings = Settings(
-            npu, vela, optimize, sram_limit, weight_bits, bool(self_check), fast_matmul
+            npu, vela, optimize, sram_limit, weight_bits, bool(self_check), fast_matmul, budget
         )
         self._dump_folder: str | None = None
 
     @property
     def target(self) -> str:
-        """The full name of the target, such as ``ethos-u55-128``."""
+        """The full name of the NPU or of plain TOSA, such as ``ethos-u55-128``."""
         return self._settings.target.name
 
     @property
@@ -102,6 +104,16 @@ class EthosUCompileSpec:
 def settings_of(spec: EthosUCompileSpec) -> Settings:
     """Returns the validated settings that a compile spec holds."""
     return spec._settings
+
+
+def chip_of(spec: EthosUCompileSpec) -> Chip | None:
+    """Returns the chip that a compile spec's target named, if it named one."""
+    return spec._chip
+
+
+def dump_folder_of(spec: EthosUCompileSpec) -> str | None:
+    """Returns the folder that was given to ``dump_intermediate_artifacts_to``."""
+    return spec._dump_folder
 
 
 def with_settings(spec: EthosUCompileSpec, **changes: Any) -> EthosUCompileSpec:

@@ -29,10 +29,18 @@ class Settings:
     weight_bits: int = 8
     self_check: bool = True
     fast_matmul: bool = False
+    #: The SRAM that a chip has for the NPU. Unlike ``sram_limit``, exceeding it is no error.
+    sram_budget: int | None = None
 
     def encode(self) -> bytes:
         """Returns the settings as JSON."""
-        fields = {"version": SETTINGS_VERSION, **asdict(self)}
+        fields: dict[str, Any] = {"version": SETTINGS_VERSION, **asdict(self)}
+        # Keys that were added within this version are written only where they are set.
+        for key in ("fast_matmul", "sram_budget"):
+            if not fields[key]:
+                del fields[key]
+        if self.vela and not self.vela.memory_mode_ini:
+            del fields["vela"]["memory_mode_ini"]
         return json.dumps(fields, separators=(",", ":")).encode()
 
     @staticmethod

@@ -188,12 +188,18 @@ def _without_native_output() -> Iterator[None]:
                 os.close(original)
 
 
-def run_reference(flatbuffer: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Returns the outputs that the TOSA reference model computes."""
+def run_reference(
+    flatbuffer: bytes, inputs: Sequence[np.ndarray], level_8k: bool = False
+) -> list[np.ndarray]:
+    """Returns the outputs that the TOSA reference model computes. It can also check the level."""
     import tosa_reference_model as reference
 
     with _without_native_output():  # it warns, on every call, that it also knows a newer TOSA
-        results, status = reference.run(flatbuffer, [np.array(x, order="C") for x in inputs])
+        results, status = reference.run(
+            flatbuffer,
+            [np.array(x, order="C") for x in inputs],
+            tosa_level="EIGHTK" if level_8k else "NONE",
+        )
     if status != reference.GraphStatus.TOSA_VALID:
         raise RuntimeError(f"the TOSA reference model rejects the graph or its input: {status}")
     return [np.array(result) for result in results]

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
+import struct
 from dataclasses import dataclass
 
 from .pte import BACKEND_ID, Delegate, Method, Pte, TensorSpec, read_pte
 
+#: The names, in ``CpuStep.operator``, of the copies that a delegate makes around each NPU job.
+COPY_IN, COPY_OUT = "copy to scratch", "copy from scratch"
+_BLOCK_HEADER = struct.Struct("<16sI12x")
+
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output tensor. Where it has a scale, ``real = (code - zero_point) * scale``."""
+    """An input or output tensor. Where it has a scale, ``real = (q - zero_point) * scale``."""
 
     dtype: str
     shape: list[int]
     dim_order: list[int]
-    #: The type of the codes: its own, or for a float tensor the one that the CPU converts it to.
+    #: Its own type if it is quantized, or for a float tensor the one that the CPU converts it to.
     quantized_dtype: str | None = None
     scale: float | None = None
     zero_point: int | None = None
@@ -24,6 +31,7 @@ class Port:
 
     @property
     def holds_codes(self) -> bool:
+        """Whether the tensor holds quantized values, and not real ones."""
         return self.dtype == self.quantized_dtype
 
 
@@ -40,7 +48,18 @@ class Step:
 
 
 @dataclass(frozen=True)
+class CpuStep:
+    """Work for the CPU: an operator, or a delegate's copy of one input or output."""
+
+    operator: str
+    #: The bytes that it writes. None if its result is not one tensor with memory of its own.
+    size: int | None
+
+
+@dataclass(frozen=True)
 class Summary:
+    """One method of a program. The fields are the keys of ``inspect --json``."""
+
     method: str
     file_size: int
     targets: list[str]
@@ -51,6 +70,12 @@ class Summary:
     planned_arenas: list[int]
     scratch: int
     fast_scratch: int | None  # None if the compiler did not record it
+    cpu_steps: list[CpuStep]
+    #: The kernels that the firmware must register.
+    operators: list[str]
+    #: The oldest release whose Ethos-U delegate runs the program, and what rules out those before.
+    oldest_executorch: str | None
+    oldest_executorch_reason: str | None
 
 
 def _constant(pte: Pte, name: str) -> object:
@@ -84,7 +109,57 @@ def _step(target: str | Delegate) -> Step:
     return Step(str(payload.npu), None, *sizes, target.fast_scratch_size)
 
 
+def _size(value: object) -> int | None:
+    if not isinstance(value, TensorSpec):
+        return None
+    if value.dtype == "bool":
+        return math.prod(value.shape)
+    bits = re.fullmatch(r"[a-z]+(\d+)", value.dtype)
+    return math.prod(value.shape) * int(bits[1]) // 8 if bits else None
+
+
+def _cpu_steps(method: Method) -> list[CpuStep]:
+    steps = []
+    for step in method.steps:
+        if isinstance(step.target, str):
+            writes = step.args and not step.target.startswith("executorch_prim::et_view")
+            size = _size(method.values[step.args[-1]]) if writes else None
+            steps.append(CpuStep(step.target, size))
+        elif step.target.backend == BACKEND_ID:
+            payload = step.target.payload
+            steps += [CpuStep(COPY_IN, tensor.nbytes) for tensor in payload.inputs]
+            steps += [CpuStep(COPY_OUT, tensor.nbytes) for tensor in payload.outputs]
+    return steps
+
+
+def _uses_cop2(payload: bytes) -> bool:
+    """Returns whether a payload that has been checked holds its commands in a COP2 container."""
+    offset = 0
+    while offset + _BLOCK_HEADER.size <= len(payload):
+        name, size = _BLOCK_HEADER.unpack_from(payload, offset)
+        offset += _BLOCK_HEADER.size
+        if name.startswith(b"cmd_data"):
+            return payload.startswith(b"COP2", offset)
+        offset += size + -size % 16
+    return False
+
+
+def _oldest_executorch(method: Method) -> tuple[str | None, str | None]:
+    """Returns the oldest release that runs the Ethos-U delegates, and the feature that needs it."""
+    needs = []
+    for step in method.steps:
+        if isinstance(step.target, Delegate) and step.target.backend == BACKEND_ID:
+            needs.append(("1.0", "the payload's format"))
+            inputs = (method.values[i] for i in step.args[: len(step.target.payload.inputs)])
+            if any(isinstance(x, TensorSpec) and x.dtype == "uint8" for x in inputs):
+                needs.append(("1.3", "a delegate's uint8 input"))
+            if _uses_cop2(step.target.data):
+                needs.append(("1.2", "the COP2 container"))
+    return max(needs) if needs else (None, None)
+
+
 def summarize(source: str | os.PathLike[str] | bytes, name: str = "forward") -> Summary:
+    """Describes one method of a ``.pte``, given as a path or as bytes."""
     pte = read_pte(source)
     method = pte.method(name)
     steps = [_step(step.target) for step in method.steps]
@@ -100,4 +175,7 @@ def summarize(source: str | os.PathLike[str] | bytes, name: str = "forward") -> 
         list(method.planned_arena_sizes),
         max((step.scratch or 0 for step in streams), default=0),
         max((step.fast_scratch or 0 for step in streams), default=0) if recorded else None,
+        _cpu_steps(method),
+        sorted(set(method.cpu_operators)),
+        *_oldest_executorch(method),
     )

@@ -18,6 +18,7 @@ from torch_ethosu.passes.ir import Graph, Origin, ops, to_text
 from torch_ethosu.passes.optimize.pipeline import optimize
 from torch_ethosu.passes.optimize.split_matmul import halve_largest_products
 from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
+from torch_ethosu.passes.optimize.tosa_level import level_8k_violations, split_long_concats
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
@@ -46,7 +47,9 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
 
 def _compile_to_tosa(graph: Graph, settings: Settings) -> Compiled:
     """Optimizes and serializes a graph for other tools, so without Vela's workarounds."""
-    graph = optimize(graph, settings.target)
+    graph = split_long_concats(optimize(graph, settings.target))
+    if violations := level_8k_violations(graph):
+        warnings.warn(f"the TOSA exceeds level 8K: {violations[0]}", stacklevel=2)
     return Compiled(graph, *tosa.serialize_with_sources(graph))
 
 
@@ -81,7 +84,7 @@ def _run_vela(graph: Graph, config: VelaConfig) -> Compiled:
 
 
 def _fit_sram(compiled: Compiled, graph: Graph, settings: Settings, config: VelaConfig) -> Compiled:
-    """Returns the program that best meets ``optimize`` and ``sram_limit``.
+    """Returns the program that best meets ``optimize``, ``sram_limit`` and the chip's SRAM.
 
     ``compiled`` is the fastest program, and ``graph`` is its graph before optimization.
     """
@@ -100,11 +103,21 @@ def _fit_sram(compiled: Compiled, graph: Graph, settings: Settings, config: Vela
     if settings.optimize == "size":
         candidates = [compiled, *sram_search.compile_for_size(lowerings(), config)]
         compiled = min(candidates, key=lambda each: (each.sram, each.cycles))
-    if settings.sram_limit is not None and compiled.sram > settings.sram_limit:
-        return sram_search.fastest_within(compiled, lowerings(), settings.sram_limit)
-    if settings.optimize == "size" or settings.sram_limit is not None:
-        return compiled
-    return sram_search.shrink_at_same_speed(compiled)
+    limit, budget = settings.sram_limit, settings.sram_budget
+    if limit is not None and compiled.sram > limit:
+        best = sram_search.fastest_within(compiled, lowerings(), limit)
+    elif settings.optimize == "size" or limit is not None:
+        best = compiled
+    else:
+        best = sram_search.shrink_at_same_speed(compiled)
+    if budget is not None and best.sram > budget:
+        graphs = lowerings()
+        try:
+            return sram_search.fastest_within(compiled, graphs, budget)
+        except sram_search.SramLimitError as error:  # the smallest program shows what is missing
+            if error.least < best.sram:
+                return sram_search.fastest_within(compiled, graphs, error.least)
+    return best
 
 
 def _verify(compiled: Compiled) -> None:

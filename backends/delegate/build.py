@@ -22,7 +22,7 @@ from torch_ethosu._support.warnings import FallbackWarning, without_torch_warnin
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
 from torch_ethosu.backends.delegate import export, outline
 from torch_ethosu.backends.delegate.backend import delegates_in
-from torch_ethosu.backends.delegate.cpu_kernels import cpu_operators_in, has_cpu_kernel
+from torch_ethosu.backends.delegate.cpu_kernels import Kernel, cpu_kernel, cpu_operators_in
 from torch_ethosu.backends.delegate.cpu_layouts import put_outputs_channels_last
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, partitioner_for_outlined
 from torch_ethosu.backends.delegate.plan import Plan
@@ -55,7 +55,7 @@ class Options:
 
     def for_trials(self, self_check: bool) -> Options:
         """Returns the options for a program that is only measured: no SRAM limit, and no files."""
-        spec = with_settings(self.spec, sram_limit=None, self_check=self_check)
+        spec = with_settings(self.spec, sram_limit=None, sram_budget=None, self_check=self_check)
         return replace(self, spec=spec.dump_intermediate_artifacts_to(None), etrecord=False)
 
 
@@ -73,6 +73,10 @@ class Build:
     unloadable: list[Origin]
     #: The operators on the CPU after ExecuTorch has decomposed them, by name.
     cpu_operators: list[str]
+    #: Operators on the CPU whose kernel a Cortex-M build lacks, though the host has it.
+    host_only: list[Origin]
+    #: The size of the buffers that the program writes, in bytes.
+    state_size: int
 
     @property
     def pte(self) -> bytes:
@@ -159,20 +163,43 @@ def _lower(
         return _lower_outlined(outlined, methods, options), plan
 
 
+def _state_size(program: ExportedProgram) -> int:
+    """Returns the bytes of the buffers that a program writes."""
+    written, buffers = state.written_buffers(program), program.graph_signature.inputs_to_buffers
+    placeholders = program.graph.find_nodes(op="placeholder")
+    tensors = [node.meta["val"] for node in placeholders if buffers.get(node.name) in written]
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _warn_of(problem: str, origins: list[Origin]) -> None:
+    if origins:
+        named = "".join(f"\n  {origin}" for origin in dict.fromkeys(origins))
+        warnings.warn(f"{problem}:{named}", FallbackWarning, stacklevel=4)
+
+
 def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] = ()) -> Build:
     """Compiles a converted module. The program gives ``extra_outputs`` after the module's own."""
     with without_torch_warnings():
         edge, plan = _lower(module, options, extra_outputs)
         lowered = edge.exported_program()
         delegates, cpu_operators = delegates_in(lowered), cpu_operators_in(lowered.graph)
-        calls = (node for node in lowered.graph.nodes if node.op == "call_function")
-        unloadable = [nodes.origin_of(node) for node in calls if not has_cpu_kernel(node)]
+        calls = [node for node in lowered.graph.nodes if node.op == "call_function"]
+        unloadable = [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.NONE]
+        host_only = [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.HOST_ONLY]
+        state_size = _state_size(lowered)
         program = edge.to_executorch()
-    if unloadable:
-        named = "".join(f"\n  {origin}" for origin in dict.fromkeys(unloadable))
-        message = f"the program cannot be loaded, as ExecuTorch has no CPU kernel for:{named}"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
-    return Build(program, delegates, plan.fallbacks, plan.notes, unloadable, cpu_operators)
+    _warn_of("the program cannot be loaded, as ExecuTorch has no CPU kernel for", unloadable)
+    _warn_of("the program runs on the host only: ExecuTorch has no Cortex-M kernel for", host_only)
+    return Build(
+        program,
+        delegates,
+        plan.fallbacks,
+        plan.notes,
+        unloadable,
+        cpu_operators,
+        host_only,
+        state_size,
+    )
 
 
 def build_quietly(

@@ -70,11 +70,6 @@ def cpu_kernel(node: Node) -> Kernel:
     return kernel_named(f"{schema.name}.{schema.overload_name}")
 
 
-def has_cpu_kernel(node: Node) -> bool:
-    """Returns false if ExecuTorch is known to have no CPU kernel for a call."""
-    return cpu_kernel(node) is not Kernel.NONE
-
-
 def cpu_operators_in(graph: Graph) -> list[str]:
     """Returns the name of each operator outside the delegates, apart from boundary conversions."""
     operators = [nodes.operator_of(node) for node in graph.nodes if not nodes.is_conversion(node)]

@@ -21,7 +21,7 @@ from torch_ethosu._support.warnings import (
     FallbackWarning,
     UnmatchedSelectionWarning,
 )
-from torch_ethosu.backends.delegate.cpu_kernels import has_cpu_kernel
+from torch_ethosu.backends.delegate.cpu_kernels import Kernel, cpu_kernel
 from torch_ethosu.backends.delegate.cpu_layouts import has_channels_last, with_contiguous_operands
 from torch_ethosu.backends.delegate.plan import Plan, plan_partitions
 from torch_ethosu.backends.delegate.quantize_io import store_state_quantized
@@ -32,7 +32,10 @@ from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.passes.ir.target import Target
 
-_UNLOADABLE = "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded"
+_MISSING_KERNEL = {
+    Kernel.NONE: "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded",
+    Kernel.HOST_ONLY: "ExecuTorch has no Cortex-M kernel for it, so it runs on the host only",
+}
 _UNQUANTIZED = (
     "The model is not quantized: use EthosUQuantizer, prepare_pt2e and convert_pt2e first"
 )
@@ -90,8 +93,8 @@ def _fallback_message(plan: Plan, calls: list[Node], target: Target) -> str:
     by_name = {node.name: node for node in calls}
     entries = []
     for origin, refusal in plan.fallbacks:
-        loadable = has_cpu_kernel(by_name[origin.node])
-        entries.append((origin, refusal.text if loadable else f"{refusal}. {_UNLOADABLE}"))
+        missing = _MISSING_KERNEL.get(cpu_kernel(by_name[origin.node]))
+        entries.append((origin, f"{refusal}. {missing}" if missing else refusal.text))
     headline = f"{len(entries)} operator(s) will run on the CPU, not on {target.name}"
     if not plan.partitions and not any(map(nodes.is_conversion, calls)):
         headline += f". {_UNQUANTIZED}"

@@ -1,4 +1,4 @@
-"""Vela's configuration, and running Vela in a child process.
+"""Vela's configuration, the chips that it describes, and running Vela in a child process.
 
 May import: passes.ir.
 """

@@ -90,6 +90,14 @@ U55_MAX_INT32_REVERSE = 1024
 #: The most elementwise operations that the U85 chains without storing their results.
 U85_MAX_CHAIN_LENGTH = 4
 
+# TOSA's level 8K, which plain TOSA keeps to. Its highest rank is ``MAX_RANK``.
+LEVEL_8K_MAX_KERNEL = 8192
+LEVEL_8K_MAX_STRIDE = 8192
+LEVEL_8K_MAX_SCALE = 256
+LEVEL_8K_MAX_TENSOR_BYTES = 2**31 - 1
+LEVEL_8K_MAX_NESTING = 6
+LEVEL_8K_MAX_TENSOR_LIST = 64
+
 # Costs that Vela's estimate leaves out.
 #: The cycles that it takes to start one NPU operation.
 CYCLES_TO_START_OPERATION = 100

@@ -38,6 +38,8 @@ def render(name: str, pte: bytes, summary: Summary) -> str:
         "\n#ifndef __cplusplus\n#include <stdalign.h>\n#endif",
         "\n/* For the temp allocator, with room to align it. */",
         f"#define {prefix}_SCRATCH_SIZE {summary.scratch + 16}u",
+        "/* In its place if the data cache is on, so that scratch has whole cache lines. */",
+        f"#define {prefix}_CACHED_SCRATCH_SIZE {summary.scratch + 64}u",
         "/* For ethosu_fast_scratch, in dedicated SRAM. */",
         f"#define {prefix}_FAST_SCRATCH_SIZE {summary.fast_scratch or 0}u",
         "/* ExecuTorch's planned memory: inputs, outputs, state and the CPU's tensors. */",

@@ -29,6 +29,10 @@ def _text(summary: Summary) -> str:
         ("File", _bytes(summary.file_size)),
         *words.ports(summary.inputs, summary.outputs),
     ]
+    if summary.oldest_executorch:
+        needs = f"{summary.oldest_executorch} or later, for {summary.oldest_executorch_reason}"
+        rows.insert(2, ("ExecuTorch", needs))
+    operators = [(name,) for name in summary.operators or ["none"]]
     steps = []
     for step, run in itertools.groupby(summary.steps):
         times = len(list(run))
@@ -44,6 +48,7 @@ def _text(summary: Summary) -> str:
         [
             *words.columns(rows, "<<"),
             *("", "Steps", *words.columns(steps, "<<", "  ")),
+            *("", "Operators that the firmware registers", *words.columns(operators, "<", "  ")),
             *("", "Memory that the firmware provides", *words.columns(memory, "<<", "  ")),
         ]
     )

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch.export import ExportedProgram
 
+from torch_ethosu._api.chip_memory import build_for_chip
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu._support import progress as _progress
 from torch_ethosu.quantizer.algorithms import mixed_precision
@@ -148,7 +149,7 @@ def compile(
     Args:
         model: a module in eval mode, or an exported program. One that is quantized stays as it is.
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
-        target: the NPU's name, or a compile spec.
+        target: the name of an NPU or a chip, or a compile spec.
         calibration: typical inputs: a tensor, tuple or dict, or an iterable of them such as a
             DataLoader. Batches may have any size, or no batch axis. Labels are left out.
         activation_bits: 16 is the 16x8 mode.
@@ -218,4 +219,5 @@ def compile(
             done = _widen(quantized, options, want, min_sqnr)
             quantized = replace(quantized, widening=done)
         with _progress.stage(f"Compiling for {spec.target}"):
-            return CompiledModel(source, quantized, options, build(quantized.module, options))
+            built = build_for_chip(quantized.module, options)
+        return CompiledModel(source, quantized, options, built)

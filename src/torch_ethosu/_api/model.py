@@ -13,6 +13,8 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule
 
+from torch_ethosu._report import fit
+from torch_ethosu.backends.compile_spec import chip_of
 from torch_ethosu._api.accuracy import by_layer as accuracy_by_layer, output_accuracy
 from torch_ethosu._support.sqnr import Comparison
 from torch_ethosu.quantizer import calibrate
@@ -188,6 +190,8 @@ class CompiledModel:
         ]
         for origin in dict.fromkeys(built.unloadable):
             notes.append(f"the program cannot be loaded: ExecuTorch has no CPU kernel for {origin}")
+        for origin in dict.fromkeys(built.host_only):
+            notes.append(f"it runs on the host only: there is no Cortex-M kernel for {origin}")
         measured = None
         if accuracy != "none" and config and not built.unloadable:
             try:
@@ -195,22 +199,15 @@ class CompiledModel:
             except (runtime.EmulatorUnavailable, runtime.ExecutionError) as error:
                 notes.append(f"accuracy is not measured, as the program does not run here: {error}")
 
-        streams = [step for step in summary.steps if step.scratch is not None]
-        fast = summary.fast_scratch or 0
-        memory = Memory(
-            fast if config and config.has_dedicated_sram else summary.scratch,
-            summary.scratch,
-            fast,
-            summary.planned_arenas,
-            sum(step.commands or 0 for step in streams),
-            sum(step.weights or 0 for step in streams),
-            summary.file_size,
-        )
+        memory = fit.memory_of(summary, config, built.state_size)
+        chip = chip_of(self._options.spec)
+        totals = fit.totals(summary, memory, config, chip) if config else []
+        notes += fit.warnings_for(totals, chip) if chip else []
         named = zip(summary.inputs, self._source.signature.inputs, strict=True)
         system = None
         if config:
             places = config.memory_of("arena"), config.memory_of("const")
-            system = System(config.system_config, config.memory_mode, config.clock_hz, *places)
+            system = System(config.system_config, config.memory_mode, config.clock_hz, *places, config.overstates_bandwidth)
         return Report(
             target=self._options.spec.target,
             system=system,
@@ -225,6 +222,10 @@ class CompiledModel:
             accuracy=measured,
             widening=self._quantized.widening,
             warnings=notes,
+            chip=chip.name if chip else None,
+            fits=fit.verdict(totals),
+            totals=totals,
+            cpu_steps=summary.cpu_steps,
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import types
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_ethosu._support.files import write_atomically
-from torch_ethosu.runtime.summary import Port
+from torch_ethosu.runtime.summary import CpuStep, Port
 
 FORMAT_VERSION = 1
 #: An output with less than either is poor.
@@ -29,6 +30,8 @@ class System:
     #: Such as ``Sram``, ``Dram`` or ``OffChipFlash``.
     scratch_memory: str
     weights_memory: str
+    #: Whether Vela's estimate assumes a bus twice as wide as the NPU's. See docs/chips.md.
+    overstates_bandwidth: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,36 @@ class Memory:
     commands: int
     weights: int
     file_size: int
+    #: The part of the planned arenas that lasts from call to call.
+    state: int = 0
+    #: An estimate for ExecuTorch's core, the delegate, the driver and the measured kernels.
+    code: int = 0
 
     @property
     def flash(self) -> int:
         return self.commands + self.weights
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the things that a ``Total`` adds up, such as the scratch."""
+
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Total:
+    """The bytes that a program needs of one memory: ``SRAM``, ``DRAM`` or ``Flash``."""
+
+    memory: str
+    size: int
+    parts: list[Part]
+    #: Both are None without a chip, or if the size of its memory is not known.
+    capacity: int | None
+    fits: bool | None
+    #: The CPU kernels whose code is left out, as its size is not known.
+    uncounted: list[str]
 
 
 @dataclass(frozen=True)
@@ -143,6 +172,12 @@ class Report:
     accuracy: Accuracy | None
     widening: Widening | None
     warnings: list[str]
+    chip: str | None = None
+    #: None without a chip, or if nothing is too large but the size of a memory is not known.
+    fits: bool | None = None
+    totals: list[Total] = dataclasses.field(default_factory=list)
+    #: All the CPU's work in order: the fallbacks, and the conversions and copies around the NPU.
+    cpu_steps: list[CpuStep] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -52,10 +52,11 @@ def _folded(table: str, rows: int, noun: str) -> str:
 def _cards(report: Report) -> str:
     cards = [(str(sum(each.count for each in report.fallbacks)), "operators on the CPU")]
     if report.system:
+        sizes = [(each.size, escape(each.memory)) for each in report.totals]
+        sizes = sizes or [(report.memory.sram_peak, "SRAM peak"), (report.memory.flash, "flash")]
         cards[:0] = [
             (words.duration(report.milliseconds), f"{report.cycles:,} cycles"),
-            (words.size(report.memory.sram_peak), "SRAM peak"),
-            (words.size(report.memory.flash), "flash"),
+            *((words.size(size), name) for size, name in sizes),
         ]
     outputs = report.accuracy.outputs if report.accuracy else []
     if figures := [each.sqnr_db for each in outputs if each.sqnr_db is not None]:
@@ -70,6 +71,18 @@ def _fallbacks(report: Report) -> list[str]:
     )
     header = ("Operator", "Times", "Module", "Source", "Why", "What to try")
     return ["<h2>On the CPU</h2>", _table(header, rows, "<><<<<")]
+
+
+def _cpu_steps(report: Report) -> list[str]:
+    rows = (
+        (str(index + 1), each.operator, "" if each.size is None else words.size(each.size))
+        for index, each in enumerate(report.cpu_steps)
+    )
+    return [
+        "<h2>CPU steps</h2>",
+        '<p class="note">In the order that they run. The cycles leave them out.</p>',
+        _folded(_table(("#", "Step", "Writes"), rows, "><>"), len(report.cpu_steps), "step"),
+    ]
 
 
 def _modules(report: Report) -> list[str]:
@@ -151,7 +164,7 @@ def _layers(layers: list[LayerAccuracy]) -> list[str]:
 
 
 def render(report: Report) -> str:
-    title = f"Compiled for {escape(report.target)}"
+    title = f"Compiled for {escape(report.chip or report.target)}"
     parts = [
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -160,6 +173,7 @@ def render(report: Report) -> str:
         *(f'<p class="warning">{escape(warning)}</p>' for warning in report.warnings),
         _table((), words.overview(report), "<<"),
         *(_fallbacks(report) if report.fallbacks else ()),
+        *(_cpu_steps(report) if report.cpu_steps else ()),
         *(_modules(report) if report.modules else ()),
         *(_layers(layers) if (layers := report.accuracy and report.accuracy.layers) else ()),
         "</html>\n",

@@ -73,6 +73,9 @@ def render(report: Report) -> str:
         lines += _modules(report)
     if report.accuracy and report.accuracy.layers:
         lines += _layers(report.accuracy.layers)
+    if report.cpu_steps:
+        rows = [("step", "calls", "writes"), *words.cpu_steps(report.cpu_steps)]
+        lines += ["", "CPU steps, which the cycles leave out", *words.columns(rows, "<>>", "  ")]
     if report.fallbacks:
         lines += ["", "On the CPU"]
     for each in report.fallbacks:

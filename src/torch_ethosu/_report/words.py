@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from torch_ethosu._report.data import System, Total
+from torch_ethosu.runtime.summary import CpuStep
 from torch_ethosu._report.data import OutputAccuracy
 from torch_ethosu._report.data import Report
 from torch_ethosu._report.data import Widening
@@ -84,26 +86,64 @@ def widening(done: Widening, cycles: int) -> str:
     )
 
 
+def total(each: Total) -> str:
+    """Describes what a program needs of one memory."""
+    text = size(each.size) if each.capacity is None else f"{size(each.size)} of {size(each.capacity)}"
+    if each.parts:
+        text += f" ({', '.join(f'{part.name} {size(part.size)}' for part in each.parts)})"
+    return f"{text}, and {count(len(each.uncounted), 'more kernel')}" if each.uncounted else text
+
+
+def verdict(report: Report) -> str:
+    """Says whether a program fits its chip."""
+    if report.fits is not None:
+        return f"yes, on {report.chip}" if report.fits else f"no, not on {report.chip}"
+    unknown = " and ".join(each.memory for each in report.totals if each.fits is None)
+    return f"not known: there is no figure for the {unknown} of {report.chip}"
+
+
+def cpu_steps(steps: Sequence[CpuStep]) -> list[tuple[str, str, str]]:
+    """Returns a row for each kind of CPU step: its name, its calls and the bytes written."""
+    sizes: dict[str, list[int | None]] = {}
+    for step in steps:
+        sizes.setdefault(step.operator, []).append(step.size)
+    return [
+        (name, f"{len(found):,}", "" if None in found else size(sum(filter(None, found))))
+        for name, found in sizes.items()
+    ]
+
+
+def _system_rows(report: Report, system: System) -> list[tuple[str, str]]:
+    """Returns the rows about speed and memory, for a program that runs on an NPU."""
+    memory = report.memory
+    time = f"{duration(report.milliseconds)} at {system.clock_hz / 1e6:g} MHz"
+    caveat = ", for a bus twice as wide as the NPU's" if system.overstates_bandwidth else ""
+    rows = [("Speed", f"{report.cycles:,} NPU cycles, {time} (Vela's estimate{caveat})")]
+    if report.chip:
+        rows.append(("Fits", verdict(report)))
+    rows += [(each.memory, total(each)) for each in report.totals]
+    if not report.totals:  # an earlier release wrote the report
+        sram = f"{size(memory.sram_peak)} at the NPU's peak"
+        if memory.sram_peak != memory.scratch:
+            sram += f", and {size(memory.scratch)} of scratch in {system.scratch_memory}"
+        rows.append(("SRAM", f"{sram}, and {size(sum(memory.planned_arenas))} of planned memory"))
+    parts = f"weights {size(memory.weights)}, commands {size(memory.commands)}"
+    program = f"{size(memory.file_size)} ({parts}), read from {system.weights_memory}"
+    return [*rows, ("Program", program)]
+
+
 def overview(report: Report) -> list[tuple[str, str]]:
     """Returns the first rows of a report, as labels and texts."""
     memory, system = report.memory, report.system
     on_cpu = sum(each.count for each in report.fallbacks)
     runs = f"{count(report.delegates, 'delegate')}, {count(on_cpu, 'operator')} on the CPU"
-    rows = [("Target", report.target), ("Runs as", runs)]
     if system:
-        rows[0] = "Target", f"{report.target}, {system.system_config}, {system.memory_mode}"
-        time = f"{duration(report.milliseconds)} at {system.clock_hz / 1e6:g} MHz"
-        sram = f"{size(memory.sram_peak)} at the NPU's peak"
-        if memory.sram_peak != memory.scratch:
-            sram += f", and {size(memory.scratch)} of scratch in {system.scratch_memory}"
-        parts = f"weights {size(memory.weights)}, commands {size(memory.commands)}"
-        rows += [
-            ("Speed", f"{report.cycles:,} NPU cycles, {time} (Vela's estimate)"),
-            ("SRAM", sram),
-            ("Flash", f"{size(memory.flash)} ({parts}), read from {system.weights_memory}"),
-        ]
-    planned = size(sum(memory.planned_arenas))
-    rows.append(("Program", f"{size(memory.file_size)}, with {planned} of planned memory"))
+        target = f"{report.target}, {system.system_config}, {system.memory_mode}"
+        rows = [("Target", target), ("Runs as", runs), *_system_rows(report, system)]
+    else:
+        planned = size(sum(memory.planned_arenas))
+        program = f"{size(memory.file_size)}, with {planned} of planned memory"
+        rows = [("Target", report.target), ("Runs as", runs), ("Program", program)]
     rows += ports(report.inputs, report.outputs)
     if measured := report.accuracy:
         data = count(measured.samples, f"{measured.data} sample")
