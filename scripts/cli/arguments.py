@@ -171,7 +171,7 @@ def _compile(parser: argparse.ArgumentParser) -> None:
         "-t",
         "--target",
         default="ethos-u55-128",
-        help="such as u55-128 (the default), u65-256 or u85-256",
+        help="an NPU such as u55-128 (the default), or a chip; see 'torch-ethosu targets'",
     )
     add(
         "-o",
@@ -340,6 +340,10 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", default="forward", metavar="NAME", help="default: forward")
 
 
+def _targets(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=f"the float model: {_MODEL}")
     parser.add_argument("program", metavar="PROGRAM.pte")
@@ -375,13 +379,14 @@ _COMMANDS = {
     "inspect": (
         _inspect,
         "PROGRAM.pte",
-        "Show a .pte file's target, inputs, outputs, steps and memory",
+        "Show a .pte file's target, inputs, outputs, steps, operators and memory",
     ),
     "evaluate": (
         _evaluate,
         "MODEL PROGRAM.pte --data DATA",
         "Compare a .pte file with its float model over a data set",
     ),
+    "targets": (_targets, "[--json]", "List the chips and NPUs that can be compiled for"),
 }
 
 

@@ -14,7 +14,7 @@ from torch_ethosu._report import words
 from torch_ethosu._report.data import FORMS, Report
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.files import write_together
-from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.backends.vela.chips import load_system
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.runtime import codegen
 from torch_ethosu.runtime.summary import summarize
@@ -95,10 +95,8 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
 
 def main(arguments: Namespace) -> None:
     # All that can be checked before the seconds that importing torch takes.
-    target, name = Target.named(arguments.target), ModelName.parse(arguments.model)
-    if target.is_npu:
-        system = arguments.system_config, arguments.memory_mode, arguments.vela_flag
-        VelaConfig.load(target, *system, arguments.config)
+    system = arguments.system_config, arguments.memory_mode, arguments.vela_flag, arguments.config
+    target, name = load_system(arguments.target, *system).target, ModelName.parse(arguments.model)
     if arguments.calibration:
         Path(arguments.calibration).stat()
     for path in arguments.report:
