@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import os
-import re
 import struct
 from dataclasses import dataclass
 
@@ -52,8 +50,8 @@ class CpuStep:
     """Work for the CPU: an operator, or a delegate's copy of one input or output."""
 
     operator: str
-    #: The bytes that it writes. None if its result is not one tensor with memory of its own.
-    size: int | None
+    #: The bytes that it writes.
+    size: int
 
 
 @dataclass(frozen=True)
@@ -109,22 +107,13 @@ def _step(target: str | Delegate) -> Step:
     return Step(str(payload.npu), None, *sizes, target.fast_scratch_size)
 
 
-def _size(value: object) -> int | None:
-    if not isinstance(value, TensorSpec):
-        return None
-    if value.dtype == "bool":
-        return math.prod(value.shape)
-    bits = re.fullmatch(r"[a-z]+(\d+)", value.dtype)
-    return math.prod(value.shape) * int(bits[1]) // 8 if bits else None
-
-
 def _cpu_steps(method: Method) -> list[CpuStep]:
     steps = []
     for step in method.steps:
         if isinstance(step.target, str):
-            writes = step.args and not step.target.startswith("executorch_prim::et_view")
-            size = _size(method.values[step.args[-1]]) if writes else None
-            steps.append(CpuStep(step.target, size))
+            is_view = step.target.startswith("executorch_prim::et_view")
+            written = [] if is_view else method.operands(step)[1]
+            steps.append(CpuStep(step.target, sum(method.tensor(i).nbytes for i in written)))
         elif step.target.backend == BACKEND_ID:
             payload = step.target.payload
             steps += [CpuStep(COPY_IN, tensor.nbytes) for tensor in payload.inputs]

@@ -11,6 +11,7 @@ from torch import nn
 import torch_ethosu as te
 from torch_ethosu._report import fit
 from torch_ethosu.backends.vela.chips import find_target, load_system
+from torch_ethosu.runtime.codegen import library_sizes
 from torch_ethosu.runtime.summary import CpuStep, summarize
 
 SMALL_CHIP = "synaptics-srw1500:u55-128"  # 300 KiB
@@ -48,6 +49,22 @@ def test_the_totals_hold_scratch_planned_memory_state_and_code(compiled):
     assert json.loads(report.to_json())["fits"] is True
     for form in (str(report), report.to_html()):
         assert "of 1.62 MiB" in form and ", state " in form and "yes, on renesas-ra8p1" in form
+
+
+def test_the_c_library_has_totals_of_its_own(compiled):
+    report, sizes = compiled.report(accuracy="none"), library_sizes(compiled.pte)
+    sram, flash = report.library_totals
+    assert (sram.size, sram.fits) == (sizes.arena, True) and "C library" in str(report)
+    assert sizes.constants + sizes.code < flash.size < report.totals[1].size
+
+
+@pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
+def test_a_fallback_is_a_step_and_its_kernel_is_not_counted():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)).eval(), torch.randn(2, 8)
+    report = te.compile(model, x, calibration=x, keep_on_cpu=["1"]).report(accuracy="none")
+    assert CpuStep("aten::_softmax.out", 64) in report.cpu_steps
+    assert report.totals[-1].uncounted == ["aten::_softmax.out"] and "1 more kernel" in str(report)
+    assert (report.chip, report.fits, report.totals[0].capacity) == (None, None, None)
 
 
 def test_every_cpu_step_is_listed(compiled):

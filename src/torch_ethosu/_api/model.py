@@ -225,6 +225,7 @@ class CompiledModel:
             chip=chip.name if chip else None,
             fits=fit.verdict(totals),
             totals=totals,
+            library_totals=fit.library_totals(self.pte, config, chip) if config else [],
             cpu_steps=summary.cpu_steps,
         )
 

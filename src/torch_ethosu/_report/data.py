@@ -175,7 +175,10 @@ class Report:
     chip: str | None = None
     #: None without a chip, or if nothing is too large but the size of a memory is not known.
     fits: bool | None = None
+    #: What the program needs under ExecuTorch, which is what ``fits`` is about.
     totals: list[Total] = dataclasses.field(default_factory=list)
+    #: The same for the generated C library. Empty if the program can have none.
+    library_totals: list[Total] = dataclasses.field(default_factory=list)
     #: All the CPU's work in order: the fallbacks, and the conversions and copies around the NPU.
     cpu_steps: list[CpuStep] = dataclasses.field(default_factory=list)
 

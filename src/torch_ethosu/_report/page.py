@@ -75,7 +75,7 @@ def _fallbacks(report: Report) -> list[str]:
 
 def _cpu_steps(report: Report) -> list[str]:
     rows = (
-        (str(index + 1), each.operator, "" if each.size is None else words.size(each.size))
+        (str(index + 1), each.operator, words.size(each.size))
         for index, each in enumerate(report.cpu_steps)
     )
     return [

@@ -104,11 +104,11 @@ def verdict(report: Report) -> str:
 
 def cpu_steps(steps: Sequence[CpuStep]) -> list[tuple[str, str, str]]:
     """Returns a row for each kind of CPU step: its name, its calls and the bytes written."""
-    sizes: dict[str, list[int | None]] = {}
+    sizes: dict[str, list[int]] = {}
     for step in steps:
         sizes.setdefault(step.operator, []).append(step.size)
     return [
-        (name, f"{len(found):,}", "" if None in found else size(sum(filter(None, found))))
+        (name, f"{len(found):,}", size(sum(found)))
         for name, found in sizes.items()
     ]
 
@@ -129,7 +129,14 @@ def _system_rows(report: Report, system: System) -> list[tuple[str, str]]:
         rows.append(("SRAM", f"{sram}, and {size(sum(memory.planned_arenas))} of planned memory"))
     parts = f"weights {size(memory.weights)}, commands {size(memory.commands)}"
     program = f"{size(memory.file_size)} ({parts}), read from {system.weights_memory}"
-    return [*rows, ("Program", program)]
+    rows.append(("Program", program))
+    if report.library_totals:
+        needs = (
+            f"{each.memory} {size(each.size)}{' (does not fit)' if each.fits is False else ''}"
+            for each in report.library_totals
+        )
+        rows.append(("C library", f"{', '.join(needs)}, in place of ExecuTorch"))
+    return rows
 
 
 def overview(report: Report) -> list[tuple[str, str]]:
