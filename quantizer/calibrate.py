@@ -17,9 +17,10 @@ from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
 def _copy_buffers(module: GraphModule) -> None:
     """Gives an exported module its own buffers, so that calibration leaves the caller's alone."""
-    for owner in module.modules():
-        for name, buffer in list(owner.named_buffers(recurse=False)):
-            setattr(owner, name, buffer.detach().clone())
+    buffers = {name: x.detach() for name, x in module.named_buffers(remove_duplicate=False)}
+    for name, buffer in copy.deepcopy(buffers).items():  # one copy keeps their shared storage
+        path, _, field = name.rpartition(".")
+        setattr(module.get_submodule(path), field, buffer)
 
 
 def quantize(

@@ -83,7 +83,7 @@ def store_state_quantized(program: ExportedProgram) -> ExportedProgram:
     ``buffer.copy_(dequantize(q))`` becomes ``buffer.copy_(q)``, and ``quantize(buffer)`` becomes
     ``buffer``.
     """
-    if not _dequantized_writes(program):
+    if not (_dequantized_writes(program) or state.writes_of_stored_values(program.graph)):
         return program
     program = editable(program)
     for write in _dequantized_writes(program):
@@ -95,6 +95,7 @@ def store_state_quantized(program: ExportedProgram) -> ExportedProgram:
         _make_quantized(buffer, qparams)
         write.args = (buffer, dequantize.args[0])
         write.meta["val"] = buffer.meta["val"]
+    state.copy_stored_values(program.graph)
     _finish(program)
     return program
 

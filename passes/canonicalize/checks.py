@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from torch_ethosu.passes.canonicalize.aliases import is_batch_counter
 from torch_ethosu.passes.canonicalize.dtypes import OTHER_FLOATS
 from torch_ethosu.passes.canonicalize.editor import Editor, is_selected
-from torch_ethosu.passes.canonicalize.functionalize import is_batch_counter
 from torch_ethosu.passes.fx.nodes import aten, dtype_of, origin_of
 from torch_ethosu.passes.legalize.registry import rule_of
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 from torch.fx import Node
 
+from torch_ethosu.passes.canonicalize.aliases import is_batch_counter
 from torch_ethosu.passes.canonicalize.editor import Editor, is_pure, is_selected
-from torch_ethosu.passes.canonicalize.functionalize import is_batch_counter
 from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.nodes import attribute
 from torch_ethosu.passes.legalize.registry import VALUE

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from torch_ethosu.passes.canonicalize import (
+    buffers,
     checks,
     cleanup,
     constants,
@@ -21,6 +22,7 @@ from torch_ethosu.passes.canonicalize import (
     functionalize,
     hoist_slices,
     norms,
+    slice_writes,
     while_loops,
 )
 from torch_ethosu.passes.canonicalize.editor import Editor
@@ -50,6 +52,8 @@ STEPS: list[Callable[[Editor], None]] = [
     dtypes.refuse_other_floats,
     # It needs the constants. The steps below match only operators that have rules.
     decompose.decompose,
+    # After decomposition, which gives every write into a slice one form.
+    slice_writes.merge_slice_writes,
     # After decomposition, whose results may mix types too.
     dtypes.cast_mixed_operands,
     # Decomposition repeats work, and the norm pattern needs its input to be a single node.
@@ -66,6 +70,8 @@ STEPS: list[Callable[[Editor], None]] = [
     _canonicalize_loop_bodies,
     # Late, because its casts would hide patterns, and merging would share them between readers.
     dtypes.narrow_int64,
+    # After constant folding, which would remove its copies.
+    buffers.copy_stored_values,
     # Last, because it undoes the merging of constants and every step above may add one.
     constants.unshare_constants,
 ]

@@ -9,7 +9,8 @@ from __future__ import annotations
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from torch_ethosu.passes.fx.nodes import aten
+from torch_ethosu.passes.fx.edit import add_call, meta_of
+from torch_ethosu.passes.fx.nodes import aten, mark_as_conversion
 
 WRITE = aten.copy_.default
 
@@ -17,6 +18,12 @@ WRITE = aten.copy_.default
 def is_write(node: Node) -> bool:
     """Returns whether the node copies a value into a tensor."""
     return node.target is WRITE
+
+
+def is_assignment(node: Node) -> bool:
+    """Returns whether export added this write, as it does at the end for ``self.buffer = new``."""
+    # Only its name tells it from a call of ``copy_`` in the model.
+    return is_write(node) and node.name.startswith("copy__default") and not node.users
 
 
 def writes_to(node: Node, tensor: Node) -> bool:
@@ -42,6 +49,32 @@ def destination_of(write: Node) -> Node:
 def value_of(write: Node) -> Node:
     """Returns the tensor that a write stores."""
     return write.all_input_nodes[-1]
+
+
+def writes_of_stored_values(graph: Graph) -> list[Node]:
+    """Returns the final writes whose value is a constant, an input or a buffer, as it is."""
+    found = []
+    for write in final_writes(graph):
+        value = value_of(write)
+        while value.target in (aten.detach.default, aten.alias.default, aten.copy.default):
+            value = value.all_input_nodes[-1]
+        if value.op in ("placeholder", "get_attr") and value is not destination_of(write):
+            found.append(write)
+    return found
+
+
+def copy_stored_values(graph: Graph) -> None:
+    """Rewrites ``a.copy_(b)`` to ``a.copy_(b.clone())`` where ``b`` is stored and not computed.
+
+    ExecuTorch takes such a value for the result of an in-place operator, and leaves the write out.
+    """
+    for write in writes_of_stored_values(graph):
+        # Before every write, since one of them may change b.
+        first = max(value_of(write).next, final_writes(graph)[0])
+        with graph.inserting_before(first):
+            clone = add_call(graph, aten.clone.default, (value_of(write),), meta=meta_of(write))
+        mark_as_conversion(clone)
+        write.update_arg(1, clone)
 
 
 def written_attributes(module: GraphModule) -> set[str]:

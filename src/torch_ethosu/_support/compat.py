@@ -7,7 +7,8 @@ ExecuTorch and torchao are slow to import, so the functions that need them impor
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -89,6 +90,39 @@ def real_tensors(fakes: Iterable[FakeTensor]) -> dict[int, Tensor]:
             if fake is not None and not isinstance(real, FakeTensor):
                 found[id(fake)] = real
     return found
+
+
+# PyTorch: functionalization
+
+
+@contextlib.contextmanager
+def functionalizing(enabled: bool = True) -> Iterator[None]:
+    """Makes this thread's operators functional, above any dispatch mode. Views stay views."""
+    reapplied = torch._functionalize_enable_reapply_views(True)  # type: ignore[attr-defined]
+    key = torch._C.DispatchKey.Functionalize
+    try:
+        with torch._C._PreserveDispatchKeyGuard():
+            torch._C._dispatch_tls_set_dispatch_key_included(key, enabled)
+            yield
+    finally:
+        torch._functionalize_enable_reapply_views(reapplied)  # type: ignore[attr-defined]
+
+
+def to_functional(tensor: Tensor) -> Tensor:
+    """Returns a wrapper on which writes in place, also through views, compute new tensors."""
+    return torch._to_functional_tensor(tensor)
+
+
+def from_functional(functional: Tensor) -> Tensor:
+    """Returns what a functional tensor holds, after applying the writes to its aliases."""
+    torch._sync(functional)
+    return torch._from_functional_tensor(functional)
+
+
+def write_functional(functional: Tensor, value: Tensor) -> None:
+    """Makes a functional tensor hold a value, as ``copy_`` does but with no operator."""
+    torch._functionalize_replace(functional, value)
+    torch._functionalize_commit_update(functional)
 
 
 # PyTorch: FX and export
