@@ -176,6 +176,16 @@ def to_edge_without_decomposing(program: ExportedProgram, constant_methods: Any)
     return EdgeProgramManager(_generate_edge_program(config, program), constant_methods, config)
 
 
+def serialize_again(manager: Any, config: Any) -> None:
+    """Updates an ``ExecutorchProgramManager``'s bytes, after its emitted program was edited."""
+    from executorch.exir._serialize._serialize import serialize_for_executorch
+
+    manager._pte_data, manager._tensor_data = serialize_for_executorch(
+        manager._emitter_output, config, manager._data_serializer, manager._named_data
+    )
+    manager._buffer = None
+
+
 def preprocess_result(payload: bytes, info: object) -> Any:
     """Returns a backend's ``PreprocessResult``, with ``info`` attached for ``delegate_info``."""
     from executorch.exir.backend.backend_details import PreprocessResult
