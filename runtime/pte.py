@@ -16,6 +16,7 @@ from .flatbuffer import Schema, Table
 from .payload import Payload, read_payload
 
 BACKEND_ID = "EthosUBackend"
+INPUT_NAMES_METHOD = "input_names"  # a constant method: the names, separated by commas
 QUANTIZE_OPERATORS = (
     "quantized_decomposed::quantize_per_tensor.out",
     "cortex_m::quantize_per_tensor.out",
@@ -185,6 +186,13 @@ class Pte:
         if name not in self.methods:
             raise ValueError(f"the program has no method {name!r}, only {list(self.methods)}")
         return self.methods[name]
+
+    def input_names(self, method: str) -> list[str] | None:
+        """Returns the names of a method's tensor inputs, or None if the file does not hold them."""
+        stored = self.methods.get(INPUT_NAMES_METHOD)
+        if method != "forward" or stored is None or not stored.outputs:
+            return None
+        return str(stored.outputs[0]).split(",")
 
 
 def read_pte(source: str | os.PathLike[str] | bytes) -> Pte:

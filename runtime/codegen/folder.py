@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +79,10 @@ def generate(
         given = None if self_test is True else _input_bytes(plan, self_test)
         test = make_self_test(program, plan, bool(graph.states), given)
     summary = summarize(program.data, method)
+    input_names = dict(enumerate(program.input_names(method) or []))
+    inputs = [replace(port, name=input_names.get(i)) for i, port in enumerate(summary.inputs)]
     texts = [
-        source.header(summary.inputs, summary.outputs, test is not None),
+        source.header(inputs, summary.outputs, test is not None),
         source.source(test),
         fill("model_data.h", arrays=arrays.source(False), self_test=arrays.source(True)),
         *map(fill, ("CMakeLists.txt", "module.yml", "main.c")),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -52,7 +53,7 @@ class MethodSource:
         return _CODE_BASE + _CODE_PER_LINE * statements + _CODE_PER_HELPER_LINE * helper_lines
 
     def header(self, inputs: Sequence[Port], outputs: Sequence[Port], has_self_test: bool) -> str:
-        """The ports give the scales and zero points."""
+        """The ports give the scales and zero points, and the names that the model has for them."""
         tensors = zip(self._tensors(), (*inputs, *outputs), strict=True)
         npu = self._calls[0].delegate.payload.npu if self._calls else None
         return fill(
@@ -205,4 +206,6 @@ def _describe(name: str, spec: TensorSpec, port: Port) -> str:
     if port.scale is not None:
         macros |= {"SCALE": literal(port.scale, "float32"), "ZERO_POINT": f"({port.zero_point})"}
     lines = [f"#define @NAME@_{name.upper()}_{key} {value}\n" for key, value in macros.items()]
-    return f"/* {name}: {spec.dtype}{list(spec.shape)} */\n{''.join(lines)}"
+    # Only a plain identifier is safe inside a comment.
+    own_name = f" ({port.name})" if re.fullmatch(r"\w+", port.name or "", re.ASCII) else ""
+    return f"/* {name}{own_name}: {spec.dtype}{list(spec.shape)} */\n{''.join(lines)}"

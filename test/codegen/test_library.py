@@ -211,3 +211,15 @@ def test_the_header_describes_the_inputs_and_outputs(tmp_path):
     )
     assert float(macros["INPUT0_SCALE"].rstrip("f")) == pytest.approx(port.scale, rel=1e-7)
     assert (macros["INPUT0_ZERO_POINT"], macros["OUTPUT0_SIZE"]) == (f"({port.zero_point})", "10u")
+
+
+def test_the_names_of_inputs_are_comments_unless_they_could_be_more(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, image, offsets):
+            return image + offsets
+
+    example = torch.randn(1, 4), torch.randn(1, 4)
+    pte = torch_ethosu.compile(Model(), example, calibration=[example]).pte
+    header = codegen.generate(pte.replace(b",offsets", b",*/ oops")).files["model.h"]
+    assert "/* input0 (image): float32[1, 4] */" in header and "oops" not in header
+    assert "/* input1: float32[1, 4] */" in header

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from codegen import native
 from keyword_spotter import compile_with, keyword_spotter, sqnr_db
 
 from torch_ethosu import runtime
 from torch_ethosu.runtime.pte import read_pte
 
 
-def test_a_dedicated_sram_program_of_the_incumbents_runs() -> None:
+def test_a_dedicated_sram_program_of_the_incumbents_runs(tmp_path: Path) -> None:
     from executorch.backends.arm import ethosu, quantizer
 
     runtime.register()  # the incumbent needs the quantized kernels that this loads
@@ -24,6 +26,10 @@ def test_a_dedicated_sram_program_of_the_incumbents_runs() -> None:
     method = read_pte(pte).method()
     (delegate,) = method.delegates
     assert (str(delegate.payload.npu), delegate.fast_scratch_size) == ("ethos-u65-256", None)
+
+    # Its library gets the fast scratch of the memory mode that its flags name.
+    native.check_against_executorch(pte, [[x], [-x]], tmp_path)
+    assert "MODEL_FAST_SCRATCH_SIZE 393216u" in (tmp_path / "model.h").read_text()
 
     # The scales that the reader finds are all that it takes to run the payload alone.
     entry = method.quantization(method.input_ids[0])

@@ -7,19 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch_ethosu.runtime.pte import read_pte
-
-_METHOD = "input_names"
+from torch_ethosu.runtime.pte import INPUT_NAMES_METHOD, read_pte
 
 
 def as_constant_methods(names: Sequence[str]) -> dict[str, str]:
     """Returns the constant method that stores the names. A single input needs none."""
-    return {_METHOD: ",".join(names)} if len(names) > 1 else {}
+    return {INPUT_NAMES_METHOD: ",".join(names)} if len(names) > 1 else {}
 
 
 def input_names(pte: bytes, method: str) -> list[str] | None:
     """Returns the names of a method's tensor inputs, or None if the program does not hold them."""
-    stored = read_pte(pte).methods.get(_METHOD)
-    if method != "forward" or stored is None or not stored.outputs:
-        return None
-    return str(stored.outputs[0]).split(",")
+    return read_pte(pte).input_names(method)
