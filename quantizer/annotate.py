@@ -92,6 +92,7 @@ class _Annotator:
         #: The nodes whose result gets no Q/DQ pair.
         self.unobserved = self._find_chain_interiors()
         self.unobserved |= {node for node in self.roles if self._fuses_with_reader(node)}
+        self.unobserved |= {node for node in self.roles if nodes.required_bits(node) == 32}
         #: The group of each node's result, and of each (operand, reader) edge.
         self.results: dict[Node, _ObserverGroup] = {}
         self.edges: dict[tuple[Node, Node], _ObserverGroup] = {}

@@ -19,6 +19,7 @@ from torch_ethosu.passes.legalize.registry import HINT, VALUE
 from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
 from torch_ethosu.quantizer.batch_norm_repair import restore_batch_norms
 from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
+from torch_ethosu.quantizer.dynamic_range import widen_dynamic_range
 
 _Config = QuantizationConfig | None
 
@@ -184,6 +185,7 @@ class EthosUQuantizer(Quantizer):
             self._assign_configs(model)
         editor = self._editor(model)
         find_constants(editor)
+        widen_dynamic_range(editor)
         annotate(editor, None if SUBGRAPH in model.meta else self._io)
         _remove_working_meta(model)
         for subgraph in model.modules():

@@ -26,7 +26,9 @@ DEQUANTIZE_OPERATORS = (
     "cortex_m::dequantize_per_tensor.out",
 )
 
-_DTYPES = {  # the schema's name: torch's name, and the bytes of an element
+_DTYPES: dict[
+    str | int, tuple[str, int]
+] = {  # the schema's name: torch's name, and the bytes of an element
     "BOOL": ("bool", 1),
     "BYTE": ("uint8", 1),
     "CHAR": ("int8", 1),
@@ -39,6 +41,7 @@ _DTYPES = {  # the schema's name: torch's name, and the bytes of an element
     "HALF": ("float16", 2),
     "BFLOAT16": ("bfloat16", 2),
     "FLOAT": ("float32", 4),
+    "9": ("complex64", 8),  # ExecuTorch writes it, although its schema has no name for it
     "DOUBLE": ("float64", 8),
 }
 _ELEMENT_SIZES = dict(_DTYPES.values())

@@ -23,6 +23,7 @@ from torch_ethosu._support.warnings import (
 )
 from torch_ethosu.backends.delegate.cpu_kernels import Kernel, cpu_kernel
 from torch_ethosu.backends.delegate.cpu_layouts import has_channels_last, with_contiguous_operands
+from torch_ethosu.backends.delegate.output_concats import concatenate_after_dequantizing
 from torch_ethosu.backends.delegate.plan import Plan, plan_partitions
 from torch_ethosu.backends.delegate.quantize_io import store_state_quantized
 from torch_ethosu.passes.fx import nodes
@@ -124,11 +125,12 @@ class Planner:
         self._offload_scalar_broadcast = offload_scalar_broadcast
 
     def prepare(self, program: ExportedProgram) -> ExportedProgram:
-        """Returns the program with quantized state, and contiguous operands for CPU operators.
+        """Returns the program as it is to be partitioned. The argument is not changed.
 
-        The argument is not changed.
+        Its state is stored quantized, the parts of an output keep their own scales, and the CPU's
+        operators get contiguous operands.
         """
-        program = store_state_quantized(program)
+        program = concatenate_after_dequantizing(store_state_quantized(program))
         if not has_channels_last(program):
             return program
         fallbacks = self.plan(program.graph, constants_of(program)).fallbacks

@@ -14,6 +14,7 @@ from torch_ethosu.passes.canonicalize import (
     buffers,
     checks,
     cleanup,
+    complex_pairs,
     constants,
     control_flow,
     decompose,
@@ -23,6 +24,7 @@ from torch_ethosu.passes.canonicalize import (
     hoist_slices,
     norms,
     slice_writes,
+    top_k,
     while_loops,
 )
 from torch_ethosu.passes.canonicalize.editor import Editor
@@ -50,6 +52,8 @@ STEPS: list[Callable[[Editor], None]] = [
     constants.find_constants,
     # Before decomposition, so that operators that stay on the CPU stay whole.
     dtypes.refuse_other_floats,
+    # Before decomposition, as our decompositions hold only for real tensors.
+    complex_pairs.split_complex,
     # It needs the constants. The steps below match only operators that have rules.
     decompose.decompose,
     # After decomposition, which gives every write into a slice one form.
@@ -62,6 +66,8 @@ STEPS: list[Callable[[Editor], None]] = [
     norms.fuse_norms,
     # After decomposition, which turns split, chunk and unbind into slices.
     hoist_slices.hoist_slices,
+    # After decomposition, which shows what else has a rule.
+    top_k.keep_final_top_k_on_cpu,
     # Before weights are folded, while they still have the user's names.
     checks.check_weights,
     # After duplicates are merged, since it asks how many readers a layer has.

@@ -37,6 +37,7 @@ BOUNDARY_TYPES = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32)
 _REFUSAL_CODE, _REFUSAL_TEXT = "torch_ethosu_reason", "torch_ethosu_note"
 _WRITTEN_AS = "torch_ethosu_operator"
 _IS_CONVERSION = "torch_ethosu_conversion"
+_BITS = "torch_ethosu_bits"
 _DIM_ORDER_OPERATORS = {
     "_to_dim_order_copy": aten._to_copy.default,
     "_clone_dim_order": aten.clone.default,
@@ -138,8 +139,18 @@ def is_conversion(node: Node) -> bool:
 
 
 def mark_as_conversion(node: Node) -> None:
-    """Marks a node that only reorders a tensor in memory for a CPU kernel."""
+    """Marks a node that we added to copy or reorder data on the CPU. It is no fallback."""
     node.meta["custom"] = {_IS_CONVERSION: True}
+
+
+def require_bits(node: Node, bits: int) -> None:
+    """Records that a node's result needs 16 or 32 bits, whatever its quantization config."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), _BITS: bits}
+
+
+def required_bits(node: Node) -> int | None:
+    """Returns what ``require_bits`` recorded on the node, or on the one that it comes from."""
+    return node.meta.get("custom", {}).get(_BITS)
 
 
 def refuse(node: Node, code: Reason, text: str) -> None:

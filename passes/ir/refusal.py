@@ -33,6 +33,8 @@ class Reason(enum.Enum):
     VELA_DEFECT = "vela_defect"
     #: A delegate that held only this operator would have nothing to compute.
     NO_WORK = "no_work"
+    #: The NPU could run it, but at more cost than the CPU has here.
+    CHEAPER_ON_CPU = "cheaper_on_cpu"
 
 
 class Refusal(NamedTuple):

@@ -24,6 +24,7 @@ from torch_ethosu.passes.ir.support import check_supported
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize import arithmetic, boundary, calls, constant_folding
 from torch_ethosu.passes.legalize.calls import Call
+from torch_ethosu.passes.legalize.powers import lower_power
 from torch_ethosu.passes.legalize.qparams import INTEGER_QPARAMS, QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, Subgraph, rule_of
 from torch_ethosu.passes.legalize.table_fusion import as_lookup_table
@@ -203,8 +204,10 @@ class _Importer:
         is_quiet = any(nodes.was_operator(call.node, op) for op in rule.quiet_inside)
         if rule.caution and not is_quiet and (note := rule.caution(context, *args, **kwargs)):
             context.notes.append(note)
-        result = None
-        if _is_unary(call):
+        result: Any = None
+        if nodes.required_bits(call.node) == 32 and not kwargs:
+            result = lower_power(call.op, args, lambda *given: rule.lower(context, *given))  # type: ignore[misc]
+        if result is None and _is_unary(call):
             result = as_lookup_table(call, rule, {node: self.read(node) for node in call.operands})
         if result is None:
             if rule.lower is None:

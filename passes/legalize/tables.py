@@ -50,6 +50,15 @@ def _sum(parts: list[Value], factor: int) -> Value:
     return last.to(qparams.scaled(1 / factor))
 
 
+def saturated_at_knots(wanted: np.ndarray) -> np.ndarray:
+    """Clips a function to int16, with a straight line in each segment that reaches a limit."""
+    clipped = np.clip(wanted, DType.INT16.min, DType.INT16.max)
+    places = np.arange(wanted.size)
+    lines = np.interp(places, places[::INT16_TABLE_STEP], clipped[::INT16_TABLE_STEP])
+    saturates = (clipped != wanted).reshape(-1, INT16_TABLE_STEP).any(1)
+    return np.where(np.repeat(saturates, INT16_TABLE_STEP), lines, clipped)
+
+
 def from_int16(x: Value, wanted: np.ndarray) -> Value:
     """Builds a function from int16 to int16.
 

@@ -39,6 +39,10 @@ def _sample(function: Function, qparams: QParams) -> np.ndarray:
     return values[known[np.searchsorted(known, np.arange(values.size)).clip(max=known.size - 1)]]
 
 
+class FloatingPoint(Quantized):
+    """int16 that holds an exponent and a mantissa, as the input of a lookup table (powers.py)."""
+
+
 class Lookup(Deferred):
     """Any elementwise function of one tensor, which becomes a lookup table."""
 
@@ -91,6 +95,12 @@ class Lookup(Deferred):
             first = int(np.clip(changes[0] - 2 if changes.size else 0, 0, wanted.size - 256))
             return tables.exactly_near(x, first + 128 - 32768, wanted[first : first + 256])
         wide = qparams.as_type(DType.INT16)
+        if isinstance(self.source, FloatingPoint):
+            # A segment spans up to 6% of its input, too much to saturate within. So the table has
+            # headroom, and the requantization saturates.
+            wide = wide.scaled(1.125)
+            table = tables.from_int16(x, tables.saturated_at_knots(samples / wide.scale))
+            return Quantized(table, wide).to(qparams)
         exact = np.clip(samples, *qparams.bounds) / wide.scale
         return Quantized(tables.from_int16(x, exact), wide).to(qparams)
 

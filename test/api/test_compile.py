@@ -30,9 +30,11 @@ def accumulator():
 
 
 def split_by_the_cpu():
-    return Fn(
-        lambda self, x: self.b(self.a(x).topk(4).values), a=nn.Linear(8, 8), b=nn.Linear(4, 4)
-    )
+    def forward(self, x):
+        y, others = self.a(x).chunk(2, -1)
+        return self.b(torch.atan2(y, others.abs() + 1))
+
+    return Fn(forward, a=nn.Linear(8, 8), b=nn.Linear(4, 4))
 
 
 def compiled(model, x, target=U55, **options):

@@ -87,7 +87,7 @@ def test_a_fallback_has_its_line_reason_and_advice():
     (fallback,) = report.fallbacks
     assert fallback.operator == "aten.topk.default"
     assert fallback.source == f"{__file__}:{Model.forward.__code__.co_firstlineno + 1}"
-    assert fallback.code == "no_rule" and "rules.expands" in fallback.advice
+    assert fallback.code == "cheaper_on_cpu" and "splits no delegate" in fallback.advice
     assert fallback.source in str(report) and fallback.reason in " ".join(str(report).split())
     assert report.accuracy.outputs[1].agreement > 0.7
     assert report.accuracy.layers[-1].sqnr_db > 30

@@ -184,7 +184,8 @@ def test_operators_with_no_quantize_node_between_them_fall_back_together():
 @pytest.mark.parametrize(
     ("function", "options", "code"),
     [
-        (lambda x: x.topk(2)[0], {}, Reason.NO_RULE),
+        (lambda x: x.sort()[0], {}, Reason.NO_RULE),
+        (lambda x: x.topk(2)[0], {}, Reason.CHEAPER_ON_CPU),
         (lambda x: x.reshape(8, 4), {}, Reason.NO_WORK),
         (lambda x: x * 2, {"offload_scalar_broadcast": False}, Reason.REJECTED_BY_CHECK),
     ],
@@ -196,8 +197,9 @@ def test_each_fallback_has_its_reason_code(function, options, code):
 
 def test_a_partition_that_computes_nothing_is_not_made():
     model = Fn(lambda x: x.topk(4).values.reshape(2, 8).topk(2).values)
+    partitioner = te.EthosUPartitioner(SPEC, keep_on_cpu=[torch.ops.aten.topk])
     with pytest.warns(te.FallbackWarning):
-        check(model, (X,), SPEC, delegates=0, cpu_operators=None)
+        check(model, (X,), SPEC, partitioner=partitioner, delegates=0, cpu_operators=None)
 
 
 def test_a_pattern_that_vela_may_miscompile_falls_back(layers, monkeypatch):

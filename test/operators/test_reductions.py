@@ -143,6 +143,7 @@ ROWS = {
     "losses": Row(
         lambda x, y: (torch.nn.functional.mse_loss(x, y), torch.nn.functional.l1_loss(x, y)), X, X
     ),
-    "topk_stays_on_the_cpu": Row(lambda x: x.tanh().topk(3).values * 2, X, cpu=["topk.default"]),
+    "topk": Row(lambda x: x.tanh().topk(3).values * 2, X),
+    "last_topk_stays_on_the_cpu": Row(lambda x: x.tanh().topk(3).values, X, cpu=["topk.default"]),
 }
 test_row = as_test(ROWS)

@@ -18,4 +18,5 @@ from torch_ethosu.passes.legalize.rules import (  # noqa: F401
     resize,
     scatter,
     softmax,
+    top_k,
 )

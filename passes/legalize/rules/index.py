@@ -24,6 +24,9 @@ from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Rea
 U55_TABLE_ROWS = 1024
 U55_COMPARED_ELEMENTS = 1 << 18
 U55_WRITTEN_ROWS = 64
+U55_MULTIPLIED_ELEMENTS = 1 << 23
+_BLOCK_ELEMENTS = 32
+_ONE_HOT_ELEMENTS = 1 << 15  # at a time: the U55 keeps a 32-bit copy of a MATMUL's first operand
 
 
 def _positions(index: Real, size: int, wraps: bool) -> Real:
@@ -58,6 +61,41 @@ def _rows_by_convolution(table: np.ndarray, positions: Value, dtype: DType) -> V
     return build.rescale(ops.CONV2D(hot, kernel, build.const([bias] * len(weights), wide)), dtype)
 
 
+def _rows_by_matmul(rows: Value, positions: Value) -> Value:
+    """Picks rows of [N, K, C] by a product with one-hot rows. 16-bit entries go as two bytes."""
+    size, width = rows.shape[1:]
+    if rows.dtype is DType.INT16:
+        high = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, build.widen(rows), 8, round=False)
+        low = ops.SUB(build.widen(rows), build.binary(ops.MUL, high, 256))
+        halves = [build.rescale(high, DType.INT8), build.rescale(low, DType.INT8, 1, 0, -128)]
+        picked = _rows_by_matmul(build.concat(halves, 2), positions)
+        high, low = (build.narrow(picked, 2, start, width) for start in (0, width))
+        total = ops.ADD(build.widen(high, factor=256), build.widen(low, -128))
+        return build.rescale(total, DType.INT16)
+    count, step = positions.shape[1], max(_ONE_HOT_ELEMENTS // (size * rows.shape[0]), 1)
+    some = (build.narrow(positions, 1, at, min(step, count - at)) for at in range(0, count, step))
+    products = (ops.MATMUL(_one_hot(each, size), rows) for each in some)
+    return build.concat([build.rescale(product, DType.INT8) for product in products], 1)
+
+
+def _rows_in_two_steps(context: Context, x: Quantized, positions: Value) -> Value:
+    """Picks a block of rows by a product, and then one row of the block.
+
+    For narrow rows the one-hot matrix costs as much as the product, and blocks make it smaller.
+    """
+    (batch, size, width), count = x.shape, positions.shape[1]
+    bits = max((_BLOCK_ELEMENTS // width).bit_length() - 1, 0)
+    block = 1 << bits
+    if block == 1 or batch * count * block * width > U55_COMPARED_ELEMENTS:
+        return _rows_by_matmul(x.value, positions)
+    blocks = build.reshape(build.pad_axis(x.value, 1, 0, -size % block), (batch, -1, block * width))
+    outer = build.binary(ops.ARITHMETIC_RIGHT_SHIFT, positions, bits, round=False)
+    inner = ops.SUB(positions, build.binary(ops.MUL, outer, block))
+    picked = build.reshape(_rows_by_matmul(blocks, outer), (batch * count, block, width))
+    rows = _gathered(context, Quantized(picked, x.qparams), build.reshape(inner, (-1, 1)))
+    return build.reshape(rows.to(x.qparams), (batch, count, width))
+
+
 def _gathered(context: Context, x: Real, positions: Value) -> Real:
     """Picks rows at run-time positions: [N, K, C] at [N, W] gives [N, W, C]."""
     (batch, size, width), count = x.shape, positions.shape[1]
@@ -67,6 +105,16 @@ def _gathered(context: Context, x: Real, positions: Value) -> Real:
         rows = x.to(qparams)
         if context.target.has_gather:
             return ops.GATHER(rows, positions)
+        work = size * math.prod(shape)
+        is_large = size > U55_TABLE_ROWS or work > U55_COMPARED_ELEMENTS
+        can_multiply = rows.op is not ops.CONST and qparams.dtype is not DType.INT32
+        if (
+            is_large
+            and can_multiply
+            and size <= DType.INT16.max
+            and work <= U55_MULTIPLIED_ELEMENTS
+        ):
+            return _rows_in_two_steps(context, Quantized(rows, qparams), positions)
         if size > U55_TABLE_ROWS:
             raise Unsupported(
                 Reason.NEEDS_U85,
@@ -77,7 +125,7 @@ def _gathered(context: Context, x: Real, positions: Value) -> Real:
             return build.reshape(
                 _rows_by_convolution(rows.data[0], positions, qparams.dtype), shape
             )
-        if size * math.prod(shape) > U55_COMPARED_ELEMENTS:
+        if work > U55_COMPARED_ELEMENTS:
             raise Unsupported(
                 Reason.NEEDS_U85, "the U55 has no gather, and this one is too large to emulate"
             )
@@ -221,8 +269,9 @@ def index_put(
 
 limits(f"up to {U55_TABLE_ROWS} rows", aten.embedding, only_u55=True)
 limits(
-    f"run-time indices into up to {U55_TABLE_ROWS} positions, "
-    f"with positions x outputs up to {U55_COMPARED_ELEMENTS}",
+    f"run-time indices into up to {DType.INT16.max} positions, with positions x outputs up to "
+    f"{U55_MULTIPLIED_ELEMENTS}; into constants and 32-bit integers, {U55_TABLE_ROWS} and "
+    f"{U55_COMPARED_ELEMENTS}",
     *(aten.index_select.default, aten.index.Tensor, aten.gather.default),
     only_u55=True,
 )

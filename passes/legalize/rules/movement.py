@@ -152,7 +152,8 @@ def _concatenate(context: Context, parts: Sequence[Real], axis: int) -> Real:
     ):
         context.notes.append(
             f"one output concatenates tensors of very different range ({min(ranges):.3g} and "
-            f"{max(ranges):.3g}), and the smaller loses precision: return them separately"
+            f"{max(ranges):.3g}), and one scale for both costs the smaller its precision: return "
+            "them separately, as in `return boxes, scores`, or keep the output in float32"
         )
     return concatenated(parts, axis)
 

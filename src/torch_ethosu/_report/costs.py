@@ -28,6 +28,7 @@ _ADVICE = {
     Reason.ARGUMENTS: "change the arguments, shapes or types that the reason names",
     Reason.SIZE_LIMIT: "make the tensor that the reason names smaller, or work on it in parts",
     Reason.VELA_DEFECT: "write this step with other operators or shapes",
+    Reason.CHEAPER_ON_CPU: "nothing: at the end of the model it splits no delegate",
     Reason.NO_WORK: "nothing: on the CPU it costs at most a copy",
 }
 
