@@ -48,6 +48,8 @@ class Layer(NamedTuple):
     macs: int
     #: The cycles for which each kind of memory, such as ``Sram``, is busy.
     memory_cycles: dict[str, int]
+    #: Encoded. ``memory_cycles`` leaves them out where a DMA fetches them ahead of time.
+    weight_bytes: int
 
 
 @dataclass(frozen=True)

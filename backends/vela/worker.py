@@ -19,13 +19,22 @@ def _rows(model: Any, name: str) -> list[dict[str, str]]:
     return [dict(zip(table.header, row, strict=False)) for row in table.data] if table else []
 
 
+def _weight_bytes(model: Any) -> dict[str, int]:
+    """Returns the bytes of encoded weights of each layer, by its id."""
+    table = model.opt_database.tables.get("perf_debug")
+    if not table:
+        return {}
+    key, weights = map(list(table.header).index, ("id", "weight_total_bytes"))
+    return {row[key]: int(row[weights] or 0) for row in table.data}
+
+
 def _compile(tosa: bytes, architecture: str, system: str, options: str) -> dict[str, Any]:
     from ethosu import regor
 
     model = regor.compile(architecture, tosa, "TOSA", system, options=options)
     operators = {row["id"]: int(row["ext_key"]) for row in _rows(model, "source")}
     sources = {row["id"]: operators.get(row["source_id"], -1) for row in _rows(model, "optimised")}
-    queue = _rows(model, "queue")
+    queue, weights = _rows(model, "queue"), _weight_bytes(model)
     return {
         "commands": bytes(model.command_stream),
         "weights": bytes(model.read_only.data),
@@ -44,6 +53,7 @@ def _compile(tosa: bytes, architecture: str, system: str, options: str) -> dict[
                 int(row["staging_usage"]),
                 int(row["mac_count"]),
                 {key[:-3]: int(cycles) for key, cycles in row.items() if key.endswith("_ac")},
+                weights.get(row["id"], 0),
             )
             for row in _rows(model, "perf")
         ],

@@ -1,4 +1,5 @@
 """The report of a compiled program: its data, and its text and HTML forms.
 
-May import: _support, passes.ir, runtime, backends.vela, backends.stream.
+May import: _support, passes.ir, runtime, backends.vela, backends.stream,
+backends.compiler.
 """

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch_ethosu.backends.stream.compiled import Compiled
+from torch_ethosu._report import bounds
 from torch_ethosu._report.data import Fallback
 from torch_ethosu._report.data import ModuleCost
 from torch_ethosu.backends.vela.run import Layer
@@ -46,8 +47,17 @@ def layers_with_origins(delegates: Iterable[Compiled]) -> Iterator[tuple[Layer, 
             yield layer, origin
 
 
-def by_module(delegates: Sequence[Compiled], clock_hz: float) -> list[ModuleCost]:
-    """Returns the cycles and the peak SRAM of each of the user's modules."""
+def by_module(
+    delegates: Sequence[Compiled], clock_hz: float, fast_matmul: bool = False
+) -> list[ModuleCost]:
+    """Returns the cycles, the peak SRAM and the bound of each of the user's modules.
+
+    ``fast_matmul`` says whether that was asked for. If not, its gain is estimated.
+    """
+    config = next((each.config for each in delegates if each.config), None)
+    if config is None:
+        return []
+    savings = Counter[str]() if fast_matmul else bounds.fast_matmul_savings(delegates)
     found: dict[str, list[tuple[Layer, Origin]]] = defaultdict(list)
     for layer, origin in layers_with_origins(delegates):
         if layer.cycles:
@@ -59,7 +69,10 @@ def by_module(delegates: Sequence[Compiled], clock_hz: float) -> list[ModuleCost
         operators = list(dict.fromkeys(origin.operator for origin in slowest))
         sram = max(layer.sram for layer, _ in work)
         milliseconds = 1000 * cycles / clock_hz
-        costs.append(ModuleCost(module, operators, slowest[0].source, cycles, milliseconds, sram))
+        saving = min(savings[module], cycles)
+        bound = bounds.of_layers([layer for layer, _ in work], config, saving)
+        figures = cycles, milliseconds, sram, bound.name, bound.cycles, bound.advice, saving
+        costs.append(ModuleCost(module, operators, slowest[0].source, *figures))
     return costs
 
 

@@ -87,6 +87,14 @@ class ModuleCost:
     cycles: int
     milliseconds: float
     sram_peak: int
+    #: ``"MACs"``, ``"flash"``, ``"SRAM"`` or ``"DRAM"``: whichever is busy for longest.
+    bound: str = ""
+    #: The cycles that it would take if nothing but that were waited for.
+    bound_cycles: int = 0
+    #: What would make it faster.
+    advice: str = ""
+    #: The estimated cycles that ``fast_matmul=True`` would save.
+    fast_matmul_saving: int = 0
 
 
 @dataclass(frozen=True)

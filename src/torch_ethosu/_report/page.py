@@ -100,6 +100,8 @@ def _modules(report: Report) -> list[str]:
             f"{each.cycles / max(report.cycles, 1):.1%}",
             words.duration(each.milliseconds),
             words.size(each.sram_peak),
+            words.bound(each),
+            each.advice,
         )
         for index, each in enumerate(modules)
     )
@@ -119,7 +121,7 @@ def _modules(report: Report) -> list[str]:
             "{:,.5g} KiB".format,
             [each.sram_peak == modules[fullest].sram_peak for each in modules],
         ),
-        _folded(_table(header, rows, "><<<>>>>"), len(modules), "module"),
+        _folded(_table((*header, "Bound", "What would help"), rows, "><<<>>>>><"), len(modules), "module"),
     ]
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import textwrap
 
 from torch_ethosu._report import words
+from torch_ethosu._report.data import ModuleCost
 from torch_ethosu._report.data import LayerAccuracy
 from torch_ethosu._report.data import Report
 
-_MOST_ROWS = 10
+_MOST_ROWS, _MOST_ADVICE = 10, 3
 _WIDTH, _WIDEST = 100, 32
 
 
@@ -31,8 +32,9 @@ def _heading(title: str, total: int, noun: str) -> list[str]:
 
 def _modules(report: Report) -> list[str]:
     """Returns the table of the slowest modules."""
-    rows = [("module", "operators", "cycles", "share", "time", "SRAM")]
-    for each in sorted(report.modules, key=lambda each: -each.cycles)[:_MOST_ROWS]:
+    rows = [("module", "operators", "cycles", "share", "time", "SRAM", "bound")]
+    slowest = sorted(report.modules, key=lambda each: -each.cycles)[:_MOST_ROWS]
+    for each in slowest:
         operators = ", ".join(map(words.operator_name, each.operators))
         rows.append(
             (
@@ -42,10 +44,23 @@ def _modules(report: Report) -> list[str]:
                 f"{each.cycles / max(report.cycles, 1):.0%}",
                 words.duration(each.milliseconds),
                 words.size(each.sram_peak),
+                words.bound(each),
             )
         )
     heading = _heading("Slowest modules", len(report.modules), "module")
-    return heading + words.columns(rows, "<<>>>>", "  ")
+    return heading + words.columns(rows, "<<>>>><", "  ") + _advice(slowest)
+
+
+def _advice(modules: list[ModuleCost]) -> list[str]:
+    """Returns what would make these modules faster, once for all that it applies to."""
+    names: dict[str, list[str]] = {}
+    for each in filter(lambda each: each.advice, modules):
+        names.setdefault(each.advice, []).append(words.module_name(each.module))
+    lines = ["", "What would help"] if names else []
+    for advice, (first, *others) in list(names.items())[:_MOST_ADVICE]:
+        more = f" and {len(others)} more" if others else ""
+        lines += _wrapped(f"{first}{more}: {advice}", "  ")
+    return lines
 
 
 def _layers(layers: list[LayerAccuracy]) -> list[str]:

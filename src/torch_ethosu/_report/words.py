@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from torch_ethosu._report.data import ModuleCost
 from torch_ethosu._report.data import System, Total
 from torch_ethosu.runtime.summary import CpuStep
 from torch_ethosu._report.data import OutputAccuracy
@@ -139,6 +140,21 @@ def _system_rows(report: Report, system: System) -> list[tuple[str, str]]:
     return rows
 
 
+def bound(cost: ModuleCost) -> str:
+    """Returns what bounds a module, and the share of its cycles for which that is busy."""
+    return f"{cost.bound} {cost.bound_cycles / max(cost.cycles, 1):.0%}" if cost.bound else ""
+
+
+def recommendation(report: Report) -> list[tuple[str, str]]:
+    """Returns the row that recommends ``fast_matmul``, or no row."""
+    saved = sum(each.fast_matmul_saving for each in report.modules)
+    if not 0 < saved < report.cycles:
+        return []
+    left = report.cycles - saved
+    gain = f"about {int(float(f'{left:.2g}')):,} cycles, {report.cycles / left:.2f}x as fast"
+    return [("Faster", f"fast_matmul=True (--fast-matmul) would take {gain}")]
+
+
 def overview(report: Report) -> list[tuple[str, str]]:
     """Returns the first rows of a report, as labels and texts."""
     memory, system = report.memory, report.system
@@ -147,6 +163,7 @@ def overview(report: Report) -> list[tuple[str, str]]:
     if system:
         target = f"{report.target}, {system.system_config}, {system.memory_mode}"
         rows = [("Target", target), ("Runs as", runs), *_system_rows(report, system)]
+        rows += recommendation(report)
     else:
         planned = size(sum(memory.planned_arenas))
         program = f"{size(memory.file_size)}, with {planned} of planned memory"
