@@ -21,6 +21,7 @@ from torch_ethosu.passes.legalize.calls import TENSOR_FORMS
 from torch_ethosu.passes.legalize.registry import HINT, Role, rule_of
 from torch_ethosu.passes.legalize.rules.compare import COMPARISONS
 from torch_ethosu.quantizer import config as configs
+from torch_ethosu.quantizer import usage_tracker
 from torch_ethosu.quantizer.config import QuantizationConfig
 from torch_ethosu.quantizer.observers import Int32Guard, TensorInfo
 from torch_ethosu.quantizer.precision import SOFTMAX, PrecisionAnalysis, role_if_selected
@@ -62,6 +63,9 @@ class _ObserverGroup:
         """Shares the other group's observer, if both have the same quantized type."""
         if self.root is not other.root and _same_type(self.root.spec, other.root.spec):
             other.require_values(torch.tensor(self.root.info.required_range))
+            for flag in ("is_compared", "is_thresholded", "must_be_exact", "is_logits"):
+                if getattr(self.root.info, flag):
+                    other.update_info(**{flag: True})
             self.root.merged_into = other.root
 
     def spec_for(self, member: _EdgeOrNode) -> QuantizationSpec | SharedQuantizationSpec:
@@ -183,17 +187,21 @@ class _Annotator:
         return (self.roles[reader] is Role.CLAMP or both_affine) and reader not in self.unobserved
 
     def _is_affine(self, node: Node) -> bool:
-        """Returns whether the node scales or shifts by a constant that is not a mask."""
+        """Returns whether the node scales or shifts by a constant, and masks no scores."""
         if node.target not in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
             return False
         varying = [x for x in node.args if isinstance(x, Node) and x not in self.editor.constants]
-        return varying == [node.args[0]] and node not in self.precision.masking
+        return varying == [node.args[0]] and node not in self.precision.combined_scores
 
     def _new_group(self, node: Node, spec: QuantizationSpec, *, may_widen: bool) -> _ObserverGroup:
         if may_widen and node in self.precision.needs_int16 and spec.dtype is not torch.int16:
             spec = configs.int16_activation(self.editor.is_qat)
-        masking = self.precision.masking.get(node)
-        info = TensorInfo(_describe(node), masking, is_speculative=SPECULATIVE in node.meta)
+        info = TensorInfo(
+            _describe(node),
+            is_speculative=SPECULATIVE in node.meta,
+            is_compared=node in self.precision.compared,
+            must_be_exact=node in self.precision.must_be_exact,
+        )
         return _ObserverGroup(spec, info)
 
     def _plan_operand(
@@ -226,7 +234,7 @@ class _Annotator:
         ]
         for group in filter(None, groups):
             if TENSOR_FORMS.get(node.target, node.target) in COMPARISONS:  # type: ignore[call-overload]
-                group.update_info(is_compared=True)
+                group.update_info(is_thresholded=True)
             if node.target in SOFTMAX:
                 group.update_info(is_logits=True)
         if not is_float(node):
@@ -329,3 +337,5 @@ def annotate(editor: Editor, io: QuantizationConfig | None) -> None:
     annotator = _Annotator(editor, io)
     annotator.plan()
     annotator.write_annotations()
+    observed = {x for x, _ in annotator.edges} | (annotator.results.keys() - annotator.unobserved)
+    editor.module.meta[usage_tracker.PLAN] = usage_tracker.Plan(editor, observed)

@@ -10,7 +10,12 @@ from torchao.quantization.pt2e import FakeQuantize, MinMaxObserver, PerChannelMi
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from torch_ethosu._support import compat
-from torch_ethosu.quantizer.observers import MovingRangeObserver, RangeObserver, TensorInfo
+from torch_ethosu.quantizer.observers import (
+    ActivationFakeQuantize,
+    MovingRangeObserver,
+    RangeObserver,
+    TensorInfo,
+)
 
 _EPS = 2.0**-32
 
@@ -52,7 +57,7 @@ def _activation(dtype: torch.dtype, low: int, high: int, qat: bool, eps: float) 
     limits = torch.iinfo(dtype)
     if not limits.min <= low < high <= limits.max:
         raise ValueError(f"activations from {low} to {high} do not fit {dtype}")
-    fake_quantize = FakeQuantize.with_args(observer=MovingRangeObserver, eps=eps)
+    fake_quantize = ActivationFakeQuantize.with_args(observer=MovingRangeObserver, eps=eps)
     return QuantizationSpec(
         dtype=dtype,
         quant_min=low,

@@ -1,25 +1,37 @@
-"""Finds the tensors that need more than their config gives: 16 bits, or room for masked values."""
+"""Finds the tensors that need more than their config gives: 16 bits, or exact whole numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+import torch
 from torch.fx import Node
 
 from torch_ethosu.passes.canonicalize.editor import Editor, is_selected
 from torch_ethosu.passes.fx import state
-from torch_ethosu.passes.fx.nodes import aten, is_float
+from torch_ethosu.passes.fx.nodes import aten, dtype_of, is_float
+from torch_ethosu.passes.legalize.calls import TENSOR_FORMS
 from torch_ethosu.passes.legalize.registry import HINT, Role, rule_of
-from torch_ethosu.quantizer.observers import Masking
+from torch_ethosu.quantizer.usage import SCORE_MARGIN
 
 SOFTMAX = (aten._softmax.default, aten._log_softmax.default)
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
-_MAXIMA = (aten.amax.default, aten.argmax.default, aten.max_pool2d.default)
 _PERIODIC = (aten.sin.default, aten.cos.default)
 _ELEMENTWISE = (Role.DATA_MOVEMENT, Role.POINTWISE, Role.CLAMP)
-# A constant with a larger magnitude than this, added to scores or selected for them, is a mask.
-_MASK_THRESHOLD = 30.0
+_GATHERING = (
+    aten.cat.default,
+    aten.slice_scatter.default,
+    aten.constant_pad_nd.default,
+    aten.sum.dim_IntList,
+    aten.cumsum.default,
+)
+_ORDERINGS = (aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
+_TESTS_OF_ZERO = (aten.sign.default, aten.logical_not.default, aten.any.default, aten.any.dim)
+_STAIRCASES = (
+    *(aten.floor.default, aten.ceil.default, aten.trunc.default, aten.round.default),
+    *(aten.remainder.Tensor, aten.fmod.Tensor, aten.div.Tensor_mode, aten.frac.default),
+)
 
 
 def role_if_selected(node: Node) -> Role | None:
@@ -32,20 +44,50 @@ def _is_data_movement(node: Node) -> bool:
     return role_if_selected(node) is Role.DATA_MOVEMENT
 
 
+def _tensor_form(node: Node) -> object:
+    return TENSOR_FORMS.get(node.target, node.target)  # type: ignore[call-overload]
+
+
+def is_ordering(node: Node) -> bool:
+    """Returns whether the node is one of ``<``, ``<=``, ``>`` and ``>=``."""
+    return _tensor_form(node) in _ORDERINGS
+
+
+def _is_test_of_zero(node: Node) -> bool:
+    casts_to_bool = node.target is aten._to_copy.default and dtype_of(node) is torch.bool
+    is_equality = _tensor_form(node) in (aten.eq.Tensor, aten.ne.Tensor)
+    return casts_to_bool or (is_equality and node.args[1] == 0) or node.target in _TESTS_OF_ZERO
+
+
+def _compares(node: Node) -> bool:
+    return is_ordering(node) or _is_test_of_zero(node)
+
+
+def _tells_neighbours_apart(node: Node) -> bool:
+    """Returns whether the node rounds, casts to an integer, or tests for a number but zero."""
+    is_cast = node.target is aten._to_copy.default and not is_float(node)
+    jumps = is_cast or _tensor_form(node) in (*_STAIRCASES, aten.eq.Tensor, aten.ne.Tensor)
+    return jumps and not _is_test_of_zero(node)
+
+
 def _calls_of(nodes: list[Node], operators: tuple[object, ...]) -> list[Node]:
     return [node for node in nodes if node.target in operators and role_if_selected(node)]
 
 
 class PrecisionAnalysis:
-    """Finds, in one graph, the tensors that need int16 and those that take part in masking."""
+    """Finds, in one graph, the tensors that need int16 and those that must stay exact."""
 
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
         nodes = [node for node in editor.graph.nodes if node not in editor.constants]
 
-        self.masking: dict[Node, Masking] = {}
-        for node in _calls_of(nodes, SOFTMAX + _MAXIMA):
-            self._find_masks(node)
+        self.combined_scores = {
+            x for node in _calls_of(nodes, SOFTMAX) for x in self._combined_scores(node)
+        }
+        selected = list(filter(role_if_selected, nodes))
+        #: The tensors that lead to a rounding or an equality, and those that lead to any jump.
+        self.must_be_exact = self._leading_to(filter(_tells_neighbours_apart, selected))
+        self.compared = self.must_be_exact | self._leading_to(filter(_compares, selected))
 
         sensitive = [
             *self._norm_inputs(nodes),
@@ -58,7 +100,7 @@ class PrecisionAnalysis:
         found = self._upstream(sensitive, self._is_linear)
         found |= self._upstream(hinted, _is_data_movement)
         self.needs_int16 = {node for node in found if not self.gathers_constant(node)}
-        self.needs_int16.update(self.masking)
+        self.needs_int16.update(self.combined_scores)
 
     def operands(self, node: Node) -> list[Node]:
         """Returns the node's float operands that are not constant."""
@@ -89,8 +131,8 @@ class PrecisionAnalysis:
             return False
         return self._moves_or_scales(node) or node.target in (*_SUMS, aten.cat.default)
 
-    def _may_pass_mask(self, node: Node) -> bool:
-        """Returns whether a masked value in an operand may still be one in the node's result."""
+    def _keeps_scores(self, node: Node) -> bool:
+        """Returns whether the node only moves, scales, sums or selects scores."""
         combines = node.target in (*_SUMS, aten.where.self, aten.minimum.default)
         return combines or self._moves_or_scales(node)
 
@@ -120,38 +162,38 @@ class PrecisionAnalysis:
         """
         found = []
         for node in _calls_of(nodes, SOFTMAX):
-            path = self._upstream(self.operands(node), self._may_pass_mask)
+            path = self._upstream(self.operands(node), self._keeps_scores)
             if any(x.target in _SCALINGS for x in path):
                 found += [x for x in path if x.target is aten.bmm.default and len(x.users) == 1]
         return found
 
-    def _applies_mask(self, node: Node, any_operand_may_mask: bool) -> bool:
-        """Returns whether the node is a sum or a ``where`` that may bring in masked values.
-
-        Before a softmax, any second operand may be a mask. Elsewhere a large constant must show it.
-        """
+    def _combines(self, node: Node) -> bool:
+        """Returns whether the node selects among scores, or adds a tensor or a wide constant."""
         if node.target not in (*_SUMS, aten.where.self) or not role_if_selected(node):
             return False
         constants = [self.editor.value(x) for x in node.all_input_nodes if is_float(x)]
-        if any(value is not None and value.abs().max() > _MASK_THRESHOLD for value in constants):
+        if any(value is not None and value.abs().max() > SCORE_MARGIN for value in constants):
             return True
-        operands = self.operands(node)
-        if any_operand_may_mask and len(operands) > 1:
-            return True
-        producers = self._upstream(operands, self._moves_or_scales)
-        return any(self._applies_mask(x, False) for x in producers if x.target is aten.where.self)
+        return len(self.operands(node)) > 1
 
-    def _find_masks(self, reader: Node) -> None:
-        """Marks the masked scores that a softmax or maximum reads, and the tensors behind them."""
-        scores = self.operands(reader)
-        candidates = self._upstream(scores, self._moves_or_scales)
-        if not any(self._applies_mask(node, reader.target in SOFTMAX) for node in candidates):
-            return
-        producers = self._upstream(
-            scores, lambda x: role_if_selected(x) in _ELEMENTWISE and self._may_pass_mask(x)
+    def _combined_scores(self, softmax: Node) -> set[Node]:
+        """Returns a softmax's input and its terms, if it has several: their roundings add up."""
+        scores = self.operands(softmax)
+        if not any(map(self._combines, self._upstream(scores, self._moves_or_scales))):
+            return set()
+        terms = self._upstream(
+            scores, lambda x: role_if_selected(x) in _ELEMENTWISE and self._keeps_scores(x)
         )
-        for node in producers:
-            if role_if_selected(node) in (None, *_ELEMENTWISE) or node.target is aten.cat.default:
-                self.masking[node] = "mask"
-        for node in self._upstream(scores, _is_data_movement):
-            self.masking[node] = "scores"
+        return self._upstream(scores, _is_data_movement) | {
+            node
+            for node in terms
+            if role_if_selected(node) in (None, *_ELEMENTWISE) or node.target is aten.cat.default
+        }
+
+    def _leading_to(self, readers: Iterable[Node]) -> set[Node]:
+        """Returns the tensors whose whole numbers can reach these readers as whole numbers."""
+
+        def keeps_whole(node: Node) -> bool:
+            return role_if_selected(node) in _ELEMENTWISE or node.target in _GATHERING
+
+        return self._upstream([x for node in readers for x in self.operands(node)], keeps_whole)

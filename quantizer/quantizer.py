@@ -16,6 +16,7 @@ from torch_ethosu.passes.canonicalize.pipeline import canonicalize
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
+from torch_ethosu.quantizer import usage_tracker
 from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
 from torch_ethosu.quantizer.batch_norm_repair import restore_batch_norms
 from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
@@ -194,6 +195,11 @@ class EthosUQuantizer(Quantizer):
                 if subgraph.meta[SUBGRAPH] != LOOP_BODY:  # a loop's body is annotated later
                     _remove_working_meta(subgraph)
         return model
+
+    def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
+        """Adds what finds masked and unused values. torchao calls this before it adds observers."""
+        if (plan := model.meta.pop(usage_tracker.PLAN, None)) is not None:
+            usage_tracker.attach(model, plan, observers)
 
     def validate(self, model: GraphModule) -> None:
         for other in self._others:
