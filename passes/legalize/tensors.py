@@ -7,6 +7,7 @@ rounding.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -89,6 +90,23 @@ class Real(ABC):
         return self.rearranged(lambda x: build.take(x, axis, indices))
 
 
+def _may_overflow(factor: float, bounds: Bounds, qparams: QParams) -> bool:
+    """Returns whether a RESCALE to 8 or 16 bits may pass 32 bits before it saturates.
+
+    TOSA leaves that undefined. It happens where masked or unused values are meant to saturate.
+    """
+    is_far_out = max(map(abs, bounds)) >= 2**29 * qparams.scale
+    return qparams.dtype is not DType.INT32 and factor > 1 and is_far_out
+
+
+def _saturated(x: Value, factor: float, qparams: QParams) -> Value:
+    """Requantizes int32, clamping first what would saturate anyway."""
+    steps = 2**qparams.dtype.bits
+    limit = math.ceil(steps / factor)
+    near = build.clamp(x, -limit, limit)
+    return build.rescale(near, qparams.dtype, min(factor, steps), 0, qparams.zero_point)
+
+
 class Quantized(Real):
     """A tensor that is computed already: an IR value and its qparams."""
 
@@ -102,6 +120,8 @@ class Quantized(Real):
 
     def to(self, qparams: QParams) -> Value:
         factor = self.qparams.scale / qparams.scale
+        if _may_overflow(factor, self.bounds, qparams):
+            return _saturated(self.centred(), factor, qparams)
         return build.rescale(
             self.value, qparams.dtype, factor, self.qparams.zero_point, qparams.zero_point
         )
@@ -142,13 +162,15 @@ class Deferred(Real):
 
 def accumulated(total: Value, scale: float | np.ndarray, bounds: Bounds) -> Deferred:
     """Returns an accumulator as a tensor. ``scale`` is one number, or one for each channel."""
-    return Deferred(
-        total.shape,
-        bounds,
-        lambda qparams: build.rescale(
-            total, qparams.dtype, scale / qparams.scale, 0, qparams.zero_point
-        ),
-    )
+
+    def finish(qparams: QParams) -> Value:
+        factor = scale / qparams.scale
+        is_plain = isinstance(factor, float) and total.dtype is DType.INT32
+        if is_plain and _may_overflow(float(factor), bounds, qparams):
+            return _saturated(total, float(factor), qparams)
+        return build.rescale(total, qparams.dtype, factor, 0, qparams.zero_point)
+
+    return Deferred(total.shape, bounds, finish)
 
 
 def calibrated(x: Real, qparams: QParams) -> Deferred:

@@ -203,7 +203,10 @@ def test_a_row_that_is_wholly_masked(value):
 @pytest.mark.slow
 def test_masked_log_probabilities_saturate_and_say_so():
     calibration, keep = scores_and_masks(8)
-    function = lambda x, k: x.masked_fill(~k, -math.inf).log_softmax(-1)
+
+    def function(x, k):
+        return x.masked_fill(~k, -math.inf).log_softmax(-1)
+
     with pytest.warns(AccuracyWarning, match="in place of -inf"):
         result = run(function, calibration, calibration[:1], db=None, flow="three-object")
     got, want = result.outputs[0][0], result.expected[0][0]
