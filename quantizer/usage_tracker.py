@@ -116,7 +116,7 @@ class Plan:
     """The calls of one graph that the analysis goes through, and the tensors that it decides on."""
 
     def __init__(self, editor: Editor, observed: set[Node]) -> None:
-        graph = editor.graph
+        graph, self.is_qat = editor.graph, editor.is_qat
         candidates = [x for x in graph.nodes if x not in editor.constants]
         rules = {x: name for x in candidates if (name := _rule_name(x, editor))}
         # A tensor may have elements that are not exact only if each of its readers allows that.
@@ -160,6 +160,7 @@ class _Tracker:
         self.values: dict[int, dict[str, Tensor]] = {}
         #: The largest value of each tensor that has only ever held 0 and 1, and else None.
         self.switches: dict[str, float | None] = {}
+        self.is_qat = plan.is_qat
         self.warned: set[str] = set()
 
     def _call(self, step: _Step, values: dict[str, Tensor]) -> Call:
@@ -218,6 +219,10 @@ class _Tracker:
 
     def analyse(self, values: dict[str, Tensor]) -> None:
         """Finds the usage of each tracked tensor, and passes every tensor to its observers."""
+        if self.is_qat:  # fake quantization has saturated the masks, so the steps run again
+            for step in self.steps:
+                result = self._call(step, values).evaluate(lambda x: x)
+                values[step.name] = compat.tree_leaves(result)[0].detach()
         calls = [(step, self._call(step, values)) for step in self.steps]
         possible: dict[str, list[float]] = {}
         for step, call in calls:

@@ -72,7 +72,9 @@ class Lookup(Deferred):
         if isinstance(self.source, Quantized) or qparams.scale == 1 or changes.size < 16:
             return self.source.to(full), self.samples
         low, high = full.dequantize(changes[[0, -1]] + full.dtype.min + np.array([0, 1]))
-        tight = QParams.covering((low, high), full.dtype)
+        # Both ends must lie in the flat parts, or a masked input would not give exactly zero.
+        margin = (high - low) / 128
+        tight = QParams.covering((low - margin, high + margin), full.dtype)
         if tight.scale > 0.9 * full.scale:
             return self.source.to(full), self.samples
         return self.source.to(tight), _sample(self.function, tight)
