@@ -83,6 +83,11 @@ class _Step:
     cache: dict[Any, Any] = field(default_factory=dict)
 
 
+def _readers(node: Node) -> list[Node]:
+    """Returns the node's users, without the module that checks the shapes of a model's inputs."""
+    return [user for user in node.users if user.op != "call_module" or user.users]
+
+
 def _has_elements(x: Tensor) -> bool:
     return isinstance(x.numel(), int) and x.numel() > 0
 
@@ -124,11 +129,11 @@ class Plan:
         for node in reversed(candidates):
             allowed = all(
                 user in rules and (rules[user] in _SOURCES or user in partial)
-                for user in node.users
+                for user in _readers(node)
             )
             # A tensor that is only compared keeps its own range, and not its threshold's.
             if node.target is aten._log_softmax.default or (
-                allowed and not all(map(is_ordering, node.users))
+                allowed and not all(map(is_ordering, _readers(node)))
             ):
                 partial.add(node)
         self.tracked: set[Node] = set()
@@ -147,7 +152,7 @@ class Plan:
                 step = _Step(node.name, str(node.target), rule, args, kwargs, varying, origin)
                 self.steps[node] = step
         #: The tensors that are read by something other than a step.
-        self.escaping = {x.name for x in self.tracked if not x.users.keys() <= self.steps.keys()}
+        self.escaping = {x.name for x in self.tracked if not set(_readers(x)) <= self.steps.keys()}
 
 
 class _Tracker:

@@ -101,7 +101,9 @@ def select(mask: Real, a: Real, b: Real, target: Target) -> Real:
     def finish(qparams: QParams) -> Value:
         x, y = a.to(qparams), b.to(qparams)
         if qparams.dtype is DType.INT32:
-            keep = mask.to(INT32)
+            flags = mask.to(MASK)
+            # A bool input may hold any byte, whose product with a large integer would overflow.
+            keep = build.widen(flags if flags.op is ops.TABLE else build.clamp(flags, 0, 1))
             drop = ops.SUB(build.scalar(1, keep), keep)
             return ops.ADD(ops.MUL(keep, x), ops.MUL(drop, y))
         if not target.has_two_way_broadcast and shape in (x.shape, y.shape) and x.shape != y.shape:

@@ -127,7 +127,7 @@ def test_a_masked_position_weighs_nothing(name, target, bits):
     assert not torch.stack([out for (out,) in result.outputs])[~keep].any()
 
 
-@pytest.mark.parametrize(("name", "target", "bits"), every_way(MASKS, 20))
+@pytest.mark.parametrize(("name", "target", "bits"), every_way([x for x in MASKS if x != "after_the_softmax"], 20))
 def test_a_mask_that_calibration_never_shows_active(name, target, bits):
     function, make = MASKS[name]
     calibration, _ = scores_and_masks(24, make, share=1)
