@@ -98,8 +98,8 @@ class ActivationObserver(observer.MinMaxObserver):
             return
         if usage.exact is not None:
             used = torch.where(usage.exact, x, 0)
-            so_far = [-float(self.min_val), float(self.max_val)]
-            counts = usage.exact | (x.abs() <= _HARMLESS_FACTOR * max(used.abs().max(), *so_far))
+            largest = max(float(used.abs().max()), -float(self.min_val), float(self.max_val))
+            counts = usage.exact | (x.abs() <= _HARMLESS_FACTOR * largest)
             if not counts.all():
                 others = torch.where(counts | x.isnan(), 0, x)
                 self._left_out = _hull(*self._left_out, *map(float, others.aminmax()))

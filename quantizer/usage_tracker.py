@@ -145,7 +145,7 @@ class Plan:
         self.steps: dict[Node, _Step] = {}
         for node, rule in rules.items():
             if node in self.tracked or not self.tracked.isdisjoint(node.all_input_nodes):
-                bound = nodes.bind(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+                bound = nodes.bind(node.target, node.args, node.kwargs)
                 args, kwargs = compat.tree_map_only(Node, lambda x: _Value(x.name), bound)
                 varying = [x.name for x in node.all_input_nodes if x not in editor.constants]
                 origin = str(nodes.origin_of(node))

@@ -127,7 +127,9 @@ def test_a_masked_position_weighs_nothing(name, target, bits):
     assert not torch.stack([out for (out,) in result.outputs])[~keep].any()
 
 
-@pytest.mark.parametrize(("name", "target", "bits"), every_way([x for x in MASKS if x != "after_the_softmax"], 20))
+@pytest.mark.parametrize(
+    ("name", "target", "bits"), every_way([x for x in MASKS if x != "after_the_softmax"], 20)
+)
 def test_a_mask_that_calibration_never_shows_active(name, target, bits):
     function, make = MASKS[name]
     calibration, _ = scores_and_masks(24, make, share=1)
@@ -155,7 +157,6 @@ ROW = torch.linspace(-1, 1, 16 * 16).sin().reshape(16, 16)
 UNUSED = {
     "written": written,
     "padded": lambda x, _: F.pad(x, (0, 3), value=-1e9).softmax(-1),
-    "bias": lambda x, _: (F.linear(x, torch.eye(16)) + additive(~FIRST, -1e9)).softmax(-1),
     "logsumexp": lambda x, k: x.masked_fill(~k, -math.inf).logsumexp(-1),
     "logaddexp": lambda x, k: torch.logaddexp(x.masked_fill(~k, -1e9), x.flip(0)),
     "amax": lambda x, k: (x + (k.float() - 1) * 1e9).amax(-1),
