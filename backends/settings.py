@@ -50,7 +50,11 @@ class Settings:
         if not found:
             raise ValueError("these compile specs were not made by torch_ethosu.EthosUCompileSpec")
         fields = json.loads(found[0])
-        del fields["version"]
+        if (version := fields.pop("version", None)) != SETTINGS_VERSION:
+            raise ValueError(
+                f"the compile spec has format version {version!r}, and this release of "
+                f"torch_ethosu reads version {SETTINGS_VERSION}: use the release that wrote it"
+            )
         target = Target(**fields["target"])
         vela = VelaConfig(**fields["vela"] | {"target": target}) if fields["vela"] else None
         return Settings(**fields | {"target": target, "vela": vela})

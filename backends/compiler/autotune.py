@@ -19,6 +19,7 @@ from torch_ethosu.passes.ir import Graph, InvalidGraph, Value, coming_from, ops
 from torch_ethosu.passes.ir.graph import ancestors
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.alternatives import ROUNDS, Proposal, Readers
+from torch_ethosu.passes.optimize.rewrite_trace import record
 from torch_ethosu.passes.optimize.simplify import simplify
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
@@ -38,6 +39,7 @@ class _Choice(NamedTuple):
 
     source: Value
     options: list[Value]
+    proposer: _Proposer
 
 
 def _with_source(result: Value, source: Value, new_source: Value) -> Value:
@@ -87,7 +89,7 @@ def _find_choices(graph: Graph, proposers: Iterable[_Proposer]) -> dict[Value, _
                 source, alternatives = proposal
                 while source.op is ops.RESHAPE:  # an alternative's own reshape skips these
                     source = source.inputs[0]
-                choices[v] = _Choice(source, [v, *alternatives])
+                choices[v] = _Choice(source, [v, *alternatives], propose)
     return choices
 
 
@@ -96,7 +98,7 @@ def _measure(
 ) -> dict[Hashable, float]:
     """Returns the cost of every option by its structure. It is infinite if Vela fails."""
     graphs = {}
-    for source, options in choices:
+    for source, options, _ in choices:
         for option in options:
             structure = _structure(option, source)
             if structure not in graphs:
@@ -128,6 +130,7 @@ def choose_alternatives(graph: Graph, target: Target, config: VelaConfig) -> Gra
             if v in choices:
                 source, best = choices[v].source, _cheapest(choices[v], costs)
                 if best is not v:
-                    copies[v] = _with_source(best, source, copies[source])
+                    current, copies[v] = copies[v], _with_source(best, source, copies[source])
+                    record(choices[v].proposer, current, copies[v])
         graph = Graph(graph.inputs, tuple(copies[output] for output in graph.outputs))
     return graph

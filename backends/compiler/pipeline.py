@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Callable, Sequence
 
 from torch_ethosu import runtime
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compiler import self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
+from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
 from torch_ethosu.backends.compiler.fast_matmul import with_fast_products
 from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.stream.compiled import Compiled, build_stream
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.backends.vela.run import VelaError
-from torch_ethosu.passes.ir import Graph, Origin, ops, to_text
+from torch_ethosu.passes.ir import Graph, ops, to_text
 from torch_ethosu.passes.optimize.pipeline import optimize
+from torch_ethosu.passes.optimize.rewrite_trace import Trace, run_pass, trace_rewrites
 from torch_ethosu.passes.optimize.split_matmul import halve_largest_products
 from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
 from torch_ethosu.passes.optimize.tosa_level import level_8k_violations, split_long_concats
@@ -23,31 +26,50 @@ from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
 
-def compile_graph(graph: Graph, settings: Settings) -> Compiled:
-    """Compiles a legalized graph to a command stream, or to TOSA if the target is no NPU."""
+def compile_graph(
+    graph: Graph,
+    settings: Settings,
+    checks: Sequence[Evaluator] | None = None,
+    on_graph: Callable[[Graph], None] = lambda _: None,
+) -> Compiled:
+    """Compiles a legalized graph to a command stream, or to TOSA if the target is no NPU.
+
+    ``checks`` has an evaluator for each set of inputs that the result is checked on, by default a
+    seeded one. ``on_graph`` is given each graph that is ready for Vela, to show if that fails.
+    """
     graph = with_weight_bits(graph, settings.weight_bits)
-    if settings.vela is None:
-        return _compile_to_tosa(graph, settings)
-    config = _config_for(graph, settings.vela)
+    with trace_rewrites() as trace:
+        if settings.vela is None:
+            compiled = _compile_to_tosa(graph, settings)
+        else:
+            compiled = _compile_to_stream(graph, settings, settings.vela, on_graph)
+    on_graph(compiled.graph)
+    if settings.self_check:
+        _verify(graph, compiled, trace, evaluators(graph) if checks is None else checks)
+    return compiled
+
+
+def _compile_to_stream(
+    graph: Graph, settings: Settings, config: VelaConfig, on_graph: Callable[[Graph], None]
+) -> Compiled:
+    config = _config_for(graph, config)
     if settings.fast_matmul:
-        graph = with_fast_products(graph, config)
+        graph = run_pass("with_fast_products", with_fast_products, graph, config)
 
     # Before Vela, the stages take a graph and give a graph.
-    tuned = optimize(graph, settings.target, functools.partial(choose_alternatives, config=config))
-    tuned = apply_workarounds(tuned, settings.target)
+    choose = functools.partial(choose_alternatives, config=config)
+    tuned = run_pass("optimize", optimize, graph, settings.target, choose)
+    tuned = run_pass("apply_workarounds", apply_workarounds, tuned, settings.target)
+    on_graph(tuned)
 
-    compiled = _run_vela(tuned, config)
-    compiled = _fit_sram(compiled, graph, settings, config)
-
-    # The stages after Vela are part of ``build_stream``, so the search above compared final bytes.
-    if settings.self_check:
-        _verify(compiled)
-    return compiled
+    # The stages after Vela are part of ``build_stream``, so the search compares final bytes.
+    return _fit_sram(_run_vela(tuned, config), graph, settings, config)
 
 
 def _compile_to_tosa(graph: Graph, settings: Settings) -> Compiled:
     """Optimizes and serializes a graph for other tools, so without Vela's workarounds."""
-    graph = split_long_concats(optimize(graph, settings.target))
+    graph = run_pass("optimize", optimize, graph, settings.target)
+    graph = run_pass("split_long_concats", split_long_concats, graph)
     if violations := level_8k_violations(graph):
         warnings.warn(f"the TOSA exceeds level 8K: {violations[0]}", stacklevel=2)
     return Compiled(graph, *tosa.serialize_with_sources(graph))
@@ -79,7 +101,7 @@ def _run_vela(graph: Graph, config: VelaConfig) -> Compiled:
     except VelaError as error:
         culprit = self_check.first_failing_value(graph, fails)
         raise VelaError(
-            f"{error}\nThe first operator that it fails on is\n{_blame(culprit.origin)}"
+            f"{error}\nThe first operator that it fails on is\n{self_check.blame(culprit.origin)}"
         ) from None
 
 
@@ -92,11 +114,15 @@ def _fit_sram(compiled: Compiled, graph: Graph, settings: Settings, config: Vela
     def lowerings() -> list[Graph]:
         # The fastest alternatives reshape, which keeps Vela from cascading. So try the graph
         # without them, too.
-        untuned = optimize(graph, settings.target)
-        variants = [untuned, halve_largest_products(untuned, settings.target)]
+        target = settings.target
+        untuned = run_pass("optimize", optimize, graph, target)
+        variants = [untuned, run_pass("halve_products", halve_largest_products, untuned, target)]
         if settings.fast_matmul:  # for few rows, a MATMUL takes less SRAM than a weight stream
-            variants += map(as_matmuls, variants.copy())
-        ready = [apply_workarounds(variant, settings.target) for variant in dict.fromkeys(variants)]
+            variants += [run_pass("as_matmuls", as_matmuls, each) for each in variants]
+        ready = [
+            run_pass("apply_workarounds", apply_workarounds, each, target)
+            for each in dict.fromkeys(variants)
+        ]
         distinct = {to_text(each): each for each in (*ready, compiled.graph)}
         return list(distinct.values())
 
@@ -120,37 +146,23 @@ def _fit_sram(compiled: Compiled, graph: Graph, settings: Settings, config: Vela
     return best
 
 
-def _verify(compiled: Compiled) -> None:
-    """Raises ``SelfCheckError`` if the stream, on the emulator, differs from its graph."""
-    config = compiled.config
-    assert config is not None
-    inputs = self_check.seeded_inputs(compiled.graph)
+def _verify(
+    legalized: Graph, compiled: Compiled, trace: Trace, checks: Sequence[Evaluator]
+) -> None:
+    """Raises ``SelfCheckError`` if a pass or Vela has changed the results."""
+    if compiled.config is None:
+        return
     try:
-        problem = self_check.difference(compiled.graph, compiled.payload, inputs)
+        for evaluate in checks:
+            self_check.check_stream(compiled, evaluate.inputs, evaluate(compiled.graph.outputs))
     except runtime.EmulatorUnavailable as error:
         warnings.warn(
             f"the command stream is not checked, as the emulator cannot be loaded: {error}",
             stacklevel=2,
         )
-        return
-
-    def fails(subgraph: Graph) -> bool:
-        try:
-            payload = build_stream(subgraph, config).payload
-        except VelaError:
-            return False
-        return self_check.difference(subgraph, payload, inputs) is not None
-
-    if problem:
-        culprit = self_check.first_failing_value(compiled.graph, fails)
-        raise self_check.SelfCheckError(
-            f"Vela made a wrong command stream for {config.target.name}: {problem}.\n"
-            f"The first operator that differs is\n{_blame(culprit.origin)}"
+    if not checks:
+        warnings.warn(
+            "the command stream is not checked: every input that was tried leads to an index out "
+            "of range, a division by zero, an overflow or a loop that does not end",
+            stacklevel=2,
         )
-
-
-def _blame(origin: Origin | None) -> str:
-    """Returns the lines of an error that name an operator and say how to keep it on the CPU."""
-    name = (origin.module or origin.node) if origin else "module.name"
-    advice = f"To keep it on the CPU, use EthosUPartitioner(spec, keep_on_cpu=[{name!r}])."
-    return f"  {origin}\n{advice}" if origin else advice

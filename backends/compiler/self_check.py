@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import bisect
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from torch_ethosu import runtime
-from torch_ethosu.passes.ir import DType, Graph, Value, evaluate, ops
+from torch_ethosu._support.errors import SelfCheckError
+from torch_ethosu.backends.stream.compiled import Compiled, build_stream
+from torch_ethosu.backends.vela.run import VelaError
+from torch_ethosu.passes.ir import DType, Graph, Origin, Value, evaluate, ops
 from torch_ethosu.passes.ir.evaluate import compute
 from torch_ethosu.passes.ir.graph import ancestors
 
@@ -21,10 +23,6 @@ _MAX_ITERATIONS = 1000
 _INTEGER_RANGES = ((0, 8), (1, 8), None, (0, 2), (1, 2), (0, 1))
 _SHIFTS = (ops.LOGICAL_LEFT_SHIFT, ops.LOGICAL_RIGHT_SHIFT, ops.ARITHMETIC_RIGHT_SHIFT)
 _ARITHMETIC = {ops.ADD: np.add, ops.SUB: np.subtract, ops.MUL: np.multiply}
-
-
-class SelfCheckError(RuntimeError):
-    """Vela reported success, and its command stream computes something else."""
 
 
 def _loop_ends(loop: Value, carried: Sequence[np.ndarray]) -> bool:
@@ -79,6 +77,16 @@ def _possibly_undefined(graph: Graph) -> list[Value]:
     return list(found)
 
 
+def can_evaluate(graph: Graph, inputs: Sequence[np.ndarray]) -> bool:
+    """Returns whether these inputs keep the graph's indices in range, and let its loops end."""
+    return _all_defined(graph, _possibly_undefined(graph), inputs)
+
+
+def is_defined_for(graph: Graph, inputs: Sequence[np.ndarray]) -> bool:
+    """Returns whether TOSA defines every value of the graph for these inputs."""
+    return _all_defined(graph, graph.outputs, inputs)
+
+
 def _random_inputs(graph: Graph, integers: tuple[int, int] | None, seed: int) -> list[np.ndarray]:
     """Returns random inputs, with int32 ones in the range ``integers``.
 
@@ -109,12 +117,9 @@ def seeded_inputs(graph: Graph) -> list[np.ndarray]:
     return inputs
 
 
-def _mismatch(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | None:
-    try:
-        results = runtime.run_payload(payload, inputs)
-    except runtime.ExecutionError as error:
-        return f"it fails on the emulator ({error})"
-    for index, (got, want) in enumerate(zip(results, evaluate(graph, inputs), strict=True)):
+def mismatch(wanted: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> str | None:
+    """Returns how the first output that differs does so, or None if all are identical."""
+    for index, (want, got) in enumerate(zip(wanted, results, strict=True)):
         if want.dtype == bool:
             got = got != 0
         errors = np.abs(got.ravel().astype(np.int64) - want.ravel())
@@ -124,21 +129,25 @@ def _mismatch(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | N
     return None
 
 
-def difference(graph: Graph, payload: bytes, inputs: list[np.ndarray]) -> str | None:
+def difference(
+    graph: Graph,
+    payload: bytes,
+    inputs: list[np.ndarray],
+    wanted: Sequence[np.ndarray] | None = None,
+) -> str | None:
     """Returns how the payload's results differ from the graph's, or None if they are identical.
 
-    If TOSA leaves the result undefined for these inputs, it warns and returns None.
+    It also returns None if TOSA leaves the result undefined for these inputs. ``wanted`` are the
+    graph's results, if they are known.
     """
-    if _all_defined(graph, _possibly_undefined(graph), inputs):
-        problem = _mismatch(graph, payload, inputs)
-        if problem is None or _all_defined(graph, graph.outputs, inputs):
-            return problem
-    warnings.warn(
-        "the command stream is not checked: every input that was tried leads to an index out of "
-        "range, a division by zero, an overflow or a loop that does not end",
-        stacklevel=2,
-    )
-    return None
+    if wanted is None and not can_evaluate(graph, inputs):
+        return None
+    try:
+        results = runtime.run_payload(payload, inputs)
+        problem = mismatch(evaluate(graph, inputs) if wanted is None else wanted, results)
+    except runtime.ExecutionError as error:
+        problem = f"it fails on the emulator ({error})"
+    return problem if problem and is_defined_for(graph, inputs) else None
 
 
 def _can_be_an_output(v: Value) -> bool:
@@ -171,3 +180,33 @@ def first_failing_value(graph: Graph, fails: Callable[[Graph], bool]) -> Value:
         if first == len(earlier):
             return suspect
         suspect = earlier[first]
+
+
+def blame(origin: Origin | None) -> str:
+    """Returns the lines of an error that name an operator and say how to keep it on the CPU."""
+    name = (origin.module or origin.node) if origin else "module.name"
+    advice = f"To keep it on the CPU, use EthosUPartitioner(spec, keep_on_cpu=[{name!r}])."
+    return f"  {origin}\n{advice}" if origin else advice
+
+
+def check_stream(
+    compiled: Compiled, inputs: list[np.ndarray], wanted: Sequence[np.ndarray]
+) -> None:
+    """Raises ``SelfCheckError`` unless the stream gives its graph's results, ``wanted``."""
+    config = compiled.config
+    assert config is not None
+
+    def fails(subgraph: Graph) -> bool:
+        try:
+            payload = build_stream(subgraph, config).payload
+        except VelaError:
+            return False
+        return difference(subgraph, payload, inputs) is not None
+
+    if problem := difference(compiled.graph, compiled.payload, inputs, wanted):
+        culprit = first_failing_value(compiled.graph, fails)
+        raise SelfCheckError(
+            f"Vela made a wrong command stream for {config.target.name}: {problem}.\n"
+            f"The first operator that differs is\n{blame(culprit.origin)}",
+            stage="vela",
+        )

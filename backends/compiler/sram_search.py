@@ -30,6 +30,9 @@ class SramLimitError(ValueError):
         super().__init__(message)
         self.least = least
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.least), vars(self)
+
 
 def _with_sram_target(config: VelaConfig, size: float) -> VelaConfig:
     return config.with_options({"optimise": "Performance", "arena-cache-size": int(size)})

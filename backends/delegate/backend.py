@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import shlex
@@ -15,15 +16,18 @@ from torch.export import ExportedProgram
 
 from torch_ethosu._support import compat
 from torch_ethosu._support.files import write_atomically
+from torch_ethosu.backends import tosa
+from torch_ethosu.backends.compiler.evaluator import evaluators
 from torch_ethosu.backends.compiler.pipeline import compile_graph
-from torch_ethosu.backends.delegate import outline
+from torch_ethosu.backends.delegate import outline, real_inputs
 from torch_ethosu.backends.settings import DUMP_KEY, FAST_SCRATCH_KEY, Settings
 from torch_ethosu.backends.stream.compiled import Compiled
+from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Graph, to_text
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.legalize.importer import import_nodes
+from torch_ethosu.passes.legalize.importer import Imported, import_nodes
 
 
 def backend_id(settings: Settings) -> str:
@@ -42,16 +46,33 @@ def delegates_in(program: ExportedProgram) -> list[Compiled]:
     return [info for info in attached if isinstance(info, Compiled)]
 
 
-def _dump(compiled: Compiled, folder: Path) -> None:
-    """Writes a delegate's TOSA, IR and Vela flags, under a name that no other graph has taken."""
+def _dump(folder: Path, files: dict[str, bytes | str]) -> None:
+    """Writes files, by their suffixes, under a name that no other graph has taken."""
     folder.mkdir(parents=True, exist_ok=True)
-    names = (folder / f"delegate{index}.tosa" for index in itertools.count())
-    path = next(name for name in names if not name.exists() or name.read_bytes() == compiled.tosa)
-    write_atomically(path, compiled.tosa)
-    write_atomically(path.with_suffix(".ir"), to_text(compiled.graph) + "\n")
-    if compiled.config:
-        flags = shlex.join(compiled.config.command_line())
-        write_atomically(path.with_suffix(".flags"), flags + "\n")
+    suffix, first = next(iter(files.items()))
+    content = first.encode() if isinstance(first, str) else first
+    names = (folder / f"delegate{index}{suffix}" for index in itertools.count())
+    path = next(name for name in names if not name.exists() or name.read_bytes() == content)
+    for suffix, data in files.items():
+        write_atomically(path.with_suffix(suffix), data)
+
+
+def _artifacts(
+    graph: Graph, serialized: bytes, config: VelaConfig | None
+) -> dict[str, bytes | str]:
+    """Returns a graph's TOSA, IR and Vela flags, by their suffixes."""
+    files: dict[str, bytes | str] = {".tosa": serialized, ".ir": to_text(graph) + "\n"}
+    return files | ({".flags": shlex.join(config.command_line()) + "\n"} if config else {})
+
+
+def _dump_failure(folder: Path, graphs: list[Graph], settings: Settings, error: Exception) -> None:
+    """Writes the last graph that a failed compile had, the legalized one, and the error."""
+    files: dict[str, bytes | str] = {".ir": to_text(graphs[-1]) + "\n"}
+    with contextlib.suppress(Exception):  # before optimization, not every operator is TOSA's
+        files = _artifacts(graphs[-1], tosa.serialize(graphs[-1]), settings.vela)
+    files |= {".legalized": to_text(graphs[0]) + "\n", ".error": f"{error}\n"}
+    with contextlib.suppress(OSError):  # which must not hide the error
+        _dump(folder, files)
 
 
 def _update_for_runtime(specs: list[CompileSpec], compiled: Compiled) -> None:
@@ -64,14 +85,22 @@ def _update_for_runtime(specs: list[CompileSpec], compiled: Compiled) -> None:
         specs.append(CompileSpec(FAST_SCRATCH_KEY, str(compiled.stream.fast_scratch).encode()))
 
 
-def _import_partition(program: ExportedProgram, target: Target) -> Graph:
+def _import_partition(program: ExportedProgram, target: Target) -> Imported:
     """Returns the IR of a partition, which holds either its own nodes or one outlined call."""
     graph = program.graph
     if calls := outline.outlined_calls(graph):
         return outline.import_outlined(calls[0], target)
     constants = constants_of(program)
     inputs = [node for node in graph.find_nodes(op="placeholder") if constants(node) is None]
-    return import_nodes(list(graph.nodes), inputs, nodes.results_of(graph), constants, target).graph
+    return import_nodes(list(graph.nodes), inputs, nodes.results_of(graph), constants, target)
+
+
+def _compile(imported: Imported, settings: Settings, graphs: list[Graph]) -> Compiled:
+    """Checks the legalized graph and compiles it. ``graphs`` collects the versions on the way."""
+    checks = []
+    if settings.self_check:
+        checks = evaluators(imported.graph, real_inputs.of(imported.inputs))
+    return compile_graph(imported.graph, settings, checks, graphs.append)
 
 
 @final
@@ -89,9 +118,16 @@ class TorchEthosUBackend(BackendDetails):
         edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> PreprocessResult:
         settings = Settings.decode(compile_specs)
-        compiled = compile_graph(_import_partition(edge_program, settings.target), settings)
-        for spec in compile_specs:
-            if spec.key == DUMP_KEY:
-                _dump(compiled, Path(os.fsdecode(bytes(spec.value))))
+        folders = [Path(os.fsdecode(bytes(x.value))) for x in compile_specs if x.key == DUMP_KEY]
+        imported = _import_partition(edge_program, settings.target)
+        graphs = [imported.graph]
+        try:
+            compiled = _compile(imported, settings, graphs)
+        except Exception as error:
+            for folder in folders:
+                _dump_failure(folder, graphs, settings, error)
+            raise
+        for folder in folders:
+            _dump(folder, _artifacts(compiled.graph, compiled.tosa, compiled.config))
         _update_for_runtime(compile_specs, compiled)
         return compat.preprocess_result(compiled.payload, compiled)

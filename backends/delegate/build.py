@@ -20,7 +20,7 @@ from torch.fx import GraphModule, Node
 from torch_ethosu._support import compat
 from torch_ethosu._support.warnings import FallbackWarning, without_torch_warnings
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
-from torch_ethosu.backends.delegate import export, outline
+from torch_ethosu.backends.delegate import export, outline, real_inputs
 from torch_ethosu.backends.delegate.backend import delegates_in
 from torch_ethosu.backends.delegate.cpu_kernels import Kernel, cpu_kernel, cpu_operators_in
 from torch_ethosu.backends.delegate.cpu_layouts import put_outputs_channels_last
@@ -52,6 +52,8 @@ class Options:
     etrecord: bool = False
     #: Constant methods to store beside those that give the qparams of inputs and outputs.
     constant_methods: Mapping[str, str] = field(default_factory=dict)
+    #: The flat arguments of one real call, on which the backend checks each stage.
+    sample: Sequence[Any] | None = None
 
     def for_trials(self, self_check: bool) -> Options:
         """Returns the options for a program that is only measured: no SRAM limit, and no files."""
@@ -151,6 +153,8 @@ def _lower(
 
     with outline.writes_as_outputs(prepared.graph):
         plan = planner.plan_and_warn(prepared.graph, constants)
+    if options.sample is not None and settings_of(options.spec).self_check:
+        real_inputs.attach(prepared, plan.partitions, options.sample)
     if options.channels_last:
         delegated = {node for partition in plan.partitions for node in partition.nodes}
         put_outputs_channels_last(prepared, delegated)

@@ -29,12 +29,11 @@ from torch.fx import Graph, Node
 from torch_ethosu._support.compat import OpOverload, schema_of
 from torch_ethosu.backends.delegate.export import assemble_program, empty_tensor
 from torch_ethosu.backends.delegate.plan import Group
-from torch_ethosu.passes import ir
 from torch_ethosu.passes.fx import edit, nodes, state
 from torch_ethosu.passes.fx.nodes import Constants
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.legalize.importer import import_nodes
+from torch_ethosu.passes.legalize.importer import Imported, import_nodes
 
 _library = torch.library.Library("torch_ethosu", "FRAGMENT")
 _library.define("outlined_partition(Tensor[] inputs, int key, str results) -> Tensor[]")
@@ -230,7 +229,7 @@ def outlined_calls(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if nodes.operator_of(node) is OUTLINED_CALL]
 
 
-def import_outlined(call: Node, target: Target) -> ir.Graph:
+def import_outlined(call: Node, target: Target) -> Imported:
     """Returns the IR of a call's partition. ``call`` is in the graph that a backend receives."""
     operands, key, _ = nodes.arguments(call)
     partition, results = _partitions[key], nodes.results_of(call.graph)
@@ -247,4 +246,4 @@ def import_outlined(call: Node, target: Target) -> ir.Graph:
     for output, getitem in zip(outputs, results, strict=True):
         output.meta["val"] = getitem.meta["val"]
     inputs = [original_of[node] for node in call.graph.find_nodes(op="placeholder")]
-    return import_nodes(partition.nodes, inputs, outputs, partition.constants, target).graph
+    return import_nodes(partition.nodes, inputs, outputs, partition.constants, target)

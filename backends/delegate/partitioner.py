@@ -10,9 +10,9 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from torch_ethosu._support.compat import OpOverload
+from torch_ethosu._support.compat import OpOverload, tree_leaves
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, delegate_specs_of, settings_of
-from torch_ethosu.backends.delegate import outline
+from torch_ethosu.backends.delegate import outline, real_inputs
 from torch_ethosu.backends.delegate.backend import backend_id
 from torch_ethosu.backends.delegate.plan import is_subgraph
 from torch_ethosu.backends.delegate.planner import Planner
@@ -87,6 +87,10 @@ class EthosUPartitioner(Partitioner):
         if self._planner:
             plan = self._planner.plan_and_warn(graph, constants)
             partitions = [partition.nodes for partition in plan.partitions]
+            if (example := exported_program.example_inputs) and settings_of(
+                self.compile_spec
+            ).self_check:
+                real_inputs.attach(exported_program, plan.partitions, tree_leaves(example))
         else:
             partitions = [[call, *call.users] for call in outline.outlined_calls(graph)]
 

@@ -24,6 +24,12 @@ def _memory_order(node: Node) -> tuple[int, ...]:
     return tuple(range(example.dim())) if example.is_contiguous() else tuple(example.dim_order())
 
 
+def as_ir_input(node: Node, array: np.ndarray) -> np.ndarray:
+    """Returns a value of the node as the IR's input holds it: in memory order, and signed."""
+    dtype = INTEGER_QPARAMS[node.meta["val"].dtype].dtype.numpy
+    return np.ascontiguousarray(array.transpose(_memory_order(node)).astype(dtype))
+
+
 def import_input(node: Node) -> tuple[Value, Real]:
     """Returns the IR input for an integer tensor, and that tensor with PyTorch's shape."""
     example, order = node.meta["val"], _memory_order(node)

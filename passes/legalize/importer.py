@@ -42,6 +42,9 @@ class Refused(Unsupported):
         super().__init__(*refusal)
         self.origin = origin
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.origin, self.refusal)
+
     def __str__(self) -> str:
         return f"{self.origin}: {self.refusal}"
 
@@ -53,6 +56,11 @@ class Imported:
     graph: Graph
     #: Warnings about operators that were lowered, but may be inaccurate.
     notes: list[tuple[Origin, str]]
+    #: What was lowered, and the tensor that each node became, for ``verify.py``.
+    body: Sequence[Node]
+    inputs: Sequence[Node]
+    constants: Constants
+    results: dict[Node, Any]
 
 
 def _qparams(scale: float, zero_point: int, dtype: torch.dtype) -> QParams:
@@ -95,6 +103,8 @@ class _Importer:
         self.constants, self.target = constants, target
         self.calls = calls.prepare(body, outputs, constants)
         self.env: dict[Node, Any] = {}
+        #: Each node's first entry in ``env``, which a dequantize node may replace.
+        self.results: dict[Node, Any] = {}
         self.blamed: dict[Node, Origin] = {}
         self.notes: list[tuple[Origin, str]] = []
         self.readers: dict[Node, list[Call | None]] = defaultdict(list)
@@ -272,7 +282,7 @@ class _Importer:
             reader = next(filter(None, self.consumers(call.node)), call) if inherits else call
             self.blamed[call.node] = inherited or nodes.origin_of(reader.node)
             with _blaming(self.blamed[call.node]), torch.no_grad():
-                self.env[call.node] = self.run(call)
+                self.env[call.node] = self.results[call.node] = self.run(call)
 
 
 @contextlib.contextmanager
@@ -315,6 +325,7 @@ def import_nodes(
         with _blaming(nodes.origin_of(reader.node) if reader else _BOUNDARY):
             graph_input, importer.env[node] = boundary.import_input(node)
         graph_inputs.append(graph_input)
+        importer.results[node] = importer.env[node]
     importer.run_all()
     for node in outputs:
         with _blaming(importer.blamed.get(node, _BOUNDARY)):
@@ -323,4 +334,5 @@ def import_nodes(
     for value in graph.values():
         with _blaming(value.origin or _BOUNDARY):
             check_supported([value], target)
-    return Imported(graph, list(dict.fromkeys(importer.notes)))
+    notes = list(dict.fromkeys(importer.notes))
+    return Imported(graph, notes, body, inputs, constants, importer.env | importer.results)

@@ -14,6 +14,7 @@ from torch_ethosu.passes.optimize.layout import assign_layouts
 from torch_ethosu.passes.optimize.lower_take import lower_takes
 from torch_ethosu.passes.optimize.merge_convs import merge_convs, split_convolutions
 from torch_ethosu.passes.optimize.rewrite import Rules, substitute
+from torch_ethosu.passes.optimize.rewrite_trace import run_pass
 from torch_ethosu.passes.optimize.simplify import simplify
 from torch_ethosu.passes.optimize.slice_propagation import compute_only_what_is_read
 from torch_ethosu.passes.optimize.unify_shapes import (
@@ -82,7 +83,7 @@ def optimize(graph: Graph, target: Target, choose: Pass = lambda graph, _: graph
         }
         return v.rebuilt(**subgraphs) if subgraphs else v
 
-    graph = substitute(graph, in_subgraphs)
-    for run in (*_BEFORE_CHOOSING.values(), choose, *_AFTER_CHOOSING.values()):
-        graph = run(graph, target)
+    graph = run_pass("optimize_subgraphs", substitute, graph, in_subgraphs)
+    for name, run in (_BEFORE_CHOOSING | {"choose_alternatives": choose} | _AFTER_CHOOSING).items():
+        graph = run_pass(name, run, graph, target)
     return graph

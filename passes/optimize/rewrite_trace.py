@@ -1,6 +1,7 @@
-"""Records which rewrite rules and workarounds match.
+"""Records which passes run, and which rewrite rules and workarounds match.
 
-``TORCH_ETHOSU_TRACE_REWRITES=1`` prints every match to stderr. Tests use ``trace_rewrites``.
+``TORCH_ETHOSU_TRACE_REWRITES=1`` prints every match to stderr. Tests and the check of the passes
+use ``trace_rewrites``.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch_ethosu.passes.ir import Value
+from torch_ethosu.passes.ir import Graph, Value
 
 TRACE_VARIABLE = "TORCH_ETHOSU_TRACE_REWRITES"
 _PRINTED_DEPTH = 3
@@ -43,11 +44,21 @@ class Match(NamedTuple):
         )
 
 
+class Step(NamedTuple):
+    """One run of a pass, with the rewrites that matched in it."""
+
+    name: str
+    before: Graph
+    after: Graph
+    matches: list[Match]
+
+
 @dataclass
 class Trace:
-    """The matches inside one ``trace_rewrites`` block, in order."""
+    """The matches and the passes inside one ``trace_rewrites`` block, in order."""
 
     matches: list[Match] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
 
     @property
     def counts(self) -> Counter[str]:
@@ -76,3 +87,19 @@ def record(rule: Callable[..., Any], before: Value, after: Value) -> None:
         trace.matches.append(match)
     if os.environ.get(TRACE_VARIABLE, "") not in ("", "0"):
         print(match, file=sys.stderr)
+
+
+def run_pass(name: str, function: Callable[..., Graph], graph: Graph, *args: Any) -> Graph:
+    """Returns ``function(graph, *args)``, and adds the step to the active traces.
+
+    If the function runs passes of its own, its step is what it did after the last of them.
+    """
+    starts = [(trace, len(trace.matches), len(trace.steps)) for trace in _ACTIVE.get()]
+    result = function(graph, *args)
+    for trace, matches, steps in starts:
+        inner = [step for step in trace.steps[steps:] if step.after.inputs == graph.inputs]
+        if inner:
+            trace.steps.append(Step(name, inner[-1].after, result, []))
+        else:
+            trace.steps.append(Step(name, graph, result, trace.matches[matches:]))
+    return result

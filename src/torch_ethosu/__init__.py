@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from torch_ethosu._api.compile import compile
     from torch_ethosu._api.model import CompiledModel
     from torch_ethosu._report.data import Report
+    from torch_ethosu._support.errors import SelfCheckError
     from torch_ethosu._support.warnings import AccuracyWarning, FallbackWarning
     from torch_ethosu.backends.compile_spec import EthosUCompileSpec
-    from torch_ethosu.backends.compiler.self_check import SelfCheckError
     from torch_ethosu.backends.compiler.sram_search import SramLimitError
     from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
     from torch_ethosu.backends.delegate.quantize_io import (
@@ -44,7 +44,7 @@ _MODULES = {
     "backends.compiler.sram_search": "SramLimitError",
     "backends.delegate.partitioner": "EthosUPartitioner",
     "_support.warnings": "AccuracyWarning FallbackWarning",
-    "backends.compiler.self_check": "SelfCheckError",
+    "_support.errors": "SelfCheckError",
     "backends.vela.run": "VelaError",
     "quantizer.config": "QuantizationConfig get_symmetric_a8w4_quantization_config "
     "get_symmetric_a16w8_quantization_config get_symmetric_quantization_config "

@@ -74,8 +74,8 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
             itertools.islice(loaded.signature.samples(calibration), arguments.max_samples)
         )
     compiled = compile.compile(
-        loaded.program,
-        loaded.example,
+        loaded.source,  # type: ignore[arg-type]  # not public: it spares a second export
+        None,
         spec,
         calibration=calibration,
         # For aot_arm_compiler, a TOSA target with int16 asks for the 16x8 mode.

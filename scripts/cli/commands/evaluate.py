@@ -49,14 +49,13 @@ def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
     """Compares the program with the model on the data, and returns the command's JSON."""
     from torch_ethosu._api.accuracy import output_accuracy
     from torch_ethosu._api.samples import rows_in
-    from torch_ethosu._api.source import Source
     from torch_ethosu._support.sqnr import Comparison
     from torch_ethosu.scripts.cli.loaders import data_files, model_files
 
     program = load_program(arguments)
     labels = data_files.read_labels(arguments.labels, arguments) if arguments.labels else None
     loaded = model_files.load(name, arguments)
-    reference, batch = Source(loaded.program, loaded.example).reference(), loaded.signature.batch
+    reference, batch = loaded.source.reference(), loaded.signature.batch
     data = data_files.DataFiles([arguments.data], loaded.signature, arguments)
     outputs = [Comparison() for _ in program.summary.outputs]
     guesses: dict[str, list[int]] = {"float": [], "program": []}

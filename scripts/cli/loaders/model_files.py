@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torch_ethosu._api import source
 from torch_ethosu._api.samples import Signature
+from torch_ethosu._api.source import Source
 from torch_ethosu._support import progress as _progress
 from torch_ethosu.scripts.cli.loaders import data_files, pickles
 from torch_ethosu.scripts.cli.loaders.model_names import EXAMPLES, ModelName
@@ -27,11 +27,14 @@ _MODELS = (torch.nn.Module, ExportedProgram)
 
 @dataclass(frozen=True)
 class Loaded:
-    program: ExportedProgram
-    signature: Signature
-    #: In place of the program's own example inputs.
-    example: Any = None
+    """The model, exported, and the calibration data that its file gave."""
+
+    source: Source
     calibration: Any = None
+
+    @property
+    def signature(self) -> Signature:
+        return self.source.signature
 
 
 @contextlib.contextmanager
@@ -132,11 +135,10 @@ def load(name: ModelName, arguments: Namespace) -> Loaded:
         given = _given_example(arguments, module)
         example = example if given is None else given
         if isinstance(model, ExportedProgram):
-            return Loaded(model, Signature.of(model), example, calibration)
+            return Loaded(Source(model, example), calibration)
         if example is None:
             raise ValueError(f"{path} has no example inputs: add --input-shape or --example-input")
         with contextlib.suppress(NotImplementedError):  # as it is for a converted module
             model.eval()
         with _progress.stage("Exporting"):
-            program = source.export(model, example)
-    return Loaded(program, Signature.of(program), None, calibration)
+            return Loaded(Source(model, example), calibration)

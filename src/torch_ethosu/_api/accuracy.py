@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_ethosu._support.sqnr import Comparison
+from torch_ethosu._support.sqnr import EXACT_DB, Comparison
 from torch_ethosu.quantizer.algorithms import sensitivity
 from torch_ethosu._support import progress as _progress
 from torch_ethosu.backends.delegate.build import Options
@@ -28,6 +28,8 @@ _MASKED_BELOW = -1000.0
 
 def output_accuracy(comparison: Comparison) -> OutputAccuracy:
     """Returns a comparison's figures as the report gives them."""
+    if comparison.is_real and 0 < comparison.count == comparison.non_finite > comparison.equal:
+        return OutputAccuracy(-EXACT_DB, 0.0, None)  # there is no number to compare
     if comparison.is_real:
         return OutputAccuracy(comparison.sqnr_db, comparison.cosine, None)
     return OutputAccuracy(None, None, comparison.agreement)

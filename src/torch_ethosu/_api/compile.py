@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
 from typing import Any, Literal
@@ -24,6 +26,9 @@ from torch_ethosu._api.model import CompiledModel
 from torch_ethosu._api import input_names
 from torch_ethosu._api.model import Quantized
 from torch_ethosu._api.samples import Sample
+from torch_ethosu._api.spread import Spread, liveliest
+from torch_ethosu._support.lock import TORCH_STATE
+from torch_ethosu._api.model import check_outputs
 from torch_ethosu._api.trials import TrialProgram
 from torch_ethosu._report.data import Widening
 from torch_ethosu._report.words import layer_name
@@ -40,23 +45,14 @@ _CONFIGS: dict[int, Callable[[], configs.QuantizationConfig]] = {
     16: configs.get_symmetric_a16w8_quantization_config,
 }
 _IO_TYPES = (torch.float32, torch.int8, torch.uint8, torch.int16)
-_KEPT_FOR_REPORT = 8
+#: How far the data is read for a model that needs no calibration.
+_MOST_READ = 1024
 _MOST_HELD_OUT, _HELD_OUT_EVERY = 32, 4
 _UNCALIBRATED = (
     "there is no calibration data, so every range comes from the example inputs alone. Whatever "
     "lies beyond them is clipped: speed and memory are right, but accuracy on real data can "
     "be far worse than on the example. Calibrate on 20 or more typical inputs"
 )
-
-
-def _remembering(samples: Iterable[Sample], kept: list[Sample]) -> Iterator[Sample]:
-    """Yields the samples, and keeps the first few for the report."""
-    for sample in samples:
-        if len(kept) < _KEPT_FOR_REPORT:
-            kept.append(sample)
-        yield sample
-    if not kept:
-        raise ValueError("the calibration data is empty")
 
 
 def _holding_out(samples: Iterable[Sample], held: list[Sample], stateful: bool) -> Iterator[Sample]:
@@ -85,21 +81,25 @@ def _quantize(
     kept: list[Sample] = []
     if calibration is None and source.example is None and not source.is_quantized:
         raise ValueError("the exported program holds no example inputs: give calibration data")
-    samples: Iterable[Sample] = [source.example] if source.example else []
+    samples: Iterable[Sample] = [] if source.example is None else [source.example]
     data, caveats, total = "example", [], None
     if calibration is not None:
         samples, data = source.signature.samples(calibration), "calibration"
         total = source.signature.count(calibration)
+    samples, spread = source.checked(samples), Spread(source.keeps_state)
     if source.is_quantized:  # so the samples are only for measuring
-        kept += (sample for _, sample in zip(range(_MOST_HELD_OUT), samples, strict=False))
-        return Quantized(source.module(), kept, data)
+        deque(spread.watch(itertools.islice(samples, _MOST_READ)), maxlen=0)
+        return Quantized(source.module(), spread.samples, data)
+    if (first := next(samples, None)) is None:
+        raise ValueError("the calibration data is empty")
+    samples = itertools.chain([first], samples)
     if hold_out:
         samples = list(samples)
         stateful = len(samples) > 1 and source.keeps_state(samples[0])
         samples, data = _holding_out(samples, kept, stateful), "held-out calibration"
         total = total and total - len(kept)
     else:
-        samples = _remembering(samples, kept)
+        samples, kept = spread.watch(samples), spread.samples
     if calibration is None:
         caveats.append(_UNCALIBRATED)
         warnings.warn(_UNCALIBRATED, AccuracyWarning, stacklevel=3)
@@ -167,6 +167,7 @@ def compile(
 
     Raises:
         AccuracyError: ``min_sqnr`` cannot be met.
+        SelfCheckError: a stage of the compiler gave a wrong result.
         SramLimitError: the program cannot be made to fit ``sram_limit``.
     """
     if isinstance(target, EthosUCompileSpec) and spec_options:
@@ -190,13 +191,14 @@ def compile(
     EthosUPartitioner(spec, keep_on_cpu=keep_on_cpu)  # checks it before the long work
 
     with (
+        TORCH_STATE,
         _progress.showing(progress),
         without_torch_warnings(),
         torch.inference_mode(False),
         torch.random.fork_rng(devices=[]),
     ):
         with _progress.stage("Exporting"):
-            source = Source(model, example_inputs)
+            source = model if isinstance(model, Source) else Source(model, example_inputs)
         if source.is_quantized and (quantizer or activation_bits != 8 or min_sqnr is not None):
             raise ValueError(
                 "the model is quantized already, and quantizer, activation_bits and min_sqnr "
@@ -213,6 +215,7 @@ def compile(
             bool(channels_last),
             generate_etrecord,
             input_names.as_constant_methods([each.name for each in source.signature.inputs]),
+            sample=liveliest(quantized.samples),
         )
         if min_sqnr is not None:
             want = list(map(source.reference(), quantized.samples))
@@ -220,4 +223,5 @@ def compile(
             quantized = replace(quantized, widening=done)
         with _progress.stage(f"Compiling for {spec.target}"):
             built = build_for_chip(quantized.module, options)
-        return CompiledModel(source, quantized, options, built)
+        compiled = CompiledModel(source, quantized, options, built)
+        return compiled

@@ -37,13 +37,15 @@ from torch_ethosu._report.data import Memory
 from torch_ethosu._report.data import Report
 from torch_ethosu._report.data import System
 from torch_ethosu._report.data import Widening
-from torch_ethosu.backends.compiler.self_check import SelfCheckError
+from torch_ethosu._support.errors import SelfCheckError
+from torch_ethosu._support.lock import TORCH_STATE
+from torch_ethosu._api.findings import Measurement, Remedies
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.quantizer.algorithms import sensitivity
 from torch_ethosu.backends.vela.run import VelaError
 from torch_ethosu.runtime.codegen import LibrarySizes, save_library
 from torch_ethosu.runtime.summary import summarize
 
-_SAMPLES_FOR_LAYERS = 8
-_MOST_BLAMED, _LEAST_BLAME = 3, 0.05
 
 
 @dataclass(frozen=True)
@@ -56,23 +58,6 @@ class Quantized:
     data: str
     widening: Widening | None = None
     caveats: Sequence[str] = ()
-
-
-def _complaint(index: int, accuracy: Accuracy, blamed: bool) -> str:
-    """Returns the warning for a poor output, with the noisiest layers if ``blamed``."""
-    text = f"output {index} is poor: {words.accuracy(accuracy.outputs[index])}."
-    layers = sorted(accuracy.layers or (), key=lambda layer: -layer.noise_share)[:_MOST_BLAMED]
-    named = [
-        f"{words.module_name(each.module)} ({words.operator_name(each.operator)}, "
-        f"{each.noise_share:.0%})"
-        for rank, each in enumerate(layers)
-        if each.noise_share > (_LEAST_BLAME if rank else 0)
-    ]
-    if blamed and named:
-        text += f" The largest shares of its noise come from {', '.join(named)}."
-    real = accuracy.outputs[index].sqnr_db is not None
-    remedy = "min_sqnr (--min-sqnr)" if real else "16-bit activations"
-    return f"{text} Try {remedy}, or more calibration data."
 
 
 class CompiledModel:
@@ -88,6 +73,7 @@ class CompiledModel:
         self._options, self._built = options, built
         self._written_inputs = written_inputs(quantized.module)
         self._loaded: RealProgram | None = None
+        self._on_kept_samples: Measurement | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the ``.pte``. A failure or an interrupt leaves an earlier file as it was."""
@@ -114,7 +100,7 @@ class CompiledModel:
         Buffers that the model writes keep their values from call to call.
         """
         self._loaded = self._loaded or RealProgram(self.pte)
-        exported, arguments = self._source.exported, self._source.signature.flatten(args, kwargs)
+        exported, arguments = self._source.exported, self._source.signature.flatten_call(args, kwargs)
         results = self._loaded(arguments)
         own = sum(isinstance(result, str) for result in exported.graph_signature.user_outputs)
         for index, value in zip(self._written_inputs, results, strict=False):
@@ -134,40 +120,51 @@ class CompiledModel:
     def __repr__(self) -> str:
         return f"<CompiledModel for {self._options.spec.target}, {words.size(len(self.pte))}>"
 
+    @property
+    def _can_run(self) -> bool:
+        return settings_of(self._options.spec).vela is not None and not self._built.unloadable
+
+    def _compare(self, data: Any) -> Measurement:
+        """Runs the program and the caller's module on the data, or else on the kept samples."""
+        if data is None and self._on_kept_samples:
+            return self._on_kept_samples
+        samples = self._quantized.samples if data is None else self._source.signature.samples(data)
+        samples = _progress.track(samples, "Measuring accuracy")
+        with TORCH_STATE, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            measurement = Measurement(self._source.reference, RealProgram(self.pte), samples)
+        if data is None:
+            self._on_kept_samples = measurement
+        return measurement
+
+    def _remedies(self, on_other_data: bool) -> Remedies:
+        kept, can_requantize = self._quantized, not self._source.is_quantized
+        types = {nodes.arguments(q)[-1] for q in sensitivity.activations(kept.module)}
+        return Remedies(
+            is_quantized=bool(types),
+            has_8_bit_activations=bool(types & {torch.int8, torch.uint8}),
+            can_use_min_sqnr=can_requantize and kept.widening is None,
+            needs_calibration=on_other_data or kept.data != "calibration",
+        )
+
     def _measure(self, data: Any, by_layer: bool, notes: list[str]) -> Accuracy | None:
-        """Compares the program with the float model, and adds a note for each poor output."""
-        kept = self._quantized
-        samples = kept.samples if data is None else self._source.signature.samples(data)
-        program, reference = RealProgram(self.pte), self._source.reference()
-        outputs = [Comparison() for _ in program.summary.outputs]
-        first: list[Sample] = []
-        count = 0
-        for sample in _progress.track(samples, "Measuring accuracy"):
-            for output, want, got in zip(outputs, reference(sample), program(sample), strict=True):
-                output.add(want, got)
-            count += 1
-            if len(first) < _SAMPLES_FOR_LAYERS:
-                first.append(sample)
-        if not first:
+        """Compares the program with the caller's module, and adds a note for each poor output."""
+        kept, found = self._quantized, self._compare(data)
+        if not found.count:
             if data is not None:
                 raise ValueError("the evaluation data is empty")
             return None
-        results = [output_accuracy(output) for output in outputs]
-        real = [index for index, output in enumerate(outputs) if output.is_real]
-        worst = min(real, key=lambda index: outputs[index].sqnr_db, default=0)
-        layers = None
-        if outputs and (by_layer or (real and results[worst].is_poor)):
+        results, worst, layers = found.accuracies, found.worst, None
+        if results and (by_layer or (worst is not None and results[worst].is_poor)):
             try:
-                layers = accuracy_by_layer(kept.module, self._options, first, worst)
+                with TORCH_STATE:
+                    layers = accuracy_by_layer(kept.module, self._options, found.first, worst or 0)
             except (VelaError, SelfCheckError) as error:
                 cause = str(error).partition("\n")[0]
                 notes.append(f"no accuracy by layer, as the program that shows it failed: {cause}")
-        name = kept.data if data is None else "evaluation"
-        accuracy = Accuracy(name, count, results, layers)
-        for index in (index for index, result in enumerate(results) if result.is_poor):
-            notes.append(_complaint(index, accuracy, index == worst))
-            warnings.warn(notes[-1], AccuracyWarning, stacklevel=3)
-        return accuracy
+        for text in found.warnings(self._remedies(data is not None), layers or ()):
+            notes.append(text)
+            warnings.warn(text, AccuracyWarning, stacklevel=3)
+        return Accuracy(kept.data if data is None else "evaluation", found.count, results, layers)
 
     def report(
         self, data: Any = None, *, accuracy: Literal["none", "outputs", "layers"] = "outputs"
@@ -175,8 +172,8 @@ class CompiledModel:
         """Returns the program's memory, speed and accuracy, and what runs on the CPU and why.
 
         Args:
-            data: what to measure accuracy on, in any form that calibration takes. By default a
-                few of the calibration samples.
+            data: what to measure accuracy on, in any form that calibration takes. By default
+                some samples from all along the calibration data.
             accuracy: ``"outputs"`` runs the program on the emulator. ``"layers"`` compiles and runs
                 a second one that shows each layer, as a poor output does anyway.
         """
@@ -186,6 +183,7 @@ class CompiledModel:
         config = settings_of(self._options.spec).vela
         notes = [
             *self._quantized.caveats,
+            *self._source.caveats,
             *dict.fromkeys(f"{o}: {text}" for o, text in built.notes),
         ]
         for origin in dict.fromkeys(built.unloadable):
@@ -193,7 +191,7 @@ class CompiledModel:
         for origin in dict.fromkeys(built.host_only):
             notes.append(f"it runs on the host only: there is no Cortex-M kernel for {origin}")
         measured = None
-        if accuracy != "none" and config and not built.unloadable:
+        if accuracy != "none" and self._can_run:
             try:
                 measured = self._measure(data, accuracy == "layers", notes)
             except (runtime.EmulatorUnavailable, runtime.ExecutionError) as error:
@@ -230,11 +228,25 @@ class CompiledModel:
         )
 
 
+def check_outputs(model: CompiledModel) -> None:
+    """Warns of each output that is wrong on the samples that were kept from calibration."""
+    found = list(model._source.caveats)
+    if model._can_run:
+        try:
+            found += model._compare(None).warnings(model._remedies(on_other_data=False))
+        except runtime.EmulatorUnavailable:
+            pass  # the self-check says so
+        except runtime.ExecutionError as error:
+            found.append(f"the program fails on the calibration data: {error}")
+    for text in found:
+        warnings.warn(text, AccuracyWarning, stacklevel=3)
+
+
 def etrecord_of(model: CompiledModel) -> bytes:
     """Returns the bytes of a compiled model's ETRecord."""
     if not model._options.etrecord:
         raise ValueError("there is no ETRecord: compile with generate_etrecord=True")
-    with without_torch_warnings():
+    with TORCH_STATE, without_torch_warnings():
         model._built.program.get_etrecord().save(archive := io.BytesIO())
     return archive.getvalue()
 

@@ -105,6 +105,8 @@ class Signature:
     structure: TreeSpec | None = None
     #: The names of the positional parameters, where they are known.
     parameters: Sequence[str] = ()
+    #: All parameters of ``forward``, also those that the example left out, where they are known.
+    declared: Sequence[str] = ()
 
     @staticmethod
     def of(exported: ExportedProgram) -> Signature:
@@ -151,6 +153,17 @@ class Signature:
         if len(args) + len(kwargs) != len(names) or set(given) != set(names):
             raise TypeError(f"the model was exported with the arguments ({', '.join(names)})")
         return [x for name, at in zip(names, places, strict=True) for x in _like(at, given[name])]
+
+    def flatten_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sample:
+        """Is ``flatten`` for a call, in which a position must mean what it means to ``forward``."""
+        assert self.structure is not None
+        positional, keywords = self.structure.unflatten(range(len(self.arguments)))
+        given = zip(self.declared[len(positional) : len(args)], keywords, strict=False)
+        if skipped := next((pair for pair in given if pair[0] != pair[1]), None):
+            raise TypeError(
+                "the example had no argument '{}', so give '{}' by name".format(*skipped)
+            )
+        return self.flatten(args, kwargs)
 
     def _by_name(self, item: Mapping[Any, Any]) -> list[Any]:
         """Returns the values of a dict in the order of the model's inputs."""
@@ -251,7 +264,7 @@ class Signature:
             for (each, x), found in zip(pairs, calls, strict=True):
                 if found is None:
                     raise each.misfit(x)
-            yield from map(self._sample, _together(inputs, calls))
+            yield from map(self._sample, _together(inputs, calls) if inputs else [()])
         if waiting:
             last = _Filled(batched(itertools.cycle(waiting)))
             last.rows = len(waiting)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,13 +15,20 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
-from torch_ethosu._support.compat import tree_leaves, tree_map_only
 
-from torch_ethosu._support.sqnr import sqnr_db, tensors_in
-from torch_ethosu.quantizer import calibrate
+from torch_ethosu._api.eager import EagerModel, EagerRun, copy_of, preserved
+from torch_ethosu._api.export_check import EagerFailure, check_export
+from torch_ethosu._api.samples import Sample, Signature
 from torch_ethosu._support import compat
-from torch_ethosu._api.samples import Signature
+from torch_ethosu._support.compat import tree_leaves, tree_map_only
+from torch_ethosu._support.lock import TORCH_STATE
+from torch_ethosu._support.sqnr import tensors_in
+from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
+from torch_ethosu.passes.fx.agreement import Calls, FrozenGraph, Results
 from torch_ethosu.passes.fx.nodes import QUANTIZE
+
+#: The number of real samples on which export and canonicalization are checked.
+_CHECKED_CALLS = 3
 
 
 def _on_cpu(tensors: Iterable[Any]) -> bool:
@@ -33,39 +44,87 @@ def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, kwargs
 
 
-def export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
-    """Exports a module for its example inputs, on the CPU."""
+def _parameters_of(model: torch.nn.Module) -> list[str]:
+    """Returns the names of the parameters of ``forward``, in order."""
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except ValueError:  # a builtin
+        return []
+    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def _in_declared_order(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns keyword arguments in the order of ``forward``, as export keeps the order given."""
+    ordered = {name: kwargs[name] for name in _parameters_of(model) if name in kwargs} | kwargs
+    if list(ordered) != list(kwargs):
+        warnings.warn(
+            f"the program takes its inputs in the order of forward, ({', '.join(ordered)}), and "
+            f"not in that of the example's keys, ({', '.join(kwargs)})",
+            stacklevel=2,
+        )
+    return ordered
+
+
+def _on_cpu_module(model: Any) -> torch.nn.Module:
+    """Returns the module, or a copy on the CPU if it is elsewhere."""
     if not isinstance(model, torch.nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
+    return model if _on_cpu([*model.parameters(), *model.buffers()]) else copy_of(model).cpu()
+
+
+def _export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
+    """Exports a module for its example inputs, and leaves its attributes as they were."""
     if example_inputs is None:
         raise ValueError("a module needs example_inputs, which fix its shapes and types")
-    if not _on_cpu([*model.parameters(), *model.buffers()]):
-        model = copy.deepcopy(model).cpu()
     # Copies, as export takes one tensor that is given twice for one input.
     args, kwargs = tree_map_only(
         torch.Tensor, lambda x: x.detach().cpu().clone(), as_call(example_inputs)
     )
-    with torch.no_grad():
+    kwargs = _in_declared_order(model, kwargs)
+    with TORCH_STATE, torch.no_grad(), preserved(model), warnings.catch_warnings():
+        # Whether such a write matters is checked, by running the module.
+        warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
         return torch.export.export(model, args, kwargs)
+
+
+def _stored_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
+    stored = {**exported.constants, **exported.state_dict}
+    return {name: x for name, x in stored.items() if isinstance(x, torch.Tensor)}
+
+
+def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns copies, which are one tensor or share storage wherever the originals do."""
+    copies = copy.deepcopy({id(x): x.detach() for x in tensors.values()})
+    return {name: copies[id(x)] for name, x in tensors.items()}
 
 
 class Source:
     """The exported model, with its own copy of the weights: the caller may go on training."""
 
     def __init__(self, model: torch.nn.Module | ExportedProgram, example_inputs: Any) -> None:
-        exported = model if isinstance(model, ExportedProgram) else export(model, example_inputs)
+        #: The caller's own module, unless only an exported program was given or it fails to run.
+        self._eager: EagerModel | None = None
+        #: What the report should say of this.
+        self.caveats: list[str] = []
+        if isinstance(model, ExportedProgram):
+            exported, parameters = model, []
+        else:
+            module = _on_cpu_module(model)
+            exported, parameters = _export(module, example_inputs), _parameters_of(module)
+            tensors = _stored_in(exported).values()
+            self._eager = EagerModel(module, tensors, exported.call_spec.in_spec)
         if not _on_cpu(node.meta.get("val") for node in exported.graph.nodes):
             exported = move_to_device_pass(copy.deepcopy(exported), "cpu")
         self.exported = exported
-        self.signature = Signature.of(exported)
+        self.signature = replace(Signature.of(exported), declared=parameters)
         self.example = tree_leaves(exported.example_inputs) if exported.example_inputs else None
-        if model is exported and example_inputs is not None:
+        if self._eager is None and example_inputs is not None:
             self.example = self.signature.flatten(*as_call(example_inputs))
-        stored = {**exported.constants, **exported.state_dict}
-        tensors = {name: x for name, x in stored.items() if isinstance(x, torch.Tensor)}
-        copies = {id(x): x.detach().clone() for x in tensors.values()}
-        self._tensors = {name: copies[id(x)] for name, x in tensors.items()}
+        self._tensors = _copies(_stored_in(exported))
+        self._known_calls: tuple[Calls, Results | None] | None = None
+        self._graph: FrozenGraph | None = None
+        self._unused_module: GraphModule | None = None
 
     @property
     def is_quantized(self) -> bool:
@@ -73,8 +132,15 @@ class Source:
 
     def module(self) -> GraphModule:
         """Returns a new module in the initial state, which takes and returns flat sequences."""
-        module = self.exported.module(check_guards=False)
-        for name, tensor in self._tensors.items():
+        module, self._unused_module = self._unused_module or self._new_module(), None
+        if self._known_calls:
+            module.meta[KNOWN_CALLS] = self._known_calls
+        return module
+
+    def _new_module(self) -> GraphModule:
+        with TORCH_STATE:
+            module = self.exported.module(check_guards=False)
+        for name, tensor in _copies(self._tensors).items():
             path, _, field = name.rpartition(".")
             try:
                 owner = module.get_submodule(path)
@@ -82,34 +148,60 @@ class Source:
             except AttributeError:
                 continue  # export left it out
             is_parameter = isinstance(old, torch.nn.Parameter)
-            setattr(
-                owner, field, torch.nn.Parameter(tensor, False) if is_parameter else tensor.clone()
-            )
+            setattr(owner, field, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
         compat.drop_input_checks(module)
         module.graph.set_codegen(CodeGen())
         module.recompile()
         return module
 
+    def _frozen_graph(self) -> FrozenGraph:
+        if self._graph is None:
+            self._unused_module = self._new_module()  # slow to make, so the next caller gets it
+            self._graph = FrozenGraph(self._unused_module)
+            self._graph.copy_tensors()
+        return self._graph
+
+    def checked(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Checks the exported graph against the module on the first samples, and returns them all.
+
+        Raises:
+            ValueError: the two differ, as when the module keeps state where export cannot see it.
+        """
+        rest = iter(samples)
+        first = list(itertools.islice(rest, _CHECKED_CALLS))
+        calls = list(itertools.islice(itertools.cycle(first), _CHECKED_CALLS))
+        results = None
+        if self._eager and calls:
+            try:
+                results = check_export(self._eager, self._frozen_graph(), calls)
+            except EagerFailure as error:
+                self._eager = None
+                self.caveats.append(
+                    "the program is compared with the exported graph only, as a copy of the module "
+                    f"does not run on the calibration data: {error}"
+                )
+        self._known_calls = (calls, results or None) if calls else None
+        return itertools.chain(first, rest)
+
     def reference(self) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
-        """Returns the float model in its initial state, as a function from a sample to outputs.
+        """Returns the caller's module in its initial state, as a function from a sample to outputs.
 
         As in the program, any inputs that it writes come first.
         """
-        module = self.module()
+        eager = self._eager and EagerRun(self._eager)
+        module = eager or self._new_module()
 
         @torch.no_grad()
         def call(sample: Sequence[Any]) -> list[torch.Tensor]:
-            arguments = copy.deepcopy(sample)
+            arguments = [x.clone() if isinstance(x, torch.Tensor) else x for x in sample]
             versions = {x: compat.version_of(x) for x in arguments if isinstance(x, torch.Tensor)}
-            results = module(*arguments)
-            return tensors_in(([x for x, v in versions.items() if compat.version_of(x) != v], results))
+            with eager.guarded() if eager else TORCH_STATE:
+                results = module(*arguments)
+            written = [x for x, version in versions.items() if compat.version_of(x) != version]
+            return tensors_in((written, results))
 
         return call
 
     def keeps_state(self, sample: Sequence[Any]) -> bool:
         """Returns whether a call on this sample writes one of the model's buffers."""
-        module = self.module()
-        versions = {buffer: compat.version_of(buffer) for buffer in module.buffers()}
-        with torch.no_grad():
-            module(*copy.deepcopy(sample))
-        return any(compat.version_of(buffer) != version for buffer, version in versions.items())
+        return self._frozen_graph().keeps_state(sample)

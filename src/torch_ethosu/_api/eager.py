@@ -1,0 +1,176 @@
+"""Runs the caller's own module in eager mode, without changing it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_ethosu._support.lock import TORCH_STATE
+
+_SEQUENCES = (list, tuple, deque)
+_NO_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Tensor)
+#: The dicts in which a module keeps its parameters, buffers, submodules and hooks.
+_MODULE_TABLES = [name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict)]
+#: How far below a module its attributes are followed, and how long a container may be for that.
+_DEEPEST, _LONGEST = 4, 256
+
+
+def _has_own_attributes(item: Any) -> bool:
+    """Returns whether this is a module or one of the user's objects, and not, say, a logger."""
+    if isinstance(item, torch.nn.Module | types.SimpleNamespace):
+        return True
+    package = type(item).__module__.partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names or package == "torch"
+    return not is_foreign and not isinstance(item, _NO_STATE) and hasattr(item, "__dict__")
+
+
+def attributes(model: torch.nn.Module) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Yields all that the model holds, at any depth, as its name, container, key and value."""
+    seen: set[int] = set()
+    waiting: list[tuple[str, Any, int]] = [("self", model, 0)]
+    while waiting:
+        path, item, depth = waiting.pop()
+        depth = 0 if isinstance(item, torch.nn.Module) else depth + 1
+        if id(item) in seen or depth > _DEEPEST:
+            continue
+        seen.add(id(item))
+        if isinstance(item, (dict, *_SEQUENCES)):
+            pairs = item.items() if isinstance(item, dict) else enumerate(item)
+            is_followed = len(item) <= _LONGEST
+            children = [(f"{path}[{key!r}]", item, key, x) for key, x in pairs if is_followed]
+        elif _has_own_attributes(item):
+            names = _MODULE_TABLES if isinstance(item, torch.nn.Module) else ()
+            tables = [table for name in names if (table := vars(item).get(name))]
+            seen.update(map(id, tables))
+            holders = (vars(item), *tables)
+            children = [(f"{path}.{k}", each, k, x) for each in holders for k, x in each.items()]
+        else:
+            continue
+        yield from children
+        waiting += [(name, x, depth) for name, _, _, x in children if _may_hold_more(x)]
+
+
+def _may_hold_more(item: Any) -> bool:
+    if isinstance(item, (dict, *_SEQUENCES)):
+        return len(item) > 0
+    return not isinstance(item, int | float | str | Tensor | None)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+@contextlib.contextmanager
+def preserved(model: torch.nn.Module) -> Iterator[None]:
+    """Undoes what the block does to the model's Python attributes, lists and arrays.
+
+    Export leaves fake tensors in some of them. A copy of the model can write them too, through a
+    closure or a hook that refers to the original.
+    """
+    held = {id(x): x for _, holder, _, value in attributes(model) for x in (holder, value)}
+    containers = [(x, _contents(x)) for x in held.values() if isinstance(x, dict | list | set | deque)]
+    arrays = [(x, x.copy()) for x in held.values() if isinstance(x, np.ndarray) and x.flags.writeable]
+    try:
+        yield
+    finally:
+        for container, before in containers:
+            if (container or before) and [*map(id, _contents(container))] != [*map(id, before)]:
+                container.clear()
+                if isinstance(container, dict):
+                    half = len(before) // 2
+                    for key, value in zip(before[:half], before[half:], strict=True):
+                        container[key] = value
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(before)
+        for array, saved in arrays:
+            array[...] = saved
+
+
+def copy_of(item: Any, memo: dict[int, Any] | None = None) -> Any:
+    """Returns a deep copy, also of what ``copy.deepcopy`` refuses.
+
+    A tensor that autograd computed is detached. Locks, files and the like are shared.
+    """
+    memo = {} if memo is None else memo
+    known = len(memo)
+    try:
+        return copy.deepcopy(item, memo)
+    except Exception:  # a class may raise anything from its __deepcopy__ or __getstate__
+        for key in list(memo)[known:]:  # half-made copies
+            del memo[key]
+    if isinstance(item, Tensor):
+        memo[id(item)] = item.detach().clone()
+    elif isinstance(item, types.MethodType):
+        memo[id(item)] = types.MethodType(item.__func__, copy_of(item.__self__, memo))
+    elif isinstance(item, dict):
+        memo[id(item)] = new = copy.copy(item)
+        new.update({key: copy_of(x, memo) for key, x in item.items()})
+    elif type(item) in (list, tuple):
+        memo[id(item)] = type(item)(copy_of(x, memo) for x in item)
+    elif isinstance(item, deque):
+        memo[id(item)] = deque((copy_of(x, memo) for x in item), item.maxlen)
+    elif _has_own_attributes(item):
+        memo[id(item)] = new = object.__new__(type(item))
+        vars(new).update({key: copy_of(x, memo) for key, x in vars(item).items()})
+    return memo.setdefault(id(item), item)
+
+
+class _Substitution(TorchFunctionMode):
+    """Gives operators our copies in place of the caller's tensors, which a closure may hold."""
+
+    def __init__(self, copies: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self.copies = copies
+
+    def _replaced(self, item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(self._replaced, item))
+        return self.copies.get(id(item), item)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keywords = {key: self._replaced(x) for key, x in (kwargs or {}).items()}
+        return func(*self._replaced(args), **keywords)
+
+
+class EagerModel:
+    """The caller's module as it was when it was exported.
+
+    ``tensors`` are those of the caller's that the exported graph reads.
+    """
+
+    def __init__(self, model: torch.nn.Module, tensors: Iterable[Tensor], structure: Any) -> None:
+        self.original, self.tensors, self.structure = model, list(tensors), structure
+        self.initial = copy_of((model, self.tensors))
+
+
+class EagerRun:
+    """A copy of the module in its initial state, which takes flat arguments.
+
+    Call it inside ``guarded``.
+    """
+
+    def __init__(self, model: EagerModel) -> None:
+        self._model = model
+        self.module, copies = copy_of(model.initial)
+        self._copies = dict(zip(map(id, model.tensors), copies, strict=True))
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Keeps the calls in the block from changing the caller's module, or compiling anything."""
+        with TORCH_STATE, preserved(self._model.original), torch.compiler.set_stance("force_eager"):
+            yield
+
+    def __call__(self, *arguments: Any) -> Any:
+        args, kwargs = self._model.structure.unflatten(arguments)
+        with _Substitution(self._copies):
+            return self.module(*args, **kwargs)

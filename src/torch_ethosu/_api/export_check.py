@@ -1,0 +1,167 @@
+"""Checks that the exported graph computes what the caller's module does, call after call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_ethosu._api.eager import EagerModel, EagerRun, attributes
+from torch_ethosu._support import compat
+from torch_ethosu._support.sqnr import tensors_in
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.agreement import (
+    Calls,
+    FrozenGraph,
+    Mismatch,
+    Reference,
+    Results,
+    call_with_copies,
+    first_lost_node,
+    repeatably,
+)
+
+#: The number of calls for a model whose counters or lists keep changing, as they may act late.
+_LONG_RUN = 34
+#: Values that such a counter is then given, in case it acts later still.
+_LATE_COUNTS = (999, 1000, 2**20 * 10**6 - 1, 2**20 * 10**6)
+_MOST_NAMED = 3
+_BUFFER_ADVICE = (
+    "Keep state in a buffer of fixed shape, made in __init__ with "
+    "self.register_buffer('h', torch.zeros(...)) and written with self.h.copy_(...), or pass it in "
+    "and out as an argument and a result"
+)
+
+
+class EagerFailure(Exception):
+    """The module raised an exception in eager mode, although it can be exported."""
+
+
+def _varied(sample: Sequence[Any], count: int) -> list[Any]:
+    """Returns the sample with other floats. State can hide while the input is silent or steady."""
+    random = torch.Generator().manual_seed(count)
+
+    def varied(x: Tensor) -> Tensor:
+        if not (x.is_floating_point() and x.numel()):
+            return x
+        noise = torch.rand(x.shape, generator=random).to(x)
+        return x * (0.5 + noise) if x.any() else x + noise
+
+    return [varied(x) if isinstance(x, Tensor) else x for x in sample]
+
+
+def _python_state(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns a summary of each attribute that is no parameter or buffer, by its name."""
+    stored = {id(x) for x in (*module.parameters(), *module.buffers())}
+    state: dict[str, Any] = {}
+    for name, _, _, x in attributes(module):
+        if isinstance(x, Tensor) and id(x) not in stored:
+            state[name] = ("tensor", id(x), compat.version_of(x))
+        elif isinstance(x, list | dict | set | deque):
+            state[name] = len(x)
+        elif isinstance(x, np.ndarray | np.generic):
+            state[name] = x.tobytes()
+        elif isinstance(x, int | float | str | None):
+            state[name] = repr(x)
+    return state
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name, x in after.items() if name not in before or before[name] != x]
+
+
+class _Recorder(TorchFunctionMode):
+    """Keeps every tensor that a function of PyTorch returns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.values += tensors_in(result)
+        return result
+
+
+def _first_node(model: EagerModel, graph: FrozenGraph, calls: Calls, mismatch: Mismatch) -> str:
+    """Returns the lines of an error that name the first node that the module does not agree with."""
+    run, recorder, calls = EagerRun(model), _Recorder(), calls[: mismatch.call + 1]
+    with run.guarded(), repeatably():
+        for sample in calls[:-1]:
+            call_with_copies(run, sample)
+        with recorder:
+            call_with_copies(run, calls[-1])
+    node = first_lost_node(graph, calls, recorder.values, mismatch)
+    return f"\nThe first node that differs is\n  {nodes.origin_of(node)}" if node else ""
+
+
+def _refusal(mismatch: Mismatch, written: Sequence[str], where: str) -> ValueError:
+    if written and mismatch.call:
+        names = ", ".join(written[:_MOST_NAMED]) + (" and more" * (len(written) > _MOST_NAMED))
+        return ValueError(
+            f"the model keeps state in {names}, which torch.export cannot see: the exported graph "
+            f"repeats the first call for ever, and so {mismatch.text}. {_BUFFER_ADVICE}.{where}"
+        )
+    return ValueError(
+        f"torch.export's graph does not compute what the model does: {mismatch.text}. Export keeps "
+        "only the path and the Python values of one call, so look for state in a global or a "
+        "closure, for Python's or NumPy's random numbers, and for code that asks whether it is "
+        f"being exported. {_BUFFER_ADVICE}. If the difference is meant, compile the "
+        f"ExportedProgram in place of the module.{where}"
+    )
+
+
+def _late_calls(run: EagerRun, counters: Sequence[str], calls: list[Any], got: Results) -> None:
+    """Makes more calls with the counters far advanced, and adds them to ``calls`` and ``got``."""
+    found = [(at, key) for name, at, key, x in attributes(run.module) if name in counters and type(x) is int]
+    for count in _LATE_COUNTS if found else ():
+        for holder, key in found:
+            holder[key] = count
+        got.append(call_with_copies(run, sample := _varied(calls[0], len(calls))))
+        calls.append(sample)
+
+
+def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Results:
+    """Returns the module's results for the samples, having checked the graph against it.
+
+    Raises:
+        ValueError: they differ by more than rounding, as when state is kept in plain attributes.
+        EagerFailure: the module cannot be run on the samples.
+    """
+    run, calls = EagerRun(model), list(samples)
+    initial = _python_state(run.module)
+    with run.guarded(), repeatably():
+        try:
+            got = [call_with_copies(run, sample) for sample in calls]
+        except Exception as error:
+            raise EagerFailure(f"{type(error).__name__}: {error}") from error
+
+        def call_until(count: int) -> None:
+            while len(calls) < count:
+                got.append(call_with_copies(run, sample := _varied(calls[0], len(calls))))
+                calls.append(sample)
+
+        settled = _python_state(run.module)
+        with contextlib.suppress(Exception):  # a model may assert anything about its inputs
+            call_until(max(len(calls) + (settled != initial) * 2, 3))
+        last = _python_state(run.module)
+        changing = _changed(settled, last)
+        if counters := [name for name in changing if not isinstance(last[name], tuple)]:
+            with contextlib.suppress(Exception):
+                call_until(_LONG_RUN)
+                _late_calls(run, counters, calls, got)
+    try:
+        reference = Reference(graph, calls)
+    except Exception:  # Calibration raises it again, if a real sample is the cause.
+        return []
+    if mismatch := reference.mismatch(got):
+        written = list(dict.fromkeys([*changing, *_changed(initial, last)]))
+        written = [name for name in written if name.partition("[")[0] not in {*written} - {name}]
+        raise _refusal(mismatch, written, _first_node(model, graph, calls, mismatch))
+    return got[: len(samples)]

@@ -1,0 +1,177 @@
+"""Runs a finished program beside the caller's module, and says what is wrong with its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_ethosu._api.accuracy import output_accuracy
+from torch_ethosu._api.samples import Sample
+from torch_ethosu._report import words
+from torch_ethosu._report.data import LayerAccuracy, OutputAccuracy
+from torch_ethosu._support.slices import SliceComparison
+from torch_ethosu._support.sqnr import Comparison
+
+Model = Callable[[Sample], list[Tensor]]
+
+#: Rounding moves a few values across a threshold. With a smaller share of equal ones, it warns.
+_LEAST_AGREEMENT = 0.99
+_MOST_BLAMED, _LEAST_BLAME = 3, 0.05
+#: Calls are compared this many elements at a time, as a stream has many small ones.
+_BATCH_ELEMENTS = 1 << 18
+_SAMPLES_FOR_LAYERS = 8
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """What is left to try for a poor output."""
+
+    #: Whether any tensor is quantized. If none is, integers must be exact.
+    is_quantized: bool
+    has_8_bit_activations: bool
+    can_use_min_sqnr: bool
+    #: Whether the data at hand is other than the calibration data, or there was none of that.
+    needs_calibration: bool
+
+    def advice(self, is_real: bool) -> str:
+        """Returns a sentence of advice that leaves out what is done already."""
+        remedy = "keeping the layers that cause it in float, with the quantizer's set_module_name"
+        if self.has_8_bit_activations:
+            remedy = "16-bit activations"
+            if is_real and self.can_use_min_sqnr:
+                remedy = "min_sqnr (--min-sqnr)"
+        return f"Try {remedy}{', or more calibration data' * self.needs_calibration}."
+
+
+class OutputCheck:
+    """Compares one output over any number of calls."""
+
+    def __init__(self) -> None:
+        self.whole, self.slices = Comparison(), SliceComparison()
+        #: The NaNs and infinities of the model that the program does not give.
+        self.lost_non_finite = 0
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, want: Tensor, got: Tensor) -> None:
+        """Adds a call. The figures include it after ``flush``."""
+        if want.shape != got.shape:
+            self.whole.add(want, got)  # which raises
+        self._waiting.append((want, got))
+        if len(self._waiting) * want.numel() >= _BATCH_ELEMENTS:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        want, got = (torch.stack(column) for column in zip(*self._waiting, strict=True))
+        if want.is_complex() and got.is_complex():
+            want, got = torch.view_as_real(want), torch.view_as_real(got)
+        self._waiting = []
+        self.whole.add(want, got)
+        self.slices.add(want, got)
+        same = (want == got) | (want.isnan() & got.isnan())
+        self.lost_non_finite += int((~want.isfinite() & ~same).sum())
+
+    def problems(self, must_be_exact: bool) -> list[str]:
+        """Returns what is wrong, each as the rest of a sentence that starts with the output."""
+        whole, accuracy, found = self.whole, output_accuracy(self.whole), []
+        if self.lost_non_finite:
+            found.append(
+                f"is NaN or infinite in {self.lost_non_finite} of the model's {whole.count} "
+                "values, where the program gives numbers"
+            )
+        constant = "constant: the program gives the same for every sample, and the model does not"
+        if accuracy.is_poor and whole.non_finite < whole.count:
+            also = f". It is {constant}" * self.slices.is_constant
+            found.append(f"is poor: {words.accuracy(accuracy)}{also}")
+        elif self.slices.is_constant:
+            found.append(f"is {constant}")
+        elif not whole.is_real:
+            if whole.agreement < (1 if must_be_exact else _LEAST_AGREEMENT):
+                wrong = whole.count - whole.equal
+                found.append(f"differs from the model's in {wrong} of {whole.count} values")
+        elif part := self.slices.poor():
+            text = f"is poor at {part}: {part.sqnr_db:.1f} dB there, and {whole.sqnr_db:.1f} dB in all"
+            text += ". The program gives a constant there" * part.is_constant
+            text += (
+                ". These values share a scale with much larger ones, which a separate output "
+                "would avoid"
+            ) * part.is_small
+            found.append(text)
+        return found
+
+
+class Measurement:
+    """A program's outputs, compared with the model's on some samples.
+
+    Attributes:
+        first: the first few samples, on which layers can be measured.
+        random: the indices of the outputs that depend on random numbers.
+    """
+
+    def __init__(
+        self, new_reference: Callable[[], Model], program: Model, samples: Iterable[Sample]
+    ) -> None:
+        self.outputs: list[OutputCheck] = []
+        self.first: list[Sample] = []
+        self.random: set[int] = set()
+        self.count = 0
+        reference = new_reference()
+        for sample in samples:
+            generator = None if self.count else torch.get_rng_state()
+            want = reference(sample)
+            if generator is not None:
+                self.outputs = [OutputCheck() for _ in want]
+                if not torch.equal(generator, torch.get_rng_state()):
+                    pairs = enumerate(zip(want, new_reference()(sample), strict=True))
+                    self.random = {i for i, (a, b) in pairs if not a.allclose(b, 0, 0, True)}
+            for output, a, b in zip(self.outputs, want, program(sample), strict=True):
+                output.add(a, b)
+            self.count += 1
+            if len(self.first) < _SAMPLES_FOR_LAYERS:
+                self.first.append(sample)
+        for output in self.outputs:
+            output.flush()
+
+    @property
+    def accuracies(self) -> list[OutputAccuracy]:
+        return [output_accuracy(output.whole) for output in self.outputs]
+
+    @property
+    def worst(self) -> int | None:
+        """The index of the real output with the lowest SQNR, leaving random ones out."""
+        wholes = [output.whole for output in self.outputs]
+        real = (i for i, each in enumerate(wholes) if each.is_real and i not in self.random)
+        return min(real, key=lambda index: wholes[index].sqnr_db, default=None)
+
+    def warnings(self, remedies: Remedies, layers: Sequence[LayerAccuracy] = ()) -> list[str]:
+        """Returns a warning for each output that is wrong. ``layers`` are for the worst output."""
+        found = []
+        for index, output in enumerate(self.outputs):
+            if index in self.random:
+                found.append(
+                    f"output {index} is random: the model gives other values for the same input "
+                    "each time, so the program's accuracy cannot be measured"
+                )
+            elif problems := output.problems(must_be_exact=not remedies.is_quantized):
+                sentences = [f"output {index} {'. It '.join(problems)}."]
+                if len(problems) > bool(output.lost_non_finite):
+                    sentences += _blame(layers) if index == self.worst else []
+                    sentences += [remedies.advice(output.whole.is_real)] * remedies.is_quantized
+                found.append(" ".join(sentences))
+        return found
+
+
+def _blame(layers: Sequence[LayerAccuracy]) -> list[str]:
+    """Returns a sentence that names the noisiest layers, if there are any."""
+    noisiest = sorted(layers, key=lambda layer: -layer.noise_share)[:_MOST_BLAMED]
+    named = [
+        f"{words.module_name(each.module)} ({words.operator_name(each.operator)}, "
+        f"{each.noise_share:.0%})"
+        for rank, each in enumerate(noisiest)
+        if each.noise_share > (_LEAST_BLAME if rank else 0)
+    ]
+    return [f"The largest shares of its noise come from {', '.join(named)}."] if named else []

@@ -1,0 +1,61 @@
+"""Keeps some samples from all along data that can be read only once, to measure a program on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from torch_ethosu._api.samples import Sample
+
+#: The most samples that are kept of independent ones. Between half and all of that number remain.
+_MOST_SAMPLES = 16
+#: A stream is kept whole up to these limits. Beyond them, runs of consecutive calls are kept.
+_MOST_CALLS, _MOST_BYTES = 1024, 64 << 20
+_RUNS = 8
+
+
+class Spread:
+    """Evenly spaced samples, or for a stateful model runs of them, in their order.
+
+    Whenever too many are kept, every other one is dropped, and the spacing doubles.
+    """
+
+    def __init__(self, keeps_state: Callable[[Sample], bool]) -> None:
+        self.samples: list[Sample] = []
+        self._keeps_state = keeps_state
+
+    def _layout(self, first: Sample) -> tuple[int, int]:
+        """Returns the length of a run, and the most runs to keep."""
+        if not self._keeps_state(first):
+            return 1, _MOST_SAMPLES
+        size = sum(x.nbytes for x in first if isinstance(x, torch.Tensor))
+        calls = max(min(_MOST_CALLS, _MOST_BYTES // max(size, 1)), _MOST_SAMPLES)
+        return calls // _RUNS, _RUNS
+
+    def watch(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Yields the samples, and keeps some. ``samples`` is filled when they are exhausted."""
+        runs: dict[int, list[Sample]] = {}
+        length = most = spacing = 1
+        for index, sample in enumerate(samples):
+            if not index:
+                length, most = self._layout(sample)
+            if (number := index // length) % spacing == 0:
+                runs.setdefault(number, []).append(sample)
+            if len(runs) > most:
+                spacing *= 2
+                runs = {number: run for number, run in runs.items() if number % spacing == 0}
+            yield sample
+        self.samples[:] = [sample for run in runs.values() for sample in run]
+        if self.samples and self.samples[-1] is not sample and length == 1:
+            self.samples.append(sample)  # sorted data has its extreme at the end
+
+
+def liveliest(samples: Sequence[Sample]) -> Sample | None:
+    """Returns the sample whose floats vary most, as a fault can hide in a silent one."""
+
+    def variation(sample: Sample) -> float:
+        reals = (x for x in sample if isinstance(x, torch.Tensor) and x.is_floating_point())
+        return sum(float((x - x.mean()).abs().nan_to_num(0, 0, 0).sum()) for x in reals)
+
+    return max(reversed(samples), key=variation, default=None)
