@@ -256,6 +256,12 @@ def _compile(parser: argparse.ArgumentParser) -> None:
         help="an integer type makes it give quantized values",
     )
     add("--channels-last", action="store_true", help="images lie in memory as NHWC")
+    add(
+        "--cortex-m-kernels",
+        action=argparse.BooleanOptionalAction,
+        help="convert floats with ExecuTorch's cortex_m kernels (default: only with the flags "
+        "of aot_arm_compiler)",
+    )
 
     add = _Group(parser, "what else to write").add
     add("--header", metavar="FILE.h", help="the program as a C array, with arena sizes and scales")
@@ -413,4 +419,6 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         if bool(arguments.model) == bool(arguments.model_name):
             complain("give one MODEL")
         arguments.model = arguments.model or arguments.model_name
+        if arguments.cortex_m_kernels is None:  # aot_arm_compiler always uses them
+            arguments.cortex_m_kernels = bool(arguments.model_name or arguments.delegate)
     return arguments

@@ -119,6 +119,7 @@ def wide_in_the_middle(side):
     return nn.Sequential(*layers).eval(), torch.randn(1, 3, side, side)
 
 
+@pytest.mark.slow
 def test_scratch_shrinks_to_what_the_planned_memory_leaves(tmp_path):
     model, x = wide_in_the_middle(72)
     # A limit keeps the fastest schedule, where the default looks for a leaner one.

@@ -85,6 +85,7 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
         input_dtype=getattr(torch, arguments.input_dtype),
         output_dtype=getattr(torch, arguments.output_dtype),
         channels_last=arguments.channels_last,
+        cortex_m_kernels=arguments.cortex_m_kernels,
         generate_etrecord=arguments.etrecord,
     )
     has_page = any(path.lower().endswith(".html") for path in arguments.report)

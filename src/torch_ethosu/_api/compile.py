@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 from torch.export import ExportedProgram
 
+from torch_ethosu.backends.delegate.cortex_m import use_cortex_m_kernels
 from torch_ethosu._api.chip_memory import build_for_chip
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu._support import progress as _progress
@@ -140,6 +141,7 @@ def compile(
     input_dtype: torch.dtype = torch.float32,
     output_dtype: torch.dtype = torch.float32,
     channels_last: bool = False,
+    cortex_m_kernels: bool = False,
     generate_etrecord: bool = False,
     progress: bool = False,
     **spec_options: Any,
@@ -160,6 +162,8 @@ def compile(
         input_dtype, output_dtype: int8, uint8 or int16 make the program take or give quantized
             values.
         channels_last: four-dimensional inputs and outputs lie in memory as NHWC.
+        cortex_m_kernels: quantize and dequantize with ExecuTorch's ``cortex_m`` kernels, which some
+            firmware has in place of the ``quantized_decomposed`` ones.
         generate_etrecord: keep what ``CompiledModel.save_etrecord`` needs.
         progress: show progress bars on a terminal.
         spec_options: the other arguments of ``EthosUCompileSpec``, such as ``memory_mode``,
@@ -223,5 +227,7 @@ def compile(
             quantized = replace(quantized, widening=done)
         with _progress.stage(f"Compiling for {spec.target}"):
             built = build_for_chip(quantized.module, options)
-        compiled = CompiledModel(source, quantized, options, built)
-        return compiled
+        if cortex_m_kernels and (left := use_cortex_m_kernels(built.program)):
+            caveat = f"cortex_m has no kernel for some calls, so it still needs {', '.join(left)}"
+            quantized = replace(quantized, caveats=[*quantized.caveats, caveat])
+        return CompiledModel(source, quantized, options, built)
