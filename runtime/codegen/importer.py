@@ -71,7 +71,7 @@ class _Importer:
         for step in method.steps:
             if isinstance(step.target, Delegate):
                 self._call_npu(step.target, step.args)
-            elif step.target == _VIEW:
+            elif step.target == _VIEW and step.args:
                 self._bases[step.args[-1]] = self._storage(step.args[0])
                 self._contents[self._bases[step.args[-1]]] = self._read(step.args[0])
             else:
@@ -122,7 +122,8 @@ class _Importer:
             and each.nbytes
             and _overlap(each, tensor)
         ]
-        if tensor.address is None or any(each.address != tensor.address for each in sharing):
+        spans = {(each.address, each.nbytes) for each in sharing}
+        if spans != {(tensor.address, tensor.nbytes)}:
             raise UnsupportedProgram("the program reads memory that no step has written as a whole")
         # A view has no data of its own. Without any, ExecuTorch's runners start from zeros.
         stored = (bytes(each.data) for each in sharing if each.data is not None)

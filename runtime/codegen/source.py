@@ -20,7 +20,7 @@ from .template import fill
 
 _LARGEST_ARENA = 1 << 30
 # Rough bytes of Cortex-M55 code at -Os: what every library has, and each further part.
-_CODE_BASE, _CODE_PER_LINE, _CODE_PER_HELPER_LINE = 400, 20, 6
+_CODE_BASE, _CODE_PER_LINE, _CODE_PER_HELPER_LINE = 200, 20, 5
 
 
 def _block(lines: Sequence[str]) -> str:

@@ -44,6 +44,15 @@ def test_the_detector_is_split_and_its_scores_tie():
     assert len(boxes[..., 4].unique()) < 20
 
 
+def test_the_cortex_m_operators_give_the_same_bytes(tmp_path):
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(7, 5), torch.randn(3, 7)
+    pte = torch_ethosu.compile(model, x, calibration=x, cortex_m_kernels=True).pte
+    assert b"cortex_m::dequantize" in pte and b"quantized_decomposed" not in pte
+    native.check_against_executorch(pte, programs.calls_for(pte), tmp_path)
+    assert "MODEL_INPUT0_SCALE" in (tmp_path / "model.h").read_text()
+
+
 def test_two_libraries_share_an_arena(tmp_path):
     programs.streaming().save_library(tmp_path / "a", "stream")
     programs.cnn(U65).save_library(tmp_path / "b", "Cnn")
@@ -67,9 +76,7 @@ def test_the_self_test_notices_one_wrong_bit_and_can_be_left_out(tmp_path):
 
 
 def test_the_example_builds_with_cmake_and_runs(tmp_path):
-    folder = tmp_path / "my library; v2"
-    programs.cnn(U65).save_library(folder)
-    folder.rename(tmp_path / "library")  # CMake itself cannot cope with a semicolon
+    programs.cnn(U65).save_library(tmp_path / "library")
     (tmp_path / "CMakeLists.txt").write_text(f"""
         cmake_minimum_required(VERSION 3.20)
         project(application C)
@@ -223,3 +230,14 @@ def test_the_names_of_inputs_are_comments_unless_they_could_be_more(tmp_path):
     header = codegen.generate(pte.replace(b",offsets", b",*/ oops")).files["model.h"]
     assert "/* input0 (image): float32[1, 4] */" in header and "oops" not in header
     assert "/* input1: float32[1, 4] */" in header
+
+
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_damaged_program_gives_a_library_or_a_clear_error(stride):
+    whole, refused = programs.streaming().pte, 0
+    for at in range(0, whole.index(b"vela_bin_stream"), stride):
+        try:
+            codegen.generate(whole[:at] + bytes([whole[at] ^ 3]) + whole[at + 1 :], self_test=False)
+        except (ValueError, runtime.ExecutionError):
+            refused += 1
+    assert refused > 10

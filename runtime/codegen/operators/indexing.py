@@ -35,6 +35,9 @@ def _each_index(
 ) -> Iterator[list[View]]:
     """Loops as gather and scatter do. Yields the indexed element of x, then those of the others."""
     x, indices = x.at_least_1d(), indices.at_least_1d()
+    rows = x.select(axis, 0).shape, indices.select(axis, 0).shape
+    if any(size < needed for size, needed in zip(*rows, strict=True)):
+        raise ValueError("the indices have a larger shape than the tensor")
     first = x.narrow(axis, 0, 1, step=0)
     views = [replace(view.at_least_1d(), shape=indices.shape) for view in (first, *others)]
     with k.loop(indices, *views) as (index, element, *rest):
