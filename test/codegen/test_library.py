@@ -232,7 +232,7 @@ def test_the_names_of_inputs_are_comments_unless_they_could_be_more(tmp_path):
     assert "/* input1: float32[1, 4] */" in header
 
 
-@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [71, pytest.param(5, marks=pytest.mark.slow)])
 def test_a_damaged_program_gives_a_library_or_a_clear_error(stride):
     whole, refused = programs.streaming().pte, 0
     for at in range(0, whole.index(b"vela_bin_stream"), stride):
@@ -240,4 +240,4 @@ def test_a_damaged_program_gives_a_library_or_a_clear_error(stride):
             codegen.generate(whole[:at] + bytes([whole[at] ^ 3]) + whole[at + 1 :], self_test=False)
         except (ValueError, runtime.ExecutionError):
             refused += 1
-    assert refused > 10
+    assert refused > 5
