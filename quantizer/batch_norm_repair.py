@@ -3,8 +3,9 @@
 ``prepare_pt2e`` folds before it calls any quantizer, also into a layer whose result or weights have
 a second reader, as in pre-activation and siamese networks.
 
-Where we call ``prepare_pt2e``, ``shield_batch_norms`` prevents the folding. Where the user
-calls it, ``restore_batch_norms`` undoes it. The folded graph keeps no trace of the norms, but FX
+``shield_batch_norms`` prevents the folding, and ``compile`` always calls it. For a user who calls
+``prepare_pt2e`` without it, ``restore_batch_norms`` undoes the folding.
+The folded graph keeps no trace of the norms, but FX
 keeps the Python source of every graph that it has compiled, so the original is read from there.
 """
 
@@ -12,13 +13,14 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from torch_ethosu._support.compat import OpOverload, generated_sources
+from torch_ethosu._support.compat import OpOverload, generated_sources, names_ever_used
 from torch_ethosu.passes.canonicalize.editor import Editor
 from torch_ethosu.passes.canonicalize.fold_affine import BATCH_NORMS
 from torch_ethosu.passes.fx.edit import add_call
@@ -30,10 +32,17 @@ _EPS_POSITION = {"batch_norm": 7, "_native_batch_norm_legit_no_training": 6}
 _MAX_CANCELLATION = 1e4
 # The name under which the output node is listed among the calls.
 _OUTPUT = "return"
+_PREVENTION = (
+    "Export again and pass torch_ethosu.shield_batch_norms(exported.module()) to prepare_pt2e, "
+    "or use torch_ethosu.compile"
+)
 
 
-def shield_batch_norms(module: GraphModule) -> None:
-    """Hides every batch norm from torchao's folding. Canonicalization later folds the safe ones.
+def shield_batch_norms(module: GraphModule) -> GraphModule:
+    """Hides every batch norm from the folding in ``prepare_pt2e``, and returns the same module.
+
+    ``module`` comes from ``ExportedProgram.module()``. ``EthosUQuantizer`` later folds the norms
+    that are safe to fold.
 
     Before:  batch_norm(conv(x))
     After:   batch_norm(alias(conv(x)))
@@ -45,6 +54,7 @@ def shield_batch_norms(module: GraphModule) -> None:
                 alias = add_call(module.graph, aten.alias.default, (source,), meta=source.meta)
             node.update_arg(0, alias)
     module.recompile()
+    return module
 
 
 class _Norm(NamedTuple):
@@ -64,6 +74,18 @@ def _path(expression: ast.expr) -> str:
         case ast.Call(func=ast.Name(id="getattr"), args=[owner, ast.Constant(value=str(name))]):
             return f"{_path(owner)}.{name}"
     return getattr(expression, "id", "")
+
+
+def _key(node: Node, calls: dict[str, Node]) -> str | None:
+    """Returns what identifies an operand in any source of its graph. An input has nothing."""
+    if node.op == "get_attr":
+        return f"self.{node.target}"
+    return node.name if node.name in calls else None
+
+
+def _has_added_bias(operands: list[Node]) -> bool:
+    """Returns whether a layer's bias has the name that torchao gives where there was none."""
+    return len(operands) == 3 and operands[2].target == f"{operands[1].target}_bias"
 
 
 class _EarlierGraph:
@@ -108,6 +130,11 @@ class _EarlierGraph:
             _path(value.args[0]), attributes, ast.literal_eval(value.args[_EPS_POSITION[wanted]])
         )
 
+    def _attribute(self, name: str) -> str | None:
+        """Returns the attribute that a name stands for, or None for an input."""
+        path = _path(self.values[name]) if name in self.values else ""
+        return path if path.startswith("self.") else None
+
     def layer_of(self, name: str) -> str:
         """Returns the layer that a removed norm was folded into. Other names are unchanged."""
         return self.layer_of(self.norms[name].operand) if name in self.norms else name
@@ -117,9 +144,13 @@ class _EarlierGraph:
         for name, node in calls.items():
             operands: list[Node] = []
             map_arg((node.args, node.kwargs), operands.append)
-            now = [x.name for x in operands if x.name in calls]
-            before = (self.layer_of(x) for x in self.reads.get(name, ()))
-            if name not in self.reads or now != [x for x in before if x in calls]:
+            if name not in self.reads:
+                return False
+            if len(self.reads[name]) == 2 and _has_added_bias(operands):
+                operands.pop()
+            now = [_key(x, calls) for x in operands]
+            before = (self.layer_of(x) for x in self.reads[name])
+            if now != [x if x in calls else self._attribute(x) for x in before]:
                 return False
             called = _path(getattr(self.values[name], "func", self.values[name]))
             if isinstance(node.target, OpOverload) and called != f"torch.ops.{node.target}":
@@ -141,27 +172,38 @@ class _EarlierGraph:
                 found.append(name)
         return found
 
+    def repair(self, calls: dict[str, Node]) -> object:
+        """Returns all that decides how the folding is undone, to compare two graphs by."""
+        names = self.wrongly_folded()
+        readers = [(name, i, x) for name in calls for i, x in enumerate(self.reads[name])]
+        return [(name, self.norms[name]) for name in names], [r for r in readers if r[2] in names]
+
 
 def _graph_before_folding(model: GraphModule, calls: dict[str, Node]) -> _EarlierGraph | None:
-    """Returns the newest graph compiled before the folding that folds into this one, if any.
+    """Returns the graph that torchao folded into this one, or None if it folded nothing.
 
-    torchao compiles sources of its own while it folds, which are skipped: the newest and, if any
-    norm was left after it had folded those of convolutions, the one before it.
+    The sources are those of all models in this process, and nothing says which is this model's. So
+    it raises unless all that could be agree on what to undo.
     """
+    is_norm = re.compile(rf"({'|'.join(_EPS_POSITION)})(_default)?(_\d+)?").fullmatch
+    names = names_ever_used(model.graph)
+    removed = [name for name in names if is_norm(name) and name not in calls]
+    if not removed:
+        return None
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    if not buffers or any(not node.users for node in model.graph.find_nodes(op="get_attr")):
-        return None  # a norm has buffers, and the folding removes unread attributes
-    # A quick test before parsing: the source must assign the last few calls.
-    marks = [f" {name} = " for name in [*calls][-4:-1]]
-    for age, source in enumerate(reversed(generated_sources())):
-        if age > 0 and all(mark in source for mark in marks):
-            earlier = _EarlierGraph(source, set(calls))
-            if not earlier.folds_into(calls, buffers):
-                continue
-            layers = {calls[earlier.layer_of(name)].target for name in earlier.norms}
-            if age > 1 or "batch_norm" not in source or layers - {aten.linear.default}:
-                return earlier
-    return None
+    # A quick test before parsing: the source must assign those norms and the last few calls.
+    marks = [f" {name} = " for name in [*removed, *[*calls][-4:-1]]]
+    sources = (s for s in dict.fromkeys(generated_sources()) if all(mark in s for mark in marks))
+    graphs = (_EarlierGraph(source, set(calls)) for source in sources)
+    found = [g for g in graphs if names.issuperset(g.norms) and g.folds_into(calls, buffers)]
+    if any(graph.repair(calls) != found[0].repair(calls) for graph in found[1:]):
+        norm = next(g.norms[name] for g in found for name in g.wrongly_folded())
+        raise ValueError(
+            f"prepare_pt2e folded the batch norm '{str(norm.attributes[2]).rpartition('.')[0]}', "
+            "and whether that changed the model cannot be told: this process has also exported a "
+            f"similar model, in which the layer before the norm has other readers. {_PREVENTION}"
+        )
+    return found[0] if found else None
 
 
 def _restore_weights(editor: Editor, layer: Node, norm: _Norm, had_bias: bool) -> None:
@@ -180,8 +222,7 @@ def _restore_weights(editor: Editor, layer: Node, norm: _Norm, had_bias: bool) -
         raise ValueError(
             f"prepare_pt2e folded the batch norm '{str(norm.attributes[2]).rpartition('.')[0]}' "
             "into a layer whose result or weights are also used elsewhere, which changes the "
-            "model. This cannot be undone, because the norm has a weight near zero. Give the "
-            "norm x.clone() in place of x, or use torch_ethosu.compile"
+            "model. This cannot be undone, because the norm has a weight near zero. " + _PREVENTION
         )
     weight = attribute(layer.all_input_nodes[1])
     axis = 1 if "transpose" in str(layer.target) else 0  # of the output channels

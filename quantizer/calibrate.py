@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from torch_ethosu.passes.canonicalize.batch_size import FIXED_BATCH_SIZE
 from torch_ethosu.passes.fx import state
 from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
@@ -35,6 +36,7 @@ def quantize(
     """
     _copy_buffers(module)
     shield_batch_norms(module)
+    module.meta[FIXED_BATCH_SIZE] = True
     prepared = prepare_pt2e(module, quantizer)
     buffers = [prepared.get_buffer(name) for name in state.written_attributes(prepared)]
     initial = [buffer.clone() for buffer in buffers]

@@ -6,17 +6,19 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from torch_ethosu._support import compat
+from torch_ethosu.passes.canonicalize import batch_size
 from torch_ethosu.passes.canonicalize.constants import find_constants
 from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SPECULATIVE, SUBGRAPH, Editor
 from torch_ethosu.passes.canonicalize.pipeline import canonicalize
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
-from torch_ethosu.quantizer import usage_tracker
+from torch_ethosu.quantizer import inference_mode, usage_tracker
 from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
 from torch_ethosu.quantizer.batch_norm_repair import restore_batch_norms
 from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
@@ -168,11 +170,15 @@ class EthosUQuantizer(Quantizer):
             if config is None and not taken:
                 nodes.refuse(node, Reason.KEPT_ON_CPU, "the quantizer was told to keep it in float")
 
+    @torch.inference_mode(False)
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Canonicalizes the model in place. torchao calls this before ``annotate``."""
         if SUBGRAPH in model.meta:
             return model
+        inference_mode.replace_inference_tensors(model)
+        inference_mode.replace_inference_examples(self._editor(model))
         restore_batch_norms(self._editor(model))
+        batch_size.record_shapes(self._editor(model))
         self._assign_configs(model)
         canonicalize(self._editor(model))
         model.recompile()
@@ -188,6 +194,7 @@ class EthosUQuantizer(Quantizer):
         find_constants(editor)
         widen_dynamic_range(editor)
         annotate(editor, None if SUBGRAPH in model.meta else self._io)
+        batch_size.free_batch_size(editor)
         _remove_working_meta(model)
         for subgraph in model.modules():
             if isinstance(subgraph, GraphModule) and subgraph is not model:
@@ -200,6 +207,9 @@ class EthosUQuantizer(Quantizer):
         """Adds what finds masked and unused values. torchao calls this before it adds observers."""
         if (plan := model.meta.pop(usage_tracker.PLAN, None)) is not None:
             usage_tracker.attach(model, plan, observers)
+        # A model that is prepared under inference_mode may be calibrated outside it.
+        for observer in observers.values() if torch.is_inference_mode_enabled() else ():
+            inference_mode.replace_inference_tensors(observer)
 
     def validate(self, model: GraphModule) -> None:
         for other in self._others:

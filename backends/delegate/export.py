@@ -7,7 +7,7 @@ already, except the types of the quantize and dequantize nodes.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu._support.compat import TrainingIRVerifier, tree_structure
 from torch_ethosu.passes.fx import edit, nodes, state
+from torch_ethosu.passes.fx.training import nodes_in
 
 #: The key in a quantize node's metadata that keeps the quantized weight from build to build.
 _CACHED_WEIGHT = "torch_ethosu_quantized_weight"
@@ -88,6 +89,13 @@ def _stored_value(node: Node, written: set[str]) -> Any:
     return node.meta[_CACHED_WEIGHT]
 
 
+def _describe_conversion(node: Node, make: Callable[..., torch.Tensor]) -> None:
+    """Gives a quantize or dequantize node the example value that torchao leaves out."""
+    source = node.all_input_nodes[0].meta["val"]
+    dtype = node.args[-1] if node.target in nodes.QUANTIZERS else torch.float32
+    node.meta["val"] = make(source.shape, dtype, nodes.is_channels_last(source))
+
+
 def to_exported_program(
     module: GraphModule,
     range_constraints: Mapping[Any, Any],
@@ -123,6 +131,9 @@ def to_exported_program(
     for node, value in values.items():
         if not isinstance(value, torch.Tensor):
             stored[str(node.target)] = value
+            for inner in nodes_in(value) if isinstance(value, GraphModule) else ():
+                if inner.target in nodes.QUANTIZERS + nodes.DEQUANTIZERS:
+                    _describe_conversion(inner, fake)
         elif any(user not in values for user in node.users):
             key = node.target if node.op == "get_attr" else node
             if key not in buffers:
@@ -146,11 +157,8 @@ def to_exported_program(
             continue
         copies[node] = new = graph.node_copy(node, copies.__getitem__)
         if node.target in nodes.QUANTIZERS + nodes.DEQUANTIZERS:
-            source = new.all_input_nodes[0].meta["val"]
-            dtype = node.args[-1] if node.target in nodes.QUANTIZERS else torch.float32
-            is_static = all(type(size) is int for size in source.shape)
-            make = shared_fake if is_static else fake
-            new.meta["val"] = make(source.shape, dtype, nodes.is_channels_last(source))
+            is_static = all(type(size) is int for size in new.all_input_nodes[0].meta["val"].shape)
+            _describe_conversion(new, shared_fake if is_static else fake)
 
     results = (*nodes.results_of(module.graph), *extra_outputs)
     graph.output(torch.fx.map_arg(results, copies.__getitem__))

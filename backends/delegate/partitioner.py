@@ -17,7 +17,10 @@ from torch_ethosu.backends.delegate.backend import backend_id
 from torch_ethosu.backends.delegate.plan import is_subgraph
 from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.passes.fx import state
+from torch_ethosu.passes.fx.devices import is_on_cpu, on_cpu
+from torch_ethosu.passes.fx.nodes import origin_of
 from torch_ethosu.passes.fx.programs import constants_of, not_to_decompose
+from torch_ethosu.passes.fx.training import is_in_training_mode, nodes_in
 from torch_ethosu.passes.legalize.registry import decompositions, rules
 
 _TAG = "delegation_tag"
@@ -29,6 +32,15 @@ def _keep_initial_state(program: ExportedProgram) -> None:
     for node in program.graph.find_nodes(op="placeholder"):
         if program.graph_signature.inputs_to_buffers.get(node.name) in written:
             node.meta["et_init_buffer"] = True
+
+
+def _check_eval_mode(program: ExportedProgram) -> None:
+    """Raises if QAT has left an operator in training mode."""
+    for node in filter(is_in_training_mode, nodes_in(program.graph_module)):
+        raise ValueError(
+            f"{origin_of(node)} is in training mode. After QAT, move_exported_model_to_eval "
+            "switches nn.Dropout and batch norms: call .eval() on other such modules before export"
+        )
 
 
 @final
@@ -78,8 +90,10 @@ class EthosUPartitioner(Partitioner):
         return not_to_decompose(ep)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        """Returns the program with quantized state, and contiguous operands for CPU operators."""
-        return self._planner.prepare(exported_program) if self._planner else exported_program
+        """Returns the program on the CPU, with quantized state and contiguous CPU operands."""
+        _check_eval_mode(exported_program)
+        program = on_cpu(exported_program)
+        return self._planner.prepare(program) if self._planner else program
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """Tags the nodes of each partition, and the constants and subgraphs that they read."""
@@ -104,7 +118,13 @@ class EthosUPartitioner(Partitioner):
                     if constants(operand) is not None or is_subgraph(operand):
                         operand.meta.setdefault(_TAG, tag)
         _keep_initial_state(exported_program)
-        return PartitionResult(exported_program, tags)
+        if not tags and not is_on_cpu(exported_program):  # ExecuTorch would keep its own program
+            raise ValueError(
+                "nothing can be delegated, and the program is not on the CPU: move it there with "
+                "torch.export.passes.move_to_device_pass before to_edge"
+            )
+        # to_edge(...).to_backend(...) does not call transform_for_pre_decomposition.
+        return PartitionResult(on_cpu(exported_program), tags)
 
 
 def partitioner_for_outlined(spec: EthosUCompileSpec) -> EthosUPartitioner:

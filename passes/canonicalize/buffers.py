@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
 from torch_ethosu._support.compat import storage_id
@@ -62,6 +62,13 @@ def keep_values_before_assignment(
                 reader.replace_input_with(x, clone)
                 changed = True
     return changed
+
+
+def repair_assignments(module: GraphModule) -> None:
+    """Makes an exported module's graph agree with eager mode on assignments to buffers."""
+    editor = Editor(module, is_qat=False)
+    if assignments := find_assignments(editor):
+        keep_values_before_assignment(editor, Aliases(editor), assignments)
 
 
 def merge_shared_storage(editor: Editor, written: set[Node]) -> bool:

@@ -4,25 +4,13 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from torch_ethosu.passes.canonicalize.aliases import is_batch_counter
 from torch_ethosu.passes.canonicalize.dtypes import OTHER_FLOATS
 from torch_ethosu.passes.canonicalize.editor import Editor, is_selected
 from torch_ethosu.passes.fx.nodes import aten, dtype_of, origin_of
+from torch_ethosu.passes.fx.training import is_in_training_mode, nodes_in
 from torch_ethosu.passes.legalize.registry import rule_of
-
-
-def is_in_training_mode(node: Node) -> bool:
-    """Returns whether the node is a dropout or a batch norm that was exported in training mode."""
-    if node.target is aten.dropout.default:
-        probability, training = node.args[1:3]
-        return bool(probability and training)
-    if node.target is aten.batch_norm.default:
-        # Without running statistics, a batch norm has this flag set in eval mode too.
-        running_mean, training = node.args[3], node.args[5]
-        return bool(training) and running_mean is not None
-    return is_batch_counter(node)
 
 
 def _is_dynamic(value: object) -> bool:
@@ -32,11 +20,18 @@ def _is_dynamic(value: object) -> bool:
 
 def check_model(editor: Editor) -> None:
     """Raises for training mode outside QAT, dynamic shapes, and float types other than float32."""
-    for node in editor.graph.nodes:
-        if is_in_training_mode(node) and is_selected(node) and not editor.is_qat:
+    for node in nodes_in(editor.module):
+        is_training = is_in_training_mode(node) or is_batch_counter(node)
+        if is_training and is_selected(node) and not editor.is_qat:
             raise ValueError(
                 f"the model is in training mode ({origin_of(node)}): call .eval() before export"
             )
+        if node.target is aten._has_compatible_shallow_copy_type.default:
+            raise NotImplementedError(
+                f"export does not record an assignment to .data ({origin_of(node)}): "
+                "write the tensor with copy_()"
+            )
+    for node in editor.graph.nodes:
         if node.op == "placeholder" and _is_dynamic(node.meta.get("val")):
             raise ValueError(
                 f"input '{node.name}' has a dynamic shape, but the NPU needs fixed shapes: "

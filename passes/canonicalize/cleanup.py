@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch.fx import Node
 
 from torch_ethosu._support.compat import OpOverload
-from torch_ethosu.passes.canonicalize.checks import is_in_training_mode
 from torch_ethosu.passes.canonicalize.editor import CONFIG, Editor, is_pure, is_selected
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import aten
+from torch_ethosu.passes.fx.training import is_in_training_mode
 from torch_ethosu.passes.legalize.registry import rule_of
 from torch_ethosu.passes.legalize.rules.reduce import axes_of
 

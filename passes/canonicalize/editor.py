@@ -38,6 +38,8 @@ SPECULATIVE = "torch_ethosu_speculative"
 #: A key of ``module.meta`` that marks a subgraph, since torchao passes each one to the quantizer as
 #: if it were a model. Its value is ``LOOP_BODY`` if the subgraph is to be annotated, else None.
 SUBGRAPH, LOOP_BODY = "torch_ethosu_subgraph", "loop"
+#: A key of ``node.meta`` that holds the node's shape for a larger batch than the example's.
+LARGER_SHAPE = "torch_ethosu_larger_shape"
 _INHERITED = (CONFIG, SPECULATIVE, "nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 # The attribute in which a traced fake tensor keeps the node that computes it.
 _NODE = "torch_ethosu_node"
@@ -151,6 +153,8 @@ class Editor:
         """
         if isinstance(replacement, Node):
             node.replace_all_uses_with(replacement, lambda user: user is not replacement)
+            if LARGER_SHAPE in node.meta:
+                replacement.meta.setdefault(LARGER_SHAPE, node.meta[LARGER_SHAPE])
         else:
             used = {user: replacement[user.args[1]] for user in node.users if user.users}
             if None in used.values():

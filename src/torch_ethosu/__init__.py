@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from torch_ethosu.backends.vela.run import VelaError
     from torch_ethosu.quantizer.algorithms.mixed_precision import AccuracyError
+    from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
     from torch_ethosu.quantizer.config import (
         QuantizationConfig,
         get_symmetric_a8w4_quantization_config,
@@ -49,6 +50,7 @@ _MODULES = {
     "quantizer.config": "QuantizationConfig get_symmetric_a8w4_quantization_config "
     "get_symmetric_a16w8_quantization_config get_symmetric_quantization_config "
     "get_uint8_io_quantization_config",
+    "quantizer.batch_norm_repair": "shield_batch_norms",
     "quantizer.quantizer": "EthosUQuantizer",
     "runtime.codegen": "UnsupportedProgram save_library",
 }
@@ -77,6 +79,7 @@ __all__ = [
     "get_uint8_io_quantization_config",
     "quantize_io",
     "save_library",
+    "shield_batch_norms",
 ]
 
 

@@ -84,11 +84,7 @@ def refine(m, x, times):
     return torch.while_loop(lambda left, _: left > 0, body, (times, torch.zeros_like(x)))[1]
 
 
-CRASHES = pytest.mark.xfail(
-    reason="compile raises SpecViolationError: a quantize node has no meta['val']",
-    strict=True,
-)
-LOOP_FLOWS = ["three-object", pytest.param("compile", marks=CRASHES)]
+LOOP_FLOWS = ["three-object", "compile"]
 GROWING = [(torch.linspace(0, top, 16), torch.full((16,), 0.25)) for top in (0.5, 3.0, 8.0, 20.0)]
 
 
@@ -112,7 +108,7 @@ def test_a_loop_runs_as_often_as_its_data_says(bits, flow):
     [
         (8, "three-object", True),
         (16, "three-object", False),
-        pytest.param(8, "compile", True, marks=CRASHES),
+        (8, "compile", True),
     ],
 )
 def test_a_loop_with_weights_and_a_count_given_at_run_time(bits, flow, fold_quantize):

@@ -158,7 +158,7 @@ STATE = {
 MODELS = {name: lambda model=model: model for name, model in WRITES.items()} | {
     f"state_{name}": make for name, make in STATE.items()
 }
-QUICK = ["strided", "out", "state_flag", "state_swapped", "state_delayed"]
+QUICK = ["strided", "out", "state_flag", "state_swapped", "state_rebound", "state_part_of_another"]
 
 
 def results(function, calls):
@@ -237,6 +237,7 @@ def grown(m, x):
     ("forward", "message"),
     [
         (grown, r"buffer 'a'.*\[12, 6\].*keep its shape"),
+        (lambda m, x: setattr(m.a, "data", x + 1) or m.a * 2, r"assignment to \.data"),
         (lambda m, x: m.a.t_() + x, r"aten.t_.*of 'a' in place"),
         (lambda m, x: (x + 1).resize_(7, 7), r"resize_.*contents are unknown"),
     ],
@@ -244,3 +245,21 @@ def grown(m, x):
 def test_what_a_program_cannot_do_is_refused(forward, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
         prepared(buffers(forward), torch.randn(6, 6))
+
+
+def test_an_assignment_that_export_cannot_record_is_refused():
+    model, x = buffers(lambda m, x: (m.a + x, setattr(m, "a", x))[0]), torch.randn(6, 6)
+    with pytest.raises(NotImplementedError, match=r"self\.buffer = x\.clone\(\)"):
+        torch_ethosu.compile(model, x, calibration=x)
+
+
+@pytest.mark.slow
+def test_hundreds_of_slice_writes_compile():
+    def forward(x):
+        y = torch.zeros_like(x)
+        for step in range(400):
+            y[:, step] = x[:, step] * 2
+        return y
+
+    x = torch.randn(1, 400, 4)
+    assert sqnr_db(x * 2, torch_ethosu.compile(Fn(forward), x, calibration=x)(x)) > 30

@@ -77,19 +77,15 @@ def test_numbered_layers_of_both_kinds():
 def test_what_cannot_be_undone_is_an_error():
     model, x = network(FORWARDS["pre-activation"])
     model.a.weight.data[1] = 0
-    with pytest.raises(ValueError, match=r"batch norm 'a'.*x\.clone\(\)"):
+    with pytest.raises(ValueError, match=r"batch norm 'a'.*shield_batch_norms"):
         prepared(torch.export.export(model, (x,)).module())
     torch.testing.assert_close(te.compile(model, x, calibration=x)(x), model(x), atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize(
     "twin",
-    [
-        lambda m, x: (y := m.layer(x)) * y,
-        lambda m, x: (y := m.a(m.layer(x))) * y,
-        lambda m, x: m.layer(x) * m.b(x),
-    ],
-    ids=["no-norm", "sound", "unfolded"],
+    [lambda m, x: (y := m.layer(x)) * y, lambda m, x: m.layer(x) * m.b(x)],
+    ids=["no-norm", "unfolded"],
 )
 @pytest.mark.parametrize("kind", ["conv", "linear"])
 def test_an_earlier_model_that_folds_into_the_same_graph_is_not_taken_for_it(twin, kind):
@@ -97,3 +93,16 @@ def test_an_earlier_model_that_folds_into_the_same_graph_is_not_taken_for_it(twi
         model, x = network(forward, kind)
         got = prepared(torch.export.export(model, (x,)).module())(x)
         torch.testing.assert_close(got, model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_models_that_cannot_be_told_apart_are_refused_unless_shielded():
+    twins = [
+        network(lambda m, x: torch.maximum(y := m.a(m.layer(x)), y.neg())),
+        network(lambda m, x: torch.maximum(m.a(y := m.layer(x)), y.neg())),
+    ]
+    for module in [torch.export.export(model, (x,)).module() for model, x in twins]:
+        with pytest.raises(ValueError, match=r"batch norm 'a'.*shield_batch_norms"):
+            prepared(module)
+    for model, x in twins:
+        module = te.shield_batch_norms(torch.export.export(model, (x,)).module())
+        torch.testing.assert_close(prepared(module)(x), model(x), atol=1e-4, rtol=1e-4)

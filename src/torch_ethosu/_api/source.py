@@ -25,6 +25,8 @@ from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
 from torch_ethosu.passes.fx.agreement import Calls, FrozenGraph, Results
+from torch_ethosu.passes.canonicalize.buffers import repair_assignments
+from torch_ethosu.passes.fx.names import is_python_name, with_python_names
 from torch_ethosu.passes.fx.nodes import QUANTIZE
 
 #: The number of real samples on which export and canonicalization are checked.
@@ -66,11 +68,13 @@ def _in_declared_order(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[s
 
 
 def _on_cpu_module(model: Any) -> torch.nn.Module:
-    """Returns the module, or a copy on the CPU if it is elsewhere."""
+    """Returns the module, or a copy on the CPU if it is elsewhere or holds inference tensors."""
     if not isinstance(model, torch.nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
-    return model if _on_cpu([*model.parameters(), *model.buffers()]) else copy_of(model).cpu()
+    tensors = [*model.parameters(), *model.buffers()]
+    is_usable = _on_cpu(tensors) and not any(x.is_inference() for x in tensors)
+    return model if is_usable else copy_of(model).cpu()
 
 
 def _export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
@@ -81,11 +85,21 @@ def _export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
     args, kwargs = tree_map_only(
         torch.Tensor, lambda x: x.detach().cpu().clone(), as_call(example_inputs)
     )
+    for name in itertools.filterfalse(is_python_name, kwargs):
+        raise ValueError(f"the input {name!r} needs a name that a Python variable could have")
     kwargs = _in_declared_order(model, kwargs)
     with TORCH_STATE, torch.no_grad(), preserved(model), warnings.catch_warnings():
         # Whether such a write matters is checked, by running the module.
         warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-        return torch.export.export(model, args, kwargs)
+        try:
+            return torch.export.export(model, args, kwargs)
+        except compat.SpecViolationError as error:
+            if "copy__default" not in str(error):  # export's name for an assignment to a buffer
+                raise
+            raise NotImplementedError(
+                "export fails where a buffer is assigned an input or another buffer as it is: "
+                "write self.buffer = x.clone(), or self.buffer.copy_(x)"
+            ) from error
 
 
 def _stored_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -116,7 +130,7 @@ class Source:
             self._eager = EagerModel(module, tensors, exported.call_spec.in_spec)
         if not _on_cpu(node.meta.get("val") for node in exported.graph.nodes):
             exported = move_to_device_pass(copy.deepcopy(exported), "cpu")
-        self.exported = exported
+        self.exported = exported = with_python_names(exported)
         self.signature = replace(Signature.of(exported), declared=parameters)
         self.example = tree_leaves(exported.example_inputs) if exported.example_inputs else None
         if self._eager is None and example_inputs is not None:
@@ -149,6 +163,7 @@ class Source:
                 continue  # export left it out
             is_parameter = isinstance(old, torch.nn.Parameter)
             setattr(owner, field, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
+        repair_assignments(module)
         compat.drop_input_checks(module)
         module.graph.set_codegen(CodeGen())
         module.recompile()

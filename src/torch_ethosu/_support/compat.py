@@ -16,7 +16,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
-from torch._export.verifier import TrainingIRVerifier
+from torch._export.verifier import SpecViolationError, TrainingIRVerifier
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -32,6 +32,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "SpecViolationError",
     "TorchDispatchMode",
     "TrainingIRVerifier",
     "TreeSpec",
@@ -131,6 +132,11 @@ def write_functional(functional: Tensor, value: Tensor) -> None:
 def is_erased(node: Node) -> bool:
     """Returns whether the node has been removed from its graph."""
     return node._erased
+
+
+def names_ever_used(graph: torch.fx.Graph) -> set[str]:
+    """Returns the names of a graph's nodes, and of those that have been erased from it."""
+    return set(graph._graph_namespace._used_names)
 
 
 def generated_sources() -> list[str]:
