@@ -303,11 +303,12 @@ def attach(model: GraphModule, plan: Plan, modules: dict[Any, torch.nn.Module]) 
             tapped.add(node)
     tracker = _Tracker(plan, observers)
     ordered = [node for node in model.graph.nodes if node in tapped]
-    first_call = next(node for node in model.graph.nodes if node.op != "placeholder")
+    # An attribute may come before an input, and no call may.
+    after_inputs = max(model.graph.find_nodes(op="placeholder"), default=ordered[0]).next
     for index, node in enumerate(ordered):
         own, name = observer_at.get(node), f"_ethosu_tap{index}"
         tap = _Tap(tracker, node.name, own if own in deferred else None, node is ordered[-1])
         model.add_module(name, tap)
         # torchao puts a tensor's observers right after it, and so before the tap.
-        with model.graph.inserting_before(first_call if node.op == "placeholder" else node.next):
+        with model.graph.inserting_before(after_inputs if node < after_inputs else node.next):
             model.graph.call_module(name, (node,))
