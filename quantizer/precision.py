@@ -56,7 +56,9 @@ def is_ordering(node: Node) -> bool:
 def _is_test_of_zero(node: Node) -> bool:
     casts_to_bool = node.target is aten._to_copy.default and dtype_of(node) is torch.bool
     is_equality = _tensor_form(node) in (aten.eq.Tensor, aten.ne.Tensor)
-    return casts_to_bool or (is_equality and bool(node.args[1] == 0)) or node.target in _TESTS_OF_ZERO
+    return (
+        casts_to_bool or (is_equality and bool(node.args[1] == 0)) or node.target in _TESTS_OF_ZERO
+    )
 
 
 def _compares(node: Node) -> bool:

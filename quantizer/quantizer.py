@@ -16,6 +16,7 @@ from torch_ethosu.passes.canonicalize.constants import find_constants
 from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SPECULATIVE, SUBGRAPH, Editor
 from torch_ethosu.passes.canonicalize.pipeline import canonicalize
 from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.module_paths import restore_module_paths
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
 from torch_ethosu.quantizer import inference_mode, usage_tracker
@@ -179,6 +180,7 @@ class EthosUQuantizer(Quantizer):
         inference_mode.replace_inference_examples(self._editor(model))
         restore_batch_norms(self._editor(model))
         batch_size.record_shapes(self._editor(model))
+        restore_module_paths(model)
         self._assign_configs(model)
         canonicalize(self._editor(model))
         model.recompile()

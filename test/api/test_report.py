@@ -159,3 +159,31 @@ def test_every_reason_code_has_its_own_advice_whatever_the_text():
     found = costs.fallbacks((origin, Refusal(code, "no such operation")) for code in Reason)
     assert [each.code for each in found] == [code.value for code in Reason]
     assert len({each.advice for each in found}) == len(Reason)
+
+
+def test_each_function_that_a_module_calls_has_a_row():
+    class Model(nn.Module):
+        def forward(self, x):
+            scores = x.softmax(-1)
+            return scores @ x
+
+    x = torch.randn(8, 8)
+    rows = torch_ethosu.compile(Model(), x, calibration=x).report(accuracy="none").modules
+    assert [each.operators for each in rows] == [["aten.softmax.int"], ["aten.matmul.default"]]
+    assert len({each.source for each in rows}) == 2
+
+
+def test_layers_whose_path_export_lost_are_told_apart():
+    class Block(nn.Module):
+        def __init__(self, activation):
+            super().__init__()
+            self.conv, self.act = nn.Conv2d(4, 4, 1), activation
+            self.forward = self.fused
+
+        def fused(self, x):
+            return self.act(self.conv(x))
+
+    shared, x = nn.Softmax(1), torch.randn(1, 4, 4, 4)
+    model = nn.Sequential(Block(shared), Block(shared)).eval()
+    rows = torch_ethosu.compile(model, x, calibration=x).report(accuracy="none").modules
+    assert [each.module for each in rows] == ["0.conv", "0.act", "1.conv", "1.act"]

@@ -214,7 +214,7 @@ def test_what_the_limits_allow_compiles_and_is_right(sweep, target):
 def test_what_the_u55_is_denied_vela_refuses_too(result, reason):
     graph, inputs = case(result)
     with pytest.raises(Unsupported, match=reason):
-        QUICK[0].check(graph.values())
+        check_supported(graph.values(), QUICK[0])
     (problem,) = problems([(graph, VelaConfig.load(QUICK[0]), inputs, [])])
     assert problem.startswith("Vela refused")
 

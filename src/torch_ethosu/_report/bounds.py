@@ -73,9 +73,9 @@ def of_layers(layers: Sequence[Layer], config: VelaConfig, fast_matmul_saving: i
     return Bound(name, min(cycles, total), advice)
 
 
-def fast_matmul_savings(delegates: Sequence[Compiled]) -> Counter[str]:
-    """Returns the cycles that ``fast_matmul`` would save, by module."""
-    saved: Counter[str] = Counter()
+def fast_matmul_savings(delegates: Sequence[Compiled]) -> Counter[tuple[str, str, str]]:
+    """Returns the cycles that ``fast_matmul`` would save, by module, operator and source."""
+    saved = Counter[tuple[str, str, str]]()
     least = _MIN_MATMUL_SHARE * sum(each.cycles for each in delegates)
     for each in delegates:
         if not (each.stream and each.config):
@@ -87,5 +87,6 @@ def fast_matmul_savings(delegates: Sequence[Compiled]) -> Counter[str]:
         except EmulatorUnavailable:  # it has the decoder, without which there is no fast_matmul
             break
         for product, cycles in by_product.items():
-            saved[product.origin.module if product.origin else ""] += cycles
+            if origin := product.origin:
+                saved[origin.module, origin.operator, origin.source] += cycles
     return saved

@@ -50,29 +50,28 @@ def layers_with_origins(delegates: Iterable[Compiled]) -> Iterator[tuple[Layer, 
 def by_module(
     delegates: Sequence[Compiled], clock_hz: float, fast_matmul: bool = False
 ) -> list[ModuleCost]:
-    """Returns the cycles, the peak SRAM and the bound of each of the user's modules.
+    """Returns the cycles, the peak SRAM and the bound of each operator in the user's modules.
 
+    A layer such as ``nn.Conv2d`` is one row. A module that calls functions has one for each line.
     ``fast_matmul`` says whether that was asked for. If not, its gain is estimated.
     """
     config = next((each.config for each in delegates if each.config), None)
     if config is None:
         return []
-    savings = Counter[str]() if fast_matmul else bounds.fast_matmul_savings(delegates)
-    found: dict[str, list[tuple[Layer, Origin]]] = defaultdict(list)
+    savings = Counter[tuple[str, str, str]]() if fast_matmul else bounds.fast_matmul_savings(delegates)
+    found: dict[tuple[str, str, str], list[tuple[Layer, Origin]]] = defaultdict(list)
     for layer, origin in layers_with_origins(delegates):
         if layer.cycles:
-            found[origin.module].append((layer, origin))
+            found[origin.module, origin.operator, origin.source].append((layer, origin))
     costs = []
-    for module, work in found.items():
+    for (module, operator, source), work in found.items():
         cycles = sum(layer.cycles for layer, _ in work)
-        slowest = [origin for _, origin in sorted(work, key=lambda pair: -pair[0].cycles)]
-        operators = list(dict.fromkeys(origin.operator for origin in slowest))
         sram = max(layer.sram for layer, _ in work)
         milliseconds = 1000 * cycles / clock_hz
-        saving = min(savings[module], cycles)
+        saving = min(savings[module, operator, source], cycles)
         bound = bounds.of_layers([layer for layer, _ in work], config, saving)
         figures = cycles, milliseconds, sram, bound.name, bound.cycles, bound.advice, saving
-        costs.append(ModuleCost(module, operators, slowest[0].source, *figures))
+        costs.append(ModuleCost(module, [operator], source, *figures))
     return costs
 
 

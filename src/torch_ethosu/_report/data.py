@@ -79,7 +79,7 @@ class Total:
 
 @dataclass(frozen=True)
 class ModuleCost:
-    """The NPU's work for the operators that a module calls itself. The model's own name is ''."""
+    """The NPU's work for one operator, at one line of a module. The model's own name is ''."""
 
     module: str
     operators: list[str]

@@ -87,13 +87,13 @@ def _cpu_steps(report: Report) -> list[str]:
 
 def _modules(report: Report) -> list[str]:
     modules = report.modules
-    names = [words.module_name(each.module) for each in modules]
+    names = [words.layer_name(each.module, "".join(each.operators[:1])) for each in modules]
     slowest = max(range(len(modules)), key=lambda index: modules[index].cycles)
     fullest = max(range(len(modules)), key=lambda index: modules[index].sram_peak)
     rows = (
         (
             str(index + 1),
-            names[index],
+            words.module_name(each.module),
             ", ".join(map(words.operator_name, each.operators)),
             words.short_source(each.source),
             f"{each.cycles:,}",

@@ -32,7 +32,7 @@ def _heading(title: str, total: int, noun: str) -> list[str]:
 
 def _modules(report: Report) -> list[str]:
     """Returns the table of the slowest modules."""
-    rows = [("module", "operators", "cycles", "share", "time", "SRAM", "bound")]
+    rows = [("module", "operator", "source", "cycles", "share", "time", "SRAM", "bound")]
     slowest = sorted(report.modules, key=lambda each: -each.cycles)[:_MOST_ROWS]
     for each in slowest:
         operators = ", ".join(map(words.operator_name, each.operators))
@@ -40,6 +40,7 @@ def _modules(report: Report) -> list[str]:
             (
                 words.module_name(each.module),
                 operators if len(operators) <= _WIDEST else f"{operators[: _WIDEST - 3]}...",
+                words.short_source(each.source),
                 f"{each.cycles:,}",
                 f"{each.cycles / max(report.cycles, 1):.0%}",
                 words.duration(each.milliseconds),
@@ -47,15 +48,15 @@ def _modules(report: Report) -> list[str]:
                 words.bound(each),
             )
         )
-    heading = _heading("Slowest modules", len(report.modules), "module")
-    return heading + words.columns(rows, "<<>>>><", "  ") + _advice(slowest)
+    heading = _heading("Slowest modules", len(report.modules), "operator")
+    return heading + words.columns(rows, "<<<>>>><", "  ") + _advice(slowest)
 
 
 def _advice(modules: list[ModuleCost]) -> list[str]:
     """Returns what would make these modules faster, once for all that it applies to."""
     names: dict[str, list[str]] = {}
     for each in filter(lambda each: each.advice, modules):
-        names.setdefault(each.advice, []).append(words.module_name(each.module))
+        names.setdefault(each.advice, []).append(words.layer_name(each.module, each.operators[0]))
     lines = ["", "What would help"] if names else []
     for advice, (first, *others) in list(names.items())[:_MOST_ADVICE]:
         more = f" and {len(others)} more" if others else ""
