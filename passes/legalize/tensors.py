@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +21,9 @@ from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize.qparams import Bounds, QParams
 
 Rearrangement = Callable[[Value], Value]
+#: How many deferred tensors are being built, each inside the one before.
+_NESTING: ContextVar[int] = ContextVar("nesting", default=0)
+_MAX_NESTING = 50
 
 
 class Real(ABC):
@@ -134,6 +138,10 @@ class Quantized(Real):
         return build.widen(self.value, self.qparams.zero_point, factor)
 
 
+class _TooDeep(Exception):
+    """Holds a deferred tensor and its qparams, which must be built from a shallower stack."""
+
+
 class Deferred(Real):
     """A deferred requantization: ``finish`` builds the IR once the qparams are known."""
 
@@ -154,9 +162,30 @@ class Deferred(Real):
         return self._bounds
 
     def to(self, qparams: QParams) -> Value:
-        if qparams not in self._finished:
+        if qparams in self._finished:
+            return self._finished[qparams]
+        if _NESTING.get():
+            return self._build(qparams)
+        # A chain may be longer than Python's stack is deep. Its far end is then built first.
+        waiting = [(self, qparams)]
+        while waiting:
+            tensor, wanted = waiting[-1]
+            try:
+                tensor._build(wanted)
+                waiting.pop()
+            except _TooDeep as deeper:
+                waiting.append(deeper.args)
+        return self._finished[qparams]
+
+    def _build(self, qparams: QParams) -> Value:
+        if _NESTING.get() >= _MAX_NESTING:
+            raise _TooDeep(self, qparams)
+        token = _NESTING.set(_NESTING.get() + 1)
+        try:
             with coming_from(self._origin):
                 self._finished[qparams] = self._finish(qparams)
+        finally:
+            _NESTING.reset(token)
         return self._finished[qparams]
 
 

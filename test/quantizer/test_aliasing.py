@@ -17,6 +17,9 @@ from torch_ethosu._support.compat import tree_leaves
 from torch_ethosu._support.sqnr import sqnr_db
 from torch_ethosu.passes.canonicalize.aliases import is_in_place
 from torch_ethosu.passes.fx import state
+from torch_ethosu.passes.ir import DType, ops
+from torch_ethosu.passes.legalize.qparams import QParams
+from torch_ethosu.passes.legalize.tensors import Deferred, calibrated
 
 
 def after(write, read=lambda y: y):
@@ -263,3 +266,24 @@ def test_hundreds_of_slice_writes_compile():
 
     x = torch.randn(1, 400, 4)
     assert sqnr_db(x * 2, torch_ethosu.compile(Fn(forward), x, calibration=x)(x)) > 30
+
+
+def test_a_chain_of_deferred_tensors_may_be_deeper_than_the_stack():
+    qparams = QParams(DType.INT8, 1.0, 0)
+    value = ops.INPUT(shape=(2, 3), dtype=DType.INT8)
+    tensor = Deferred(value.shape, qparams.bounds, lambda _: value)
+    for _ in range(2000):
+        tensor = calibrated(tensor, qparams)
+    assert tensor.to(qparams) is value
+
+
+@pytest.mark.slow
+def test_hundreds_of_writes_to_single_elements_compile():
+    def forward(x):
+        y = torch.zeros_like(x)
+        for index in range(256):
+            y[index % 16, index // 16] = x[index // 16, index % 16]
+        return y
+
+    x = torch.randn(16, 16)
+    assert sqnr_db(x.t(), torch_ethosu.compile(Fn(forward), x, calibration=x)(x)) > 25
