@@ -117,7 +117,7 @@ class _Annotator:
 
     def _may_be_in_chain(self, node: Node) -> bool:
         """Returns whether the node is pointwise, with scalar constants and no wide integers."""
-        if self.roles[node] not in (Role.POINTWISE, Role.CLAMP):
+        if self.roles[node] not in (Role.POINTWISE, Role.CLAMP) or nodes.required_bits(node) == 32:
             return False
         for x in node.all_input_nodes:
             if x in self.editor.constants:

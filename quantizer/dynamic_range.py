@@ -142,8 +142,20 @@ class _Analysis:
                 if node in path and not starts and not path.issuperset(self.operands(node)):
                     broken.add(node)
             if not broken:
-                return path
+                return self._with_sums(path)
             path, candidates = set(), [node for node in candidates if node not in broken]
+
+    def _with_sums(self, path: set[Node]) -> set[Node]:
+        """Leaves out the squares that are never summed: one lookup table computes those chains."""
+        ordered, kept = sorted(path), set[Node]()
+        for node in ordered:
+            sums = node.target in (aten.add.Tensor, *_REDUCTIONS, *WEIGHTED_SUMS)
+            if sums or not kept.isdisjoint(self.operands(node)):
+                kept.add(node)
+        for node in reversed(ordered):
+            if not kept.isdisjoint(node.users):
+                kept.add(node)
+        return kept
 
     def front_end(self, readers: Iterable[Node]) -> set[Node]:
         """Returns the signal processing that leads from the model's inputs to these readers.

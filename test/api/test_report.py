@@ -165,11 +165,11 @@ def test_each_function_that_a_module_calls_has_a_row():
     class Model(nn.Module):
         def forward(self, x):
             scores = x.softmax(-1)
-            return scores @ x
+            return scores * x
 
     x = torch.randn(8, 8)
     rows = torch_ethosu.compile(Model(), x, calibration=x).report(accuracy="none").modules
-    assert [each.operators for each in rows] == [["aten.softmax.int"], ["aten.matmul.default"]]
+    assert [each.operators for each in rows] == [["aten.softmax.int"], ["aten.mul.Tensor"]]
     assert len({each.source for each in rows}) == 2
 
 

@@ -61,6 +61,13 @@ ROWS = {
     "complex_matrix_product": Row(
         lambda a, b: real(torch.complex(a, b)[:, :3] @ TURNS), X, X, db=WEIGHTED
     ),
+    "root_within_a_function_of_one_tensor": Row(
+        each(
+            lambda x: x / (x * x + 1).sqrt(),
+            lambda x: x * (x**2 + x.cos() ** 2).sqrt().clamp_min(1e-6).reciprocal(),
+        ),
+        X,
+    ),
     "root_mean_square": Row(lambda x: (x.square().mean(-1) / 2 + 1e-6).sqrt(), (32, 16)),
 }
 
