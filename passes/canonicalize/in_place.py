@@ -89,7 +89,7 @@ def _forward_results(editor: Editor, node: Node) -> None:
     if not results or not all(result.alias_info for result in results):
         return
     destinations = destinations_of(node)[-len(results) :]
-    for index, value in enumerate(compat.tree_leaves(node.meta["val"])):
+    for index, value in enumerate(compat.tree_leaves(node.meta.get("val", []))):
         old = destinations[index]
         if value.shape != example(old).shape:
             with editor.graph.inserting_before(node):

@@ -165,19 +165,19 @@ class Deferred(Real):
         if qparams in self._finished:
             return self._finished[qparams]
         if _NESTING.get():
-            return self._build(qparams)
+            return self._finish_nested(qparams)
         # A chain may be longer than Python's stack is deep. Its far end is then built first.
         waiting = [(self, qparams)]
         while waiting:
             tensor, wanted = waiting[-1]
             try:
-                tensor._build(wanted)
+                tensor._finish_nested(wanted)
                 waiting.pop()
             except _TooDeep as deeper:
                 waiting.append(deeper.args)
         return self._finished[qparams]
 
-    def _build(self, qparams: QParams) -> Value:
+    def _finish_nested(self, qparams: QParams) -> Value:
         if _NESTING.get() >= _MAX_NESTING:
             raise _TooDeep(self, qparams)
         token = _NESTING.set(_NESTING.get() + 1)
