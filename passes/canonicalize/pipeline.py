@@ -22,6 +22,7 @@ from torch_ethosu.passes.canonicalize import (
     fold_affine,
     functionalize,
     hoist_slices,
+    non_finite,
     norms,
     slice_writes,
     top_k,
@@ -54,6 +55,8 @@ STEPS: list[Callable[[Editor], None]] = [
     dtypes.refuse_other_floats,
     # Before decomposition, as our decompositions hold only for real tensors.
     complex_pairs.split_complex,
+    # Before decomposition, which takes every tensor to be finite.
+    non_finite.spell_out_tests,
     # It needs the constants. The steps below match only operators that have rules.
     decompose.decompose,
     # After decomposition, which gives every write into a slice one form.
@@ -64,6 +67,8 @@ STEPS: list[Callable[[Editor], None]] = [
     cleanup.merge_duplicates,
     # Before the two steps that move slices and scales, which would break the pattern up.
     norms.fuse_norms,
+    # After duplicates are merged: it adds some on purpose, each of which becomes a lookup table.
+    non_finite.resolve_tests,
     # After decomposition, which turns split, chunk and unbind into slices.
     hoist_slices.hoist_slices,
     # After decomposition, which shows what else has a rule.

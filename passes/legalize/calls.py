@@ -56,7 +56,7 @@ def normalize_dialect(call: Call, _: Constants) -> Call:
 
 def recognise_norms(call: Call, constants: Constants) -> Call:
     """Rewrites ``x * rsqrt(mean(x**2) + eps)``, in any spelling, as one ``NORMALISE`` call."""
-    if found := match_normalisation(call.node, constants):
+    if (found := match_normalisation(call.node, constants)) and found.is_plain:
         return Call(call.node, NORMALISE, (found.x, found.axes, found.eps, found.factor), {})
     return call
 

@@ -16,6 +16,8 @@ from torch_ethosu.passes.fx.nodes import Constants, arguments, aten, example, op
 _MUL, _DIV = (aten.mul.Tensor, aten.mul.Scalar), (aten.div.Tensor, aten.div.Scalar)
 _POWERS = {aten.rsqrt.default: -0.5, aten.sqrt.default: 0.5, aten.reciprocal.default: -1.0}
 _UNCHANGED = (aten.expand.default, aten.expand_as.default, aten.clone.default, aten.alias.default)
+# A floor this low on the root mean square is out of reach of quantized data.
+_NEGLIGIBLE = 2e-8
 
 
 @dataclass
@@ -28,6 +30,28 @@ class RootMeanSquare:
     power: float = 1.0
     eps: float = 0.0
     nodes: list[Node] = field(default_factory=list)
+    #: In place of ``eps``: a lower limit for the root mean square, or a number added to it.
+    floor: float = 0.0
+    outer_eps: float = 0.0
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.floor or self.outer_eps)
+
+    def guarded(self, number: float, adds: bool) -> RootMeanSquare | None:
+        """Adds a number to the whole expression or makes it its floor, in place, if that fits."""
+        eps = (number / self.factor) ** (1 / self.power)
+        if not self.is_plain:
+            return None
+        if (adds and self.power == 1) or eps <= _NEGLIGIBLE**2:
+            self.eps += eps
+        elif self.eps > _NEGLIGIBLE**2 or (adds and self.power != 0.5):
+            return None
+        elif adds:
+            self.outer_eps = math.sqrt(eps)
+        else:
+            self.floor = math.sqrt(eps)
+        return self
 
     def raised(self, power: float) -> RootMeanSquare:
         """Raises the whole expression to a power, in place."""
@@ -99,16 +123,15 @@ class _Matcher:
             return found
         adds = op in (aten.add.Tensor, aten.add.Scalar)
         if (adds or op in (aten.clamp_min.default, aten.clamp.default)) and found.power > 0:
-            # A floor, or an epsilon outside the root, acts as one inside only while it is tiny.
-            exact = adds and found.power == 1
-            if number >= 0 and (exact or number <= 1e-5):
-                found.eps += (number / found.factor) ** (1 / found.power)
-                return found
+            return found.guarded(number, adds) if number >= 0 else None
         return None
 
 
 def match_normalisation(node: Node, constants: Constants) -> RootMeanSquare | None:
-    """Returns the match if ``node`` is ``factor * x / sqrt(mean(x**2, axes) + eps)``."""
+    """Returns the match if ``node`` is ``factor * x / sqrt(mean(x**2, axes) + eps)``.
+
+    A match that is not ``is_plain`` differs from that where ``x`` is near zero.
+    """
     op = operator_of(node)
     if op not in (aten.mul.Tensor, aten.div.Tensor):
         return None

@@ -69,7 +69,8 @@ class Lookup(Deferred):
         """
         full = _qparams_of(self.source)
         changes = np.flatnonzero(np.diff(qparams.quantize(self.samples)))
-        if isinstance(self.source, Quantized) or qparams.scale == 1 or changes.size < 16:
+        is_exact = qparams.scale == 1 or math.frexp(full.scale)[0] == 0.5  # whole numbers
+        if isinstance(self.source, Quantized) or is_exact or changes.size < 16:
             return self.source.to(full), self.samples
         low, high = full.dequantize(changes[[0, -1]] + full.dtype.min + np.array([0, 1]))
         # Both ends must lie in the flat parts, or a masked input would not give exactly zero.

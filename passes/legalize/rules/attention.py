@@ -35,7 +35,7 @@ def attention(
 
     if is_causal:
         mask = torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril()
-    row_attends = None
+    row_attends = row_is_empty = None
     if (
         mask is not None
         and is_constant(mask)
@@ -50,10 +50,14 @@ def attention(
             mask, scores, scores.new_full((), -math.inf if row_attends is None else -1e4)
         )
     elif mask is not None:
+        # This test is constant, and costs nothing, unless the model itself puts -inf in the mask.
+        row_is_empty = mask.isinf().all(-1, keepdim=True)
         scores = scores + mask
 
     weights = scores.softmax(-1)
     result = (
         (weights.reshape(by_key_head) @ value).reshape(*shape, -1) if grouped else weights @ value
     )
+    if row_is_empty is not None and not is_known_true(~row_is_empty):
+        return torch.where(row_is_empty, 0.0, result)
     return result if row_attends is None else result * row_attends.to(result.dtype)

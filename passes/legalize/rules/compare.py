@@ -78,9 +78,10 @@ def _keeps_whole_numbers(x: Real) -> bool:
 
 def _caution(context: Context, x: Real, other: Real) -> str | None:
     """Returns a warning if the call tests floats for equality."""
-    if context.op not in (aten.eq.Tensor, aten.ne.Tensor) or all(
-        map(_keeps_whole_numbers, (x, other))
-    ):
+    if context.op not in (aten.eq.Tensor, aten.ne.Tensor):
+        return None
+    is_infinity = isinstance(other, Const) and bool(other.tensor.isinf().all())
+    if (is_infinity and isinstance(x, Lookup)) or all(map(_keeps_whole_numbers, (x, other))):
         return None
     return (
         "equality is fragile on a float tensor that does not hold whole numbers, since "
@@ -107,7 +108,8 @@ def truth(x: Real) -> Real:
         return Const(x.tensor != 0)
     if x.dtype is DType.INT32:
         return _against_constant(x.materialized(), Const(0.0), np.not_equal)
-    return Lookup(x, lambda values: values != 0, x.shape).quantized(MASK)
+    source, function = as_function(x)
+    return Lookup(source, lambda values: function(values) != 0, x.shape).quantized(MASK)
 
 
 @lowers(aten.logical_not, role=Role.POINTWISE)

@@ -16,6 +16,7 @@ from torch_ethosu._support.compat import name_of
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.target import MAX_MUL_SHIFT
 from torch_ethosu.passes.legalize import arithmetic
 from torch_ethosu.passes.legalize.qparams import INT32, QParams
 from torch_ethosu.passes.legalize.registry import (
@@ -28,7 +29,7 @@ from torch_ethosu.passes.legalize.registry import (
     lowers,
 )
 from torch_ethosu.passes.legalize.rules.compare import combine_masks, truth
-from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, max_magnitude
+from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, calibrated, max_magnitude
 from torch_ethosu.passes.legalize.unary import Affine, Lookup, affine, as_function
 
 # Staircase functions. A 16-bit lookup table cannot hold many jumps, so only int8 inputs use one.
@@ -38,28 +39,56 @@ _STAIRCASE: dict[str, Any] = {
 }
 
 
-def _floor(x: Quantized, gain: float = 1.0, offset: float = 0.0) -> Value:
-    """Returns ``floor(x * gain + offset)`` as int32."""
-    bits = min(20, 28 - math.ceil(math.log2(max_magnitude(x) + 2)))
+def _floor(x: Quantized, gain: np.ndarray, offset: np.ndarray) -> Value:
+    """Returns ``floor(x * gain + offset)`` as int32. Gain and offset broadcast with ``x``."""
+    extent = max_magnitude(x) * np.abs(gain).max() + np.abs(offset).max() + 2
+    bits = min(20, 28 - math.ceil(math.log2(extent)))
     if bits < 2:
         raise Unsupported(Reason.SIZE_LIMIT, "its result does not fit 32 bits")
-    fixed = x.centred(x.qparams.scale * abs(gain) * 2**bits)
-    start = build.scalar(round((offset - 0.5) * 2**bits), fixed)
-    lowered = ops.ADD(start, fixed) if gain > 0 else ops.SUB(start, fixed)
+
+    def constant(numbers: np.ndarray) -> Value:
+        return build.with_rank(build.const(np.rint(numbers), DType.INT32), x.rank)
+
+    # Without this, a whole result such as 9 / 3 could fall short by the last bit of the gain.
+    nudge = 1 + extent * 2.0 ** (bits - 23)
+    start, factor = constant((offset - 0.5) * 2**bits + nudge), x.qparams.scale * gain * 2**bits
+    if factor.size == 1:
+        lowered = (ops.ADD if factor.item() > 0 else ops.SUB)(start, x.centred(abs(factor.item())))
+    else:
+        shift = min(30 - math.frexp(np.abs(factor).max())[1], MAX_MUL_SHIFT)
+        lowered = ops.ADD(start, ops.MUL(x.centred(), constant(factor * 2**shift), shift=shift))
     return build.binary(ops.ARITHMETIC_RIGHT_SHIFT, lowered, bits)
 
 
 def _rounded(x: Real, mode: str) -> Value:
     """Returns ``x`` as int32, rounded by ``mode``: floor, ceil, trunc or round."""
+    gain, offset = np.array(1.0), np.array(0.0)
+    # A gain and an offset are applied here, where they cost no rounding of their own.
+    if (
+        isinstance(x, Affine)
+        and x.low == -x.high == -math.inf
+        and x.source.dtype is not DType.INT32
+    ):
+        shape = (1,) * (x.rank - x.source.rank) + x.source.shape
+        x, gain, offset = x.source.reshape(shape), x.gain, x.offset
     source = x.materialized()
     if source.dtype is DType.INT32:
         return source.value
+
+    def floor(times: float, plus: float = 0.0) -> Value:
+        return _floor(source, gain * times, offset * times + plus)
+
     if mode == "round":  # ties go to the even neighbour
-        return ops.SUB(_floor(source, 0.5, 0.25), _floor(source, -0.5, 0.25))
-    down, minus_up = _floor(source), _floor(source, -1.0)
+        return ops.SUB(floor(0.5, 0.25), floor(-0.5, 0.25))
+    down, minus_up = floor(1.0), floor(-1.0)
     if mode == "trunc":
         return ops.SUB(*(build.clamp(each, 0, DType.INT32.max) for each in (down, minus_up)))
     return down if mode == "floor" else ops.SUB(build.scalar(0, minus_up), minus_up)
+
+
+def _covering_whole(extent: float) -> QParams:
+    """Returns 16-bit qparams up to ``extent``, whose scale is a power of two."""
+    return QParams(DType.INT16, 2.0 ** math.ceil(math.log2(extent / DType.INT16.max)))
 
 
 def _as_real(whole: Value, like: Real) -> Real:
@@ -81,9 +110,11 @@ def sign(_: Context, x: Real) -> Real:
     return Quantized(build.clamp(x.to(INT32), -1, 1), INT32)
 
 
-@lowers(
-    aten._to_copy, role=Role.POINTWISE, use_lookup_table=lambda x: isinstance(x, Lookup | Affine)
-)
+def _continues_8_bit_chain(x: Real) -> bool:
+    return isinstance(x, Lookup | Affine) and as_function(x)[0].dtype is DType.INT8
+
+
+@lowers(aten._to_copy, role=Role.POINTWISE, use_lookup_table=_continues_8_bit_chain)
 def cast(context: Context, x: Real, **_: Any) -> Real:
     """Lowers a cast: to bool is ``x != 0``, float to integer truncates, and others are free."""
     if context.dtype is torch.bool:
@@ -237,10 +268,14 @@ def remainder(context: Context, x: Real, other: Real) -> Real:
     if context.is_integer:
         return arithmetic.integer(ops.SUB, x, arithmetic.integer(ops.MUL, quotient, other))
     assert isinstance(other, Const)
-    multiple = affine(quotient, other.data).quantized(
-        QParams.covering((0, max_magnitude(x) + max_magnitude(other)), DType.INT16)
-    )
-    return arithmetic.add(x, multiple, subtract=True)
+    # These scales keep whole numbers exact.
+    reach = max_magnitude(x) + max_magnitude(other)
+    multiple = affine(quotient, other.data)
+    if not other.is_scalar and (other.data == np.rint(other.data)).all():
+        divisors = other.quantized(_covering_whole(max_magnitude(other)))
+        multiple = arithmetic.multiply(quotient, divisors)
+    rest = arithmetic.add(x, multiple.quantized(_covering_whole(reach)), subtract=True)
+    return calibrated(rest, _covering_whole(max_magnitude(other)))
 
 
 def _needs_ratio(x: Tensor, other: Tensor | float) -> bool:

@@ -155,8 +155,11 @@ def unit_length(x: Tensor, axes: Sequence[int], eps: float, factor: float) -> Te
 
 @expands(aten.cosine_similarity)
 def cosine_similarity(x: Tensor, y: Tensor, dim: int, eps: float) -> Tensor:
-    """Decomposes ``cosine_similarity`` into the mean product of two normalised tensors."""
+    """Decomposes ``cosine_similarity`` into the dot product of two normalised tensors."""
     x, y = torch.broadcast_tensors(x, y)
-    axes, count = [dim % x.dim()], x.shape[dim]
-    x, y = (hint(unit_length(each, axes, eps**2 / count, 1.0), wide=True) for each in (x, y))
-    return hint(x * y, wide=True).mean(dim)
+
+    def length(each: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(each, 2, dim, True).clamp_min(eps)
+
+    x, y = (hint(each / length(each), wide=True) for each in (x, y))
+    return hint(x * y, wide=True).sum(dim)

@@ -156,10 +156,11 @@ def power_of_tensors(x: Tensor, exponent: Tensor) -> Any:
         return NotImplemented
     if not (x.is_floating_point() or exponent.is_floating_point()):
         return NotImplemented
-    logarithm = hint(x.abs().clamp_min(1e-9).log(), wide=True)
+    logarithm = hint(torch.where(x.abs() > 0, x.abs(), 1).log(), wide=True)
     magnitude = hint(hint(exponent * logarithm, wide=True).exp(), wide=True)
     sign = hint(torch.cos(exponent * math.pi), wide=True)
-    return torch.where(x < 0, magnitude * sign, magnitude)
+    of_zero = torch.where(exponent > 0, 0.0, torch.where(exponent < 0, math.inf, 1.0))
+    return torch.where(x > 0, magnitude, torch.where(x < 0, magnitude * sign, of_zero))
 
 
 @lowers(aten.clamp.default, aten.clamp_min.default, aten.hardtanh, **_CLAMPS)

@@ -53,6 +53,19 @@ def total(context: Context, x: Real, dims: Dims = None, *_: Any, **__: Any) -> R
     return summed(x, axes, mean=context.op is not aten.sum.dim_IntList)
 
 
+def _with_integer_terms(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
+    """Decomposes a sum with an integer or bool ``dtype``, which applies to each term first."""
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
+        return NotImplemented
+    if dtype is torch.bool:
+        return op(x.bool(), *args, dtype=torch.int32) > 0
+    return op(x.to(dtype), *args, dtype=dtype) if x.is_floating_point() else NotImplemented
+
+
+for _op in (aten.sum.dim_IntList, aten.cumsum.default):
+    expands(_op)(functools.partial(_with_integer_terms, _op))
+
+
 @lowers(aten.cumsum.default)
 def cumsum(context: Context, x: Real, dim: int, **_: Any) -> Real:
     """Lowers ``cumsum`` to log2(n) exact additions of a shifted copy."""
