@@ -66,7 +66,9 @@ ROWS = {
         lambda x, y: F.cosine_similarity(x, y, eps=1.0), rows_of_many_sizes(0.35), X, db=(28, 50)
     ),
     "a_floor_that_no_row_reaches": Row(
-        lambda x: (F.normalize(x, eps=1e-6), x / (x.norm(2, 1, True) + 1e-6)), rows_of_many_sizes(1), db=(30, 55)
+        lambda x: (F.normalize(x, eps=1e-6), x / (x.norm(2, 1, True) + 1e-6)),
+        rows_of_many_sizes(1),
+        db=(30, 55),
     ),
     "zero_over_zero": Row(
         lambda a, b: ((a / b).nan_to_num(1, 5, -5), (a / b).isnan(), (a / b).isfinite()),
