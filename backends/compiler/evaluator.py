@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,11 +52,14 @@ class Evaluator:
         return [results[numbers[root]] for root in roots]
 
 
-def evaluators(graph: Graph, real_inputs: Sequence[np.ndarray] | None = None) -> list[Evaluator]:
+def evaluators(
+    graph: Graph, real_inputs: Sequence[np.ndarray] | None = None, masks: Container[int] = ()
+) -> list[Evaluator]:
     """Returns an evaluator for the real inputs, if there are any, and one for seeded inputs.
 
-    Inputs that lead to an index out of range or to an endless loop are left out.
+    ``masks`` are the positions of the inputs that hold only 0 or 1. Inputs that lead to an index
+    out of range or to an endless loop are left out.
     """
-    candidates = [] if real_inputs is None else [Evaluator(graph, real_inputs)]
-    candidates.append(Evaluator(graph, self_check.seeded_inputs(graph)))
+    seeded = [x > 0 if i in masks else x for i, x in enumerate(self_check.seeded_inputs(graph))]
+    candidates = [Evaluator(graph, each) for each in (real_inputs, seeded) if each is not None]
     return [each for each in candidates if self_check.can_evaluate(graph, each.inputs)]

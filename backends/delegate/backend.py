@@ -9,6 +9,8 @@ import shlex
 from pathlib import Path
 from typing import Any, final
 
+import numpy as np
+import torch
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
@@ -28,6 +30,7 @@ from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Graph, to_text
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.importer import Imported, import_nodes
+from torch_ethosu.passes.legalize.verify import check_legalized
 
 
 def backend_id(settings: Settings) -> str:
@@ -95,11 +98,21 @@ def _import_partition(program: ExportedProgram, target: Target) -> Imported:
     return import_nodes(list(graph.nodes), inputs, nodes.results_of(graph), constants, target)
 
 
+def _fills_its_range(x: np.ndarray) -> bool:
+    """Returns whether quantized values vary enough that a wrong scale would show in the results."""
+    return x.itemsize < 4 and int(x.max()) - int(x.min()) > 256**x.itemsize // 4
+
+
 def _compile(imported: Imported, settings: Settings, graphs: list[Graph]) -> Compiled:
     """Checks the legalized graph and compiles it. ``graphs`` collects the versions on the way."""
     checks = []
     if settings.self_check:
-        checks = evaluators(imported.graph, real_inputs.of(imported.inputs))
+        masks = [i for i, x in enumerate(imported.inputs) if nodes.dtype_of(x) is torch.bool]
+        checks = evaluators(imported.graph, real_inputs.of(imported.inputs), masks)
+        for evaluate in checks:
+            check_legalized(imported, evaluate)
+            if any(map(_fills_its_range, evaluate.inputs)):
+                break
     return compile_graph(imported.graph, settings, checks, graphs.append)
 
 

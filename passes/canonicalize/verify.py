@@ -106,11 +106,15 @@ def _blame(
 
 @contextlib.contextmanager
 def results_unchanged(
-    model: GraphModule, editor_of: Callable[[GraphModule], Editor]
+    model: GraphModule, editor_of: Callable[[GraphModule], Editor], is_checked: bool
 ) -> Iterator[None]:
     """Raises ``SelfCheckError`` if canonicalization, in the block, changes the results."""
-    known = model.meta.get(KNOWN_CALLS)
-    reference = Reference(FrozenGraph(model), *known) if known else _seeded_reference(model)
+    known, reference = model.meta.pop(KNOWN_CALLS, None), None
+    if is_checked and known:
+        with contextlib.suppress(Exception):  # calibration raises it again
+            reference = Reference(FrozenGraph(model), *known)
+    elif is_checked:
+        reference = _seeded_reference(model)
     yield
     if reference is None:
         return

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu._support import compat
 from torch_ethosu._support.sqnr import tensors_in
-from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx import nodes, state
 
 #: The flat arguments of each of several calls.
 Calls = Sequence[Sequence[Any]]
@@ -69,7 +69,7 @@ class FrozenGraph:
         """Returns a new module with this graph."""
         return GraphModule(self._stored, copy.deepcopy(self.graph))
 
-    def _call(self, stored: dict[str, Any], watch: Watcher | None, *arguments: Any) -> Any:
+    def _call(self, stored: dict[Any, Any], watch: Watcher | None, *arguments: Any) -> Any:
         values: dict[Node, Any] = {}
         unread, given = {node: len(node.users) for node in self.graph.nodes}, iter(arguments)
         for node in self.graph.nodes:
@@ -80,6 +80,12 @@ class FrozenGraph:
                 values[node] = next(given)
             elif node.op == "get_attr":
                 values[node] = stored[node.target]
+            elif (
+                state.is_assignment(node)
+                and (buffer := state.destination_of(node)).op == "get_attr"
+            ):
+                # As in Python, what still refers to the old tensor keeps the old values.
+                values[node] = stored[buffer.target] = args[0].clone().copy_(args[1])
             else:
                 function = stored[node.target] if node.op == "call_module" else node.target
                 values[node] = function(*args, **kwargs)
@@ -103,7 +109,8 @@ class FrozenGraph:
         versions = {x: compat.version_of(x) for x in stored.values() if isinstance(x, Tensor)}
         with repeatably():
             call_with_copies(lambda *xs: self._call(stored, None, *xs), sample)
-        return any(compat.version_of(x) != version for x, version in versions.items())
+        tensors = (x for x in stored.values() if isinstance(x, Tensor))
+        return any(compat.version_of(x) != versions.get(x) for x in tensors)
 
     def values(self, calls: Calls) -> dict[Node, list[Tensor]]:
         """Returns the tensors that each node gives in the last of the calls."""

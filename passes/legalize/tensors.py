@@ -155,15 +155,16 @@ class Deferred(Real):
         self.shape, self.calibrated_qparams = tuple(shape), calibrated_qparams
         self._bounds, self._finish = bounds, finish
         self._origin = current_origin()
-        self._finished: dict[QParams, Value] = {}
+        #: The IR value for each of the qparams that it has been asked for.
+        self.built: dict[QParams, Value] = {}
 
     @property
     def bounds(self) -> Bounds:
         return self._bounds
 
     def to(self, qparams: QParams) -> Value:
-        if qparams in self._finished:
-            return self._finished[qparams]
+        if qparams in self.built:
+            return self.built[qparams]
         if _NESTING.get():
             return self._finish_nested(qparams)
         # A chain may be longer than Python's stack is deep. Its far end is then built first.
@@ -175,7 +176,7 @@ class Deferred(Real):
                 waiting.pop()
             except _TooDeep as deeper:
                 waiting.append(deeper.args)
-        return self._finished[qparams]
+        return self.built[qparams]
 
     def _finish_nested(self, qparams: QParams) -> Value:
         if _NESTING.get() >= _MAX_NESTING:
@@ -183,10 +184,10 @@ class Deferred(Real):
         token = _NESTING.set(_NESTING.get() + 1)
         try:
             with coming_from(self._origin):
-                self._finished[qparams] = self._finish(qparams)
+                self.built[qparams] = self._finish(qparams)
         finally:
             _NESTING.reset(token)
-        return self._finished[qparams]
+        return self.built[qparams]
 
 
 def accumulated(total: Value, scale: float | np.ndarray, bounds: Bounds) -> Deferred:

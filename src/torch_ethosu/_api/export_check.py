@@ -56,6 +56,12 @@ def _varied(sample: Sequence[Any], count: int) -> list[Any]:
     return [varied(x) if isinstance(x, Tensor) else x for x in sample]
 
 
+def _is_steady(calls: Calls) -> bool:
+    """Returns whether all calls have the same arguments."""
+    first, *others = map(tensors_in, calls)
+    return all(all(map(torch.equal, first, other)) for other in others)
+
+
 def _python_state(module: torch.nn.Module) -> dict[str, Any]:
     """Returns a summary of each attribute that is no parameter or buffer, by its name."""
     stored = {id(x) for x in (*module.parameters(), *module.buffers())}
@@ -149,7 +155,7 @@ def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Resul
 
         settled = _python_state(run.module)
         with contextlib.suppress(Exception):  # a model may assert anything about its inputs
-            call_until(max(len(calls) + (settled != initial) * 2, 3))
+            call_until(len(calls) + 2 * (settled != initial or _is_steady(calls)))
         last = _python_state(run.module)
         changing = _changed(settled, last)
         if counters := [name for name in changing if not isinstance(last[name], tuple)]:
