@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -87,6 +87,11 @@ class Commands:
         offsets, values = self._named(name)
         written = int(np.searchsorted(offsets, offset))
         return int(values[written - 1]) if written else None
+
+    def registers(self, name: str, offsets: Sequence[int]) -> np.ndarray:
+        """Returns the value of a register at each of these offsets. It starts as zero."""
+        written_at, values = self._named(name)
+        return np.append(0, values.astype(np.int64))[np.searchsorted(written_at, offsets)]
 
     def accesses(self) -> np.ndarray:
         """Returns the memory of every kernel and DMA, as if no branch were taken.

@@ -70,7 +70,7 @@ def _structure(result: Value, source: Value) -> Hashable:
 def _is_worth_tuning(v: Value) -> bool:
     if not v.inputs:
         return False
-    elements = max(v.size, v.inputs[0].size) if v.op is ops.REDUCE_SUM else v.size
+    elements = v.inputs[0].size if v.op in (ops.REDUCE_SUM, ops.MAX_POOL2D) else v.size
     return elements >= (_MIN_TRANSPOSE_ELEMENTS if v.op is ops.TRANSPOSE else _MIN_ELEMENTS)
 
 
@@ -105,9 +105,9 @@ def _measure(
                 graphs[structure] = _standalone_graph(option, source, target)
     streams = vela.compile_each([(tosa.serialize(graph), config) for graph in graphs.values()])
     costs = dict.fromkeys(graphs, math.inf)
-    for (structure, graph), stream in zip(graphs.items(), streams, strict=True):
+    for structure, stream in zip(graphs, streams, strict=True):
         if not isinstance(stream, VelaError):
-            costs[structure] = corrected_cycles(stream, graph, target)
+            costs[structure] = corrected_cycles(stream, target)
     return costs
 
 

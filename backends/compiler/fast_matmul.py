@@ -58,7 +58,7 @@ def _cycles(product: _Product, as_convolution: bool, config: VelaConfig) -> tupl
     except VelaError:
         return math.inf, math.inf
     assert compiled.stream is not None
-    return corrected_cycles(compiled.stream, graph, config.target), compiled.cycles
+    return corrected_cycles(compiled.stream, config.target), compiled.cycles
 
 
 def savings(graph: Graph, config: VelaConfig) -> dict[Value, int]:

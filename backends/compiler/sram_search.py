@@ -15,6 +15,9 @@ _SHARES_OF_LIMIT = (1.0, 0.9, 0.75)
 _SHRINK_SHARES, _LAST_SHRINK_SHARE = (0.4, 0.65), 0.88
 #: A cost up to this factor higher counts as equal, as it is within the error of the estimate.
 _COST_TOLERANCE = 1.01
+#: For half of the SRAM or less, the cost and Vela's own cycles may rise by these factors. Most of
+#: that cost is our allowance for starting the stripes of a cascade.
+_COST_TOLERANCE_FOR_HALF, _CYCLE_TOLERANCE_FOR_HALF = 1.05, 1.015
 _MIN_SRAM_TO_SHRINK = 48 << 10
 #: With more flash than this, a run of Vela is slow, so fewer shares are tried.
 _LARGE_FLASH = 5 << 20
@@ -40,7 +43,7 @@ def _with_sram_target(config: VelaConfig, size: float) -> VelaConfig:
 
 def _cost(compiled: Compiled) -> float:
     assert compiled.stream and compiled.config
-    return corrected_cycles(compiled.stream, compiled.graph, compiled.config.target)
+    return corrected_cycles(compiled.stream, compiled.config.target)
 
 
 def _limit_error(smallest: Compiled, limit: int) -> SramLimitError:
@@ -57,6 +60,15 @@ def _limit_error(smallest: Compiled, limit: int) -> SramLimitError:
         f"The layers that set the peak:{lines}"
     )
     return SramLimitError(message, smallest.sram)
+
+
+def _is_as_fast(candidate: Compiled, fastest: Compiled) -> bool:
+    cost = _cost(candidate) / _cost(fastest)
+    return cost <= _COST_TOLERANCE or (
+        2 * candidate.sram <= fastest.sram
+        and cost <= _COST_TOLERANCE_FOR_HALF
+        and candidate.cycles <= _CYCLE_TOLERANCE_FOR_HALF * fastest.cycles
+    )
 
 
 def shrink_at_same_speed(fastest: Compiled) -> Compiled:
@@ -76,8 +88,7 @@ def shrink_at_same_speed(fastest: Compiled) -> Compiled:
     def shrink(current: Compiled, share: float) -> Compiled:
         job = fastest.graph, _with_sram_target(config, current.sram * share)
         for candidate in build_streams([job]):
-            is_as_fast = _cost(candidate) <= _COST_TOLERANCE * _cost(fastest)
-            if is_as_fast and candidate.sram < current.sram:
+            if _is_as_fast(candidate, fastest) and candidate.sram < current.sram:
                 return candidate
         return current
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torch_ethosu.passes.ir import DType, Layout, Value, build, ops
-from torch_ethosu.passes.ir.target import BRICK_CHANNELS, MAX_AXIS
+from torch_ethosu.passes.ir.target import BRICK_CHANNELS, MAX_AXIS, MICROBLOCK_CHANNELS
 from torch_ethosu.passes.optimize.channels import of_channels
 from torch_ethosu.passes.optimize.fit_reductions import has_short_scale, largest_divisor
 from torch_ethosu.passes.optimize.fit_windows import stride_into_channels, with_weights
@@ -35,6 +35,7 @@ _MOST_SCALES = 512  # each channel of a convolution takes ten bytes of flash
 _FEW_PLANES = 8  # the longest axis that a convolution may transpose
 _SHALLOW = 32  # the most input channels for which packing pixels can pay
 _MOST_HEADS = 16
+_FEWEST_ROWS = 3  # whose maxima are worth taking at once
 
 
 def _side_by_side(v: Value, conv: Value, count: int) -> Value:
@@ -308,6 +309,26 @@ def sum_in_two_steps(v: Value, readers: Readers) -> Proposal:
     return x, [build.reshape(total, v.shape)]
 
 
+def maxima_of_rows_in_channels(v: Value, _: Readers) -> Proposal:
+    """Proposes to take the maxima of several short rows at once, one in each channel.
+
+    max_pool(x: [rows, n, 1]) -> max_pool(conv(x): [rows / 8, n, 8]), where the conv transposes
+    """
+    if v.op is not ops.MAX_POOL2D or any(v.pad):
+        return None
+    x, rows, length = v.inputs[0], v.size, v.kernel[1]
+    if x.shape != (1, rows, length, 1) or v.kernel[0] > 1 or length > BRICK_CHANNELS:
+        return None
+    count = largest_divisor(rows, MICROBLOCK_CHANNELS)
+    if count < _FEWEST_ROWS or rows > MAX_AXIS:
+        return None
+    turn = np.eye(count * length).reshape(count, length, -1).swapaxes(0, 1)
+    groups = build.reshape(x, (1, 1, -1, count * length))
+    turned = build.exact_convolution(groups, turn.reshape(count * length, 1, 1, -1))
+    maxima = ops.MAX_POOL2D(build.reshape(turned, (1, -1, length, count)), kernel=(1, length))
+    return x, [build.reshape(maxima, v.shape)]
+
+
 #: Each round is costed in one call to Vela, and sees the choices of the rounds before it.
 ROUNDS: list[list[Callable[[Value, Readers], Proposal]]] = [
     [
@@ -315,6 +336,7 @@ ROUNDS: list[list[Callable[[Value, Readers], Proposal]]] = [
         heads_as_kernel_rows,
         one_projection_for_each_head,
         rescale_by_convolution,
+        maxima_of_rows_in_channels,
     ],
     [other_transposes, sum_in_two_steps],
 ]

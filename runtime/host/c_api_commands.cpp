@@ -44,6 +44,8 @@ constexpr Name kNames[] = {
     {"OFM_HEIGHT_M1", Reg16::kOfmHeight},
     {"OFM_WIDTH_M1", Reg16::kOfmWidth},
     {"OFM_DEPTH_M1", Reg16::kOfmDepth},
+    {"OFM_STRIDE_X", Reg48::kOfmStrideX},
+    {"OFM_STRIDE_Y", Reg48::kOfmStrideY},
     {"OFM_BLK_WIDTH_M1", Reg16::kOfmBlockWidth},
     {"OFM_BLK_DEPTH_M1", Reg16::kOfmBlockDepth},
     {"KERNEL_STRIDE", Reg16::kKernelStride},

@@ -13,6 +13,7 @@ from torch_ethosu.passes.legalize.rules import (  # noqa: F401
     norm,
     pointwise,
     pool,
+    prelu,
     recurrent,
     reduce,
     resize,

@@ -192,13 +192,6 @@ def clamp_by_tensors(x: Tensor, low: Tensor | None = None, high: Tensor | None =
 expands(aten.clamp_max.Tensor)(torch.minimum)
 
 
-@expands(aten.prelu)
-def prelu(x: Tensor, weight: Tensor) -> Tensor:
-    """Decomposes ``prelu`` into its positive part plus its scaled negative part."""
-    slope = weight.reshape(-1, *[1] * (x.dim() - 2)) if weight.numel() > 1 else weight.reshape(())
-    return x.relu() + x.clamp_max(0) * slope
-
-
 @expands(aten.glu)
 def glu(x: Tensor, dim: int) -> Tensor:
     """Decomposes ``glu`` into two slices, a sigmoid and a product."""

@@ -215,7 +215,7 @@ class CompiledModel:
             cycles=built.cycles,
             milliseconds=1000 * built.cycles / system.clock_hz if system else 0.0,
             memory=memory,
-            modules=costs.by_module(built.delegates, system.clock_hz) if system else [],
+            modules=costs.by_module(built.delegates, system.clock_hz, settings_of(self._options.spec).fast_matmul) if system else [],
             fallbacks=costs.fallbacks(built.fallbacks),
             accuracy=measured,
             widening=self._quantized.widening,
