@@ -11,14 +11,24 @@ from torch import nn
 import torch_ethosu
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.backends.compiler import pipeline
-from torch_ethosu.passes.ir import ops
+from torch_ethosu.backends.settings import Settings
+from torch_ethosu.backends.stream.compiled import build_stream
+from torch_ethosu.backends.stream.cost import corrected_cycles
+from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.passes.ir import DType, Graph, build, ops
+from torch_ethosu.passes.ir.target import Target
 
 
 @pytest.fixture
 def lower(monkeypatch):
     """Gives the graph that Vela got, once the program has been shown to be right."""
     graphs, verify = [], pipeline._verify
-    monkeypatch.setattr(pipeline, "_verify", lambda c: graphs.append(c.graph) or verify(c))
+
+    def recorded(graph, compiled, *rest):
+        graphs.append(compiled.graph)
+        verify(graph, compiled, *rest)
+
+    monkeypatch.setattr(pipeline, "_verify", recorded)
 
     def run(module, x, target=U55, min_sqnr=28):
         program = torch_ethosu.compile(module.eval(), (x,), target, calibration=[(x,)])
@@ -188,3 +198,38 @@ def test_no_accumulator_is_stored_for_two_rescales(lower):
 def test_the_row_that_a_stem_never_reads_is_cropped_after_the_transpose(lower):
     graph = lower(nn.Conv2d(3, 16, 3, 2), torch.randn(1, 3, 32, 32))
     assert not [v for v in found(graph, ops.SLICE) if v.inputs[0].op is ops.INPUT]
+
+
+def test_a_batched_transpose_costs_its_pools():
+    config = VelaConfig.load(Target.named(U55))
+    x = ops.INPUT(shape=(12, 6, 2, 256), dtype=DType.INT8)
+    graph = Graph((x,), (build.transpose(x, (0, 2, 1, 3)),))
+    plain = build_stream(graph, config).stream
+    assert corrected_cycles(plain, config.target) > plain.cycles + 8 * x.size
+    tuned = pipeline.compile_graph(graph, Settings(config.target, config)).stream
+    assert corrected_cycles(tuned, config.target) < x.size
+
+
+def test_the_maxima_of_many_short_rows_fill_the_channels(lower):
+    graph = lower(nn.Softmax(-1), torch.randn(1, 640, 6))
+    assert [pool.shape[3] for pool in found(graph, ops.MAX_POOL2D)] == [8]
+
+
+@pytest.mark.parametrize(("channels", "mean"), [(10, 0.0), (130, -3.0), (10, 5.0)])
+def test_prelu_is_exact_but_for_one_rounding(lower, channels, mean):
+    prelu = nn.PReLU(channels)
+    nn.init.uniform_(prelu.weight, -0.5, 1.2)
+    graph = lower(prelu, channels_last(1, channels, 6, 6) + mean, min_sqnr=36)
+    assert len(found(graph, ops.TABLE)) == -(-channels // 128) and not found(graph, ops.ADD)
+
+
+def test_prelu_takes_about_the_sram_of_leaky_relu():
+    def sram(activation):
+        model, x = (
+            nn.Sequential(conv(4, 10, 3), activation, nn.MaxPool2d(2)),
+            torch.randn(1, 4, 80, 80),
+        )
+        compiled = torch_ethosu.compile(model.eval(), x, U55, calibration=x)
+        return compiled.report(accuracy="none").memory.sram_peak
+
+    assert sram(nn.PReLU(10)) < 1.5 * sram(nn.LeakyReLU())
