@@ -1,5 +1,5 @@
 """The ExecuTorch side: partitioning, the backend, and building the program around the delegates.
 
-May import: _support, passes.ir, passes.fx, passes.legalize, backends, backends.vela,
-backends.stream, backends.compiler.
+May import: _support, passes.ir, passes.fx, passes.legalize, passes.canonicalize,
+passes.optimize, backends, backends.vela, backends.stream, backends.compiler.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ from torch_ethosu._support.warnings import FallbackWarning, without_torch_warnin
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
 from torch_ethosu.backends.delegate import export, outline, real_inputs
 from torch_ethosu.backends.delegate.backend import delegates_in
-from torch_ethosu.backends.delegate.cpu_kernels import Kernel, cpu_kernel, cpu_operators_in
+from torch_ethosu.backends.delegate.cpu_fallbacks import with_runnable_fallbacks
 from torch_ethosu.backends.delegate.cpu_layouts import put_outputs_channels_last
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, partitioner_for_outlined
 from torch_ethosu.backends.delegate.plan import Plan
@@ -30,6 +31,7 @@ from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.backends.delegate.quantize_io import quantize_io
 from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel, cpu_operators_in
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Refusal
@@ -143,16 +145,20 @@ def _lower(
     program, methods = _export(module, options, extra_outputs)
     planner = Planner(settings_of(options.spec).target, options.keep_on_cpu)
     prepared = planner.prepare(program)
-    constants = constants_of(prepared)
+    constants, can_outline = constants_of(prepared), outline.can_outline(prepared.graph)
+    with outline.writes_as_outputs(prepared.graph) if can_outline else contextlib.nullcontext():
+        plan = planner.plan(prepared.graph, constants)
+        runnable = with_runnable_fallbacks(module, extra_outputs, prepared.graph, plan)
+        if runnable is None:
+            planner.warn(prepared.graph, plan)
+    if runnable is not None:
+        return _lower(runnable[0], options, runnable[1])
 
-    if not outline.can_outline(prepared.graph):
+    if not can_outline:
         # Outlining reorders nodes, which is unsafe around a write in the middle of the graph.
         # Take the slower flow, in which ExecuTorch functionalizes the program first.
-        plan = planner.plan_and_warn(prepared.graph, constants)
         return _lower_whole(program, methods, options), plan
 
-    with outline.writes_as_outputs(prepared.graph):
-        plan = planner.plan_and_warn(prepared.graph, constants)
     if options.sample is not None and settings_of(options.spec).self_check:
         real_inputs.attach(prepared, plan.partitions, options.sample)
     if options.channels_last:

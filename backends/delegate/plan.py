@@ -18,11 +18,12 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from torch_ethosu.backends.delegate.dry_run import check_compilable
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import BOUNDARY_TYPES, Constants, dtype_of, origin_of
+from torch_ethosu.passes.fx.unpredictable import is_random
 from torch_ethosu.passes.ir import Origin, ops
-from torch_ethosu.passes.ir.refusal import Reason, Refusal, Unsupported
-from torch_ethosu.passes.ir.support import check_trusted
+from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes
 from torch_ethosu.passes.legalize.registry import Role, rule_of
@@ -124,7 +125,9 @@ def _find_groups(graph: Graph, constants: Constants) -> list[Group]:
         return node
 
     for node in calls:
-        if all(x in constant_nodes or constants(x) is not None for x in node.all_input_nodes):
+        operands = node.all_input_nodes
+        is_constant = all(x in constant_nodes or constants(x) is not None for x in operands)
+        if is_constant and not is_random(node):
             constant_nodes.add(node)
         for x in node.all_input_nodes:
             if x in parent and (x in constant_nodes or dtype_of(x) not in BOUNDARY_TYPES):
@@ -149,15 +152,6 @@ def _why_not_quantized(node: Node) -> Refusal:
     return _NOT_QUANTIZED
 
 
-def _check_for_vela_defects(lowered: Imported, target: Target) -> None:
-    """Raises ``Refused`` for the first value that Vela is known to miscompile."""
-    for value in lowered.graph.values():
-        try:
-            check_trusted([value], target)
-        except Unsupported as error:
-            raise Refused(value.origin or Origin("", ""), error.refusal) from None
-
-
 def _check_support(group: Group, constants: Constants, target: Target, veto: Veto) -> None:
     """Sets ``group.lowered`` if the NPU can run the group, and ``group.refusals`` if not."""
     operators = group.operators
@@ -180,7 +174,7 @@ def _check_support(group: Group, constants: Constants, target: Target, veto: Vet
     elif not refusals:
         try:
             lowered = import_nodes(group.nodes, inputs, outputs, constants, target)
-            _check_for_vela_defects(lowered, target)
+            check_compilable(lowered.graph, target)
         except Refused as error:
             blamed = [node for node in operators if node.name == error.origin.node]
             refusals = dict.fromkeys(blamed or operators or group.nodes[:1], error.refusal)

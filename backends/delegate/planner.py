@@ -21,12 +21,12 @@ from torch_ethosu._support.warnings import (
     FallbackWarning,
     UnmatchedSelectionWarning,
 )
-from torch_ethosu.backends.delegate.cpu_kernels import Kernel, cpu_kernel
 from torch_ethosu.backends.delegate.cpu_layouts import has_channels_last, with_contiguous_operands
 from torch_ethosu.backends.delegate.output_concats import concatenate_after_dequantizing
 from torch_ethosu.backends.delegate.plan import Plan, plan_partitions
 from torch_ethosu.backends.delegate.quantize_io import store_state_quantized
 from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel
 from torch_ethosu.passes.fx.nodes import Constants
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Origin
@@ -145,8 +145,13 @@ class Planner:
         )
 
     def plan_and_warn(self, graph: Graph, constants: Constants) -> Plan:
-        """Returns the plan, and gives one warning that lists all fallbacks and one for notes."""
+        """Returns the plan, after giving its warnings."""
         plan = self.plan(graph, constants)
+        self.warn(graph, plan)
+        return plan
+
+    def warn(self, graph: Graph, plan: Plan) -> None:
+        """Gives one warning that lists all fallbacks of a plan, and one for its notes."""
         calls = [node for node in graph.nodes if node.op == "call_function"]
         for entry, selects in self._selections:
             if not any(map(selects, calls)):
@@ -158,7 +163,6 @@ class Planner:
         if plan.notes:
             message = f"check these operators:\n{_listing(plan.notes)}"
             warnings.warn(message, AccuracyWarning, stacklevel=2)
-        return plan
 
     def _veto(self, node: Node, submodules: dict[str, torch.nn.Module]) -> Refusal | None:
         """Returns why the user's choices keep a node on the CPU, if they do."""

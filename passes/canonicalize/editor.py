@@ -29,6 +29,7 @@ from torch_ethosu._support.compat import (
 )
 from torch_ethosu.passes.fx.edit import add_call, fake_mode_of, meta_of
 from torch_ethosu.passes.fx.nodes import aten, attribute, bind
+from torch_ethosu.passes.fx.unpredictable import UNINITIALIZED
 from torch_ethosu.passes.legalize.registry import HINT, VALUE, decompositions, rule_of
 
 #: The key of ``node.meta`` that holds the node's quantization config, or None to stay in float.
@@ -41,10 +42,10 @@ SUBGRAPH, LOOP_BODY = "torch_ethosu_subgraph", "loop"
 #: A key of ``node.meta`` that holds the node's shape for a larger batch than the example's.
 LARGER_SHAPE = "torch_ethosu_larger_shape"
 _INHERITED = (CONFIG, SPECULATIVE, "nn_module_stack", "stack_trace", "source_fn_stack", "custom")
-# The attribute in which a traced fake tensor keeps the node that computes it.
-_NODE = "torch_ethosu_node"
-# These take nothing from their tensor but its shape and type.
-_SHAPE_ONLY = {aten.fill.Scalar, aten.zero.default} | {
+#: The attribute in which a traced fake tensor keeps the node that computes it.
+NODE = "torch_ethosu_node"
+#: These take nothing from their tensor but its shape and type.
+SHAPE_ONLY = {aten.fill.Scalar, aten.zero.default} | {
     getattr(aten, form.format(fill)).default
     for form in ("{}_like", "new_{}")
     for fill in ("full", "zeros", "ones", "empty")
@@ -92,6 +93,20 @@ class Editor:
         """Returns the node's value if it may be constant-folded, and otherwise None."""
         return self.constants.get(node)
 
+    def evaluate(self, node: Node) -> Any:
+        """Returns what ``value`` does, but also computes a constant that is not folded yet."""
+        if (value := self.value(node)) is not None or not is_pure(node.target):
+            return value
+        if any(x not in self.constants for x in node.all_input_nodes):
+            return None
+        operands = {x: self.evaluate(x) for x in node.all_input_nodes}
+        if any(operand is None for operand in operands.values()):
+            return None
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), operands.get)
+        if not _is_available(torch.device(str(kwargs.get("device") or "cpu"))):
+            return None
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
     def mark_constant(self, node: Node) -> None:
         """Records that a ``get_attr`` node reads a parameter or buffer that no node writes."""
         tensor = attribute(node)
@@ -136,14 +151,17 @@ class Editor:
         The function is plain PyTorch, and gets a fake tensor for each node. Constants are folded
         and operators decomposed on the way. Raises ``NoRule`` if an operator is left with no rule.
         """
-        recorder = _Recorder(self, like)
+        return self.trace_with(Recorder(self, like), function, args, kwargs)
+
+    def trace_with(self, recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:
+        """Does what ``trace`` does, with a recorder that may accept other operators."""
         positional, keywords = torch.fx.node.map_arg((args, kwargs), recorder.tensor_for)
-        with self.graph.inserting_before(like), torch.no_grad():
+        with self.graph.inserting_before(recorder.like), torch.no_grad():
             with self.fake_mode, below_autograd(), recorder:
                 result = function(*positional, **keywords)
             for tensor in recorder.results:
                 if HINT in vars(tensor):
-                    vars(tensor)[_NODE].meta[HINT] = vars(tensor)[HINT]
+                    vars(tensor)[NODE].meta[HINT] = vars(tensor)[HINT]
             return tree_map_only(Tensor, recorder.node_for, result)
 
     def replace(self, node: Node, replacement: Any) -> bool:
@@ -173,7 +191,7 @@ class Editor:
                 self.graph.erase_node(node)
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     """Turns the ATen calls of a traced function into nodes."""
 
     def __init__(self, editor: Editor, like: Node) -> None:
@@ -188,23 +206,23 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(value, Tensor):
             raise NoRule(node.name)
         tensor = self.editor.fake(value)
-        vars(tensor)[_NODE] = node
+        vars(tensor)[NODE] = node
         if node in self.editor.constants:
             vars(tensor)[VALUE] = self.editor.constants[node]
         return tensor
 
     def node_for(self, tensor: Tensor) -> Node:
         """Returns the node behind a traced tensor. A folded constant gets one on first use."""
-        if _NODE not in vars(tensor):
+        if NODE not in vars(tensor):
             with without_dispatch_modes():
-                vars(tensor)[_NODE] = self.editor.constant(vars(tensor).get(VALUE, tensor))
-        return vars(tensor)[_NODE]
+                vars(tensor)[NODE] = self.editor.constant(vars(tensor).get(VALUE, tensor))
+        return vars(tensor)[NODE]
 
     def fold_constant(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Constant-folds a call. Returns NotImplemented if its result is not known."""
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
         device = kwargs.get("device") or (tensors[0].device if tensors else "cpu")
-        known = op in _SHAPE_ONLY or all(vars(x).get(VALUE) is not None for x in tensors)
+        known = op in SHAPE_ONLY or all(vars(x).get(VALUE) is not None for x in tensors)
         if not (known and is_pure(op) and _is_available(torch.device(device))):
             return NotImplemented
 
@@ -219,7 +237,8 @@ class _Recorder(TorchDispatchMode):
 
         with without_dispatch_modes():
             positional, keywords = tree_map_only(FakeTensor, real, (args, kwargs))
-            return tree_map_only(Tensor, fake, op(*positional, **keywords))
+            result = op(*positional, **keywords)
+            return tree_map_only(Tensor, fake, result.zero_() if op in UNINITIALIZED else result)
 
     def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Adds a node for a call, and returns fake tensors for its results."""
@@ -235,7 +254,7 @@ class _Recorder(TorchDispatchMode):
                 self.editor.call(self.like, operator.getitem, node, i) for i in range(len(value))
             ]
         tensors = [self.tensor_for(part) for part in parts]
-        if op in _SHAPE_ONLY:
+        if op in SHAPE_ONLY:
             vars(tensors[0])[VALUE] = self.editor.constants[node] = None
         self.results += tensors
         return type(value)(tensors) if several else tensors[0]
@@ -263,7 +282,7 @@ class _Recorder(TorchDispatchMode):
                 if (result := decomposition(*positional, **keywords)) is not NotImplemented:
                     return result
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
-        constant = op in _SHAPE_ONLY or all(VALUE in vars(x) for x in tensors)
+        constant = op in SHAPE_ONLY or all(VALUE in vars(x) for x in tensors)
         if rule_of(op) or (constant and is_pure(op)):
             return self.record(op, args, kwargs)
         with self:

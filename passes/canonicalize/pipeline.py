@@ -1,7 +1,7 @@
 """The order of the steps that prepare a float model for annotation, before any observer goes in.
 
-Afterwards, every node that the user selected for quantization either has a rule or could not be
-decomposed into operators that do, and the only in-place operators are the writes of state.
+Afterwards, every node that the user selected for quantization either has a rule or can run on
+ExecuTorch's CPU kernels, and the only in-place operators are the writes of state.
 """
 
 from __future__ import annotations
@@ -18,14 +18,18 @@ from torch_ethosu.passes.canonicalize import (
     constants,
     control_flow,
     decompose,
+    degenerate_shapes,
     dtypes,
+    fixed_shapes,
     fold_affine,
     functionalize,
     hoist_slices,
+    missing_operators,
     non_finite,
     norms,
     slice_writes,
     top_k,
+    undefined_values,
     while_loops,
 )
 from torch_ethosu.passes.canonicalize.editor import Editor
@@ -51,6 +55,15 @@ STEPS: list[Callable[[Editor], None]] = [
     cleanup.remove_aliases,
     # After functionalization, which shows which buffers are written and so are not constant.
     constants.find_constants,
+    # It needs the constants. The steps below assume that every shape is known.
+    fixed_shapes.fix_shapes,
+    # Before decomposition, so that the warnings name the operators that the user wrote, and so
+    # that constant folding starts from these constants.
+    undefined_values.warn_of_random_numbers,
+    undefined_values.zero_uninitialized,
+    degenerate_shapes.fold_empty_tensors,
+    # Before decomposition, as ours and the rules take an axis to exist.
+    degenerate_shapes.give_scalars_an_axis,
     # Before decomposition, so that operators that stay on the CPU stay whole.
     dtypes.refuse_other_floats,
     # Before decomposition, as our decompositions hold only for real tensors.
@@ -59,6 +72,8 @@ STEPS: list[Callable[[Editor], None]] = [
     non_finite.spell_out_tests,
     # It needs the constants. The steps below match only operators that have rules.
     decompose.decompose,
+    # For what decomposition has left without a rule.
+    missing_operators.resolve_missing_operators,
     # After decomposition, which gives every write into a slice one form.
     slice_writes.merge_slice_writes,
     # After decomposition, whose results may mix types too.

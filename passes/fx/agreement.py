@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch_ethosu._support import compat
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx.unpredictable import UNINITIALIZED
 
 #: The flat arguments of each of several calls.
 Calls = Sequence[Sequence[Any]]
@@ -183,8 +184,24 @@ class Reference:
         runs = torch.stack([_as_reals(run[call][index]) for run in self._noisy])
         return _NOISE_MARGIN * (runs.amax(0) - runs.amin(0)).nan_to_num(torch.inf, torch.inf)
 
+    def _reads_uninitialized(self) -> bool:
+        """Returns whether the results change with what ``torch.empty`` happens to hold."""
+        if not any(node.target in UNINITIALIZED for node in self.graph.graph.nodes):
+            return False
+
+        def results(fill: int) -> list[Tensor]:
+            def watch(node: Node, value: Any) -> None:
+                if node.target in UNINITIALIZED:
+                    value.fill_(fill)
+
+            return self.graph.run(self.calls[:1], watch)[0]
+
+        return not all(map(_is_close, results(0), results(1)))
+
     def _is_excused(self) -> bool:
-        """Returns whether the graph draws random numbers, so that no two forms need agree."""
+        """Returns whether the results are random or uninitialized, so that no forms need agree."""
+        if self._reads_uninitialized():
+            return True
         states = []
         self.graph.run(self.calls[:1], lambda *_: states.append(torch.get_rng_state()))
         with repeatably():

@@ -49,7 +49,7 @@ Constants = Callable[[Node], torch.Tensor | None]
 
 
 @functools.cache
-def _plain_operator(op: OpOverload) -> OpOverload:
+def plain_operator(op: OpOverload) -> OpOverload:
     """Returns the ATen operator that a ``*_copy`` view or a dim-order operator stands for."""
     name, overload = name_of(op), overload_name_of(op)
     if op.namespace == "dim_order_ops":
@@ -64,7 +64,7 @@ def operator_of(node: Node) -> Any:
     if node.op != "call_function":
         return None
     target = unwrap_edge_operator(node.target)
-    return _plain_operator(target) if isinstance(target, OpOverload) else target
+    return plain_operator(target) if isinstance(target, OpOverload) else target
 
 
 def bind(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -215,8 +215,8 @@ def calls_operator(node: Node, op: Any) -> bool:
         return own is op
     wanted = unwrap_edge_operator(op)
     if isinstance(wanted, OpOverloadPacket):
-        return any(own is _plain_operator(getattr(wanted, name)) for name in wanted.overloads())
-    return isinstance(wanted, OpOverload) and own is _plain_operator(wanted)
+        return any(own is plain_operator(getattr(wanted, name)) for name in wanted.overloads())
+    return isinstance(wanted, OpOverload) and own is plain_operator(wanted)
 
 
 def origin_of(node: Node) -> Origin:

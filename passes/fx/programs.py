@@ -12,19 +12,10 @@ from torch.fx import Node
 
 from torch_ethosu._support import compat
 from torch_ethosu._support.compat import FakeTensor, OpOverload
-from torch_ethosu.passes.fx.nodes import Constants, aten
+from torch_ethosu.passes.fx.nodes import Constants
 from torch_ethosu.passes.fx.state import written_buffers
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-_OUTSIDE_CORE = (
-    aten.erfinv.default,
-    aten.lgamma.default,
-    aten.i0.default,
-    aten.bitwise_left_shift.Tensor,
-    aten.bitwise_left_shift.Tensor_Scalar,
-    aten.bitwise_right_shift.Tensor,
-    aten.bitwise_right_shift.Tensor_Scalar,
-)
 
 
 def constants_of(program: ExportedProgram) -> Constants:
@@ -49,9 +40,18 @@ def constants_of(program: ExportedProgram) -> Constants:
 
 
 def operators_outside_core(program: ExportedProgram) -> list[OpOverload]:
-    """Returns the program's operators that have a rule but no decomposition into core ATen."""
+    """Returns the program's elementwise operators that have no decomposition into core ATen."""
     present = dict.fromkeys(node.target for node in program.graph.nodes)
-    return [op for op in present if op in _OUTSIDE_CORE]
+    return [
+        op
+        for op in present
+        if isinstance(op, OpOverload)
+        and op.namespace == "aten"
+        and torch.Tag.pointwise in op.tags
+        and torch.Tag.core not in op.tags
+        and not compat.schema_of(op).is_mutable
+        and op not in compat.executorch_decompositions()
+    ]
 
 
 def not_to_decompose(

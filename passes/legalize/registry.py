@@ -112,6 +112,8 @@ _LIMITS: dict[OpOverload, list[tuple[str, bool]]] = {}
 
 
 def _overloads(operators: tuple[OpOverload | OpOverloadPacket, ...]) -> list[OpOverload]:
+    """Returns the overloads to register. It loads the built-in rules first, so a user's win."""
+    _load()
     for op in operators:
         if not isinstance(op, OpOverload | OpOverloadPacket | HigherOrderOperator):
             raise TypeError(f"expected an operator such as torch.ops.aten.relu.default, not {op!r}")
@@ -141,6 +143,16 @@ def lowers_pattern(name: str, **traits: Any) -> Callable[[F], F]:
 def pointwise(*operators: OpOverload | OpOverloadPacket) -> None:
     """Runs elementwise operators of one tensor as lookup tables, sampled from the operators."""
     _RULES.update(dict.fromkeys(_overloads(operators), Rule(None, Role.POINTWISE)))
+
+
+def own_pointwise(*operators: OpOverload | OpOverloadPacket) -> None:
+    """Runs elementwise operators of one tensor as lookup tables, sampled from the operators.
+
+    This replaces any rule or decomposition that they have.
+    """
+    pointwise(*operators)
+    for op in _overloads(operators):
+        _DECOMPOSITIONS.pop(op, None)
 
 
 def expands(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:

@@ -9,10 +9,12 @@
 #include <executorch/runtime/platform/platform.h>
 
 #include <atomic>
+#include <csetjmp>
 #include <cstring>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "runtime/host/executorch_adapter.h"
@@ -116,39 +118,61 @@ struct torch_ethosu_method {
 namespace {
 
 std::atomic<pal_emit_log_message_method> g_usual_logger;
+std::atomic<pal_abort_method> g_usual_abort;
 thread_local std::string t_logged_errors;
+thread_local std::jmp_buf* t_after_abort;
 
 // During our own calls ExecuTorch's errors go into the failure, and its chatter is dropped.
 void log_message(et_timestamp_t time, et_pal_log_level_t level, const char* file,
                  const char* function, size_t line, const char* message, size_t length) {
   constexpr size_t kEnough = 400;
-  if (!torch_ethosu::adapter::this_thread().in_own_call || level == kFatal) {
+  if (!torch_ethosu::adapter::this_thread().in_own_call) {
     g_usual_logger.load()(time, level, file, function, line, message, length);
-  } else if (level == kError && t_logged_errors.size() < kEnough) {
+  } else if ((level == kError || level == kFatal) && t_logged_errors.size() < kEnough) {
     t_logged_errors.append("; ").append(message, length);
   }
 }
 
+// Some kernels abort on arguments that they do not take. During our own calls, that fails only the
+// call. ExecuTorch is built without exceptions, so this jumps, and leaks what the kernel holds.
+void abort_call() {
+  if (t_after_abort != nullptr) std::longjmp(*t_after_abort, 1);
+  g_usual_abort.load()();
+}
+
+template <typename Call>
+et::Error surviving_abort(Call call) {
+  struct Restore {
+    std::jmp_buf* const outer = t_after_abort;
+    ~Restore() { t_after_abort = outer; }
+  } restore;
+  std::jmp_buf here;
+  if (setjmp(here) != 0) return et::Error::Internal;
+  t_after_abort = &here;
+  return call();
+}
+
 // The Python bindings use register_pal when they load, which may be later, and it complains of a
 // second caller. So this edits the table, again if need be.
-void intercept_log() {
+void intercept_platform() {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  auto& logger = const_cast<et::PalImpl*>(et::get_pal_impl())->emit_log_message;
-  if (logger == log_message) return;
-  g_usual_logger = logger;
-  logger = log_message;
+  auto& table = *const_cast<et::PalImpl*>(et::get_pal_impl());
+  if (table.emit_log_message != log_message) {
+    g_usual_logger = std::exchange(table.emit_log_message, log_message);
+  }
+  if (table.abort != abort_call) g_usual_abort = std::exchange(table.abort, abort_call);
 }
 
 template <typename Call>
 int guarded(const char* step, torch_ethosu_redirect redirect, Call call) {
-  intercept_log();
+  intercept_platform();
   t_logged_errors.clear();
   auto& state = torch_ethosu::adapter::this_thread();
   state = {true, redirect, ""};
   et::Error error = et::Error::MemoryAllocationFailed;
   try {
-    error = call();
+    error = surviving_abort(call);
   } catch (const std::bad_alloc&) {
   }
   state.in_own_call = false;

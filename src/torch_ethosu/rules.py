@@ -4,6 +4,7 @@
 ``@expands(op)`` gives any other operator a definition in plain PyTorch, whose pieces have rules.
 """
 
-from torch_ethosu.passes.legalize.registry import expands, pointwise
+from torch_ethosu.passes.legalize.registry import expands
+from torch_ethosu.passes.legalize.registry import own_pointwise as pointwise
 
 __all__ = ["expands", "pointwise"]

@@ -23,8 +23,8 @@ from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.backends.compiler import self_check
 from torch_ethosu.backends.compiler.pipeline import Compiled
 from torch_ethosu.backends.delegate.backend import delegates_in
-from torch_ethosu.backends.delegate.cpu_kernels import cpu_operators_in
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
+from torch_ethosu.passes.fx.cpu_kernels import cpu_operators_in
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer

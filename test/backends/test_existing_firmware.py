@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import torch_ethosu as te
 from torch_ethosu import runtime
 from torch_ethosu.backends import tosa
-from torch_ethosu.backends.delegate.cpu_kernels import Kernel, cpu_kernel
+from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel
 from torch_ethosu.passes.ir import DType, Graph, ops
 from torch_ethosu.passes.optimize.tosa_level import level_8k_violations, split_long_concats
 from torch_ethosu.runtime.pte import read_pte

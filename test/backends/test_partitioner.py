@@ -213,7 +213,8 @@ def test_a_pattern_that_vela_may_miscompile_falls_back(layers, monkeypatch):
 
 @pytest.mark.parametrize(("function", "loads"), [(torch.sort, False), (lambda x: x.topk(2), True)])
 def test_an_operator_without_a_cpu_kernel_is_named(function, loads):
-    program = quantized(Fn(lambda x: function(x.tanh())[0]), X)
+    # Not quantized, since our quantizer decomposes sort.
+    program = torch.export.export(Fn(lambda x: function(x.tanh())[0]), (X,))
     with pytest.warns(te.FallbackWarning) as caught:
         to_edge_transform_and_lower(program, partitioner=[te.EthosUPartitioner(SPEC)])
     said = "".join(str(each.message) for each in caught)

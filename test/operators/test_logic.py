@@ -194,7 +194,6 @@ ROWS = {
         lambda x, y: (x * y + 1, (x - y).clamp(min=0), x.square()),
         longs(-999, 999, *X),
         longs(-9, 9, 16),
-        xfail={"compile": "compile does not decompose square, whose own rule takes no int32"},
     ),
     "int8_wraps": Row(wrapping, typed(torch.int8), typed(torch.int8)),
     "uint8_wraps": Row(wrapping, typed(torch.uint8), typed(torch.uint8)),

@@ -38,11 +38,7 @@ ROWS = {
         (1, 1, 1, 1),
         db=WEIGHTED,
     ),
-    "empty_slices": Row(
-        lambda x: (x[:0], x.tanh(), x[:, 3:3].sum(1) + x[:, 0]),
-        X,
-        cpu=["slice.Tensor", "slice.Tensor", "sum.dim_IntList"],
-    ),
+    "empty_slices": Row(lambda x: (x[:0], x.tanh(), x[:, 3:3].sum(1) + x[:, 0]), X),
     "other_float_types_inside": Row(
         lambda x: (x.half().tanh().float() + x, (x.double() * 3).sum(1).float()),
         X,

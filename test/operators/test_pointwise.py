@@ -30,6 +30,14 @@ def in_place(*functions):
     return lambda x, *others: [function(x * 1.5, *others) for function in functions]
 
 
+SPECIAL = [torch.digamma, lambda x: x.polygamma(1)] + [
+    getattr(torch.special, name)
+    for name in """
+        airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 erfcx i0e i1 i1e ndtri log_ndtr entr
+        modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
+        scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0
+    """.split()  # noqa: SIM905
+]
 ROWS = {
     "relu": Row(each(F.relu, F.relu6, F.hardtanh, lambda x: F.hardtanh(x, 0.5, 2)), X),
     "clamp": Row(
@@ -69,14 +77,7 @@ ROWS = {
     ),
     "round_ties_to_even": Row(lambda x: (x / 2).round(), wholes(-20, 20, 64), db=(100, 100)),
     "round_decimals": Row(lambda x: x.round(decimals=1), X, db=(25, 35)),
-    "frac": Row(
-        torch.frac,
-        off_the_steps,
-        db=(28, 60),
-        xfail={
-            "16-compile": "too many steps for a lookup table, and compile does not decompose it"
-        },
-    ),
+    "frac": Row(torch.frac, off_the_steps, db=(28, 60)),
     "exp": Row(
         each(torch.exp, torch.expm1, torch.exp2, torch.sinh, torch.cosh), between(-2, 2, 3, 17)
     ),
@@ -93,6 +94,7 @@ ROWS = {
     ),
     "sin_of_many_turns": Row(each(torch.sin, torch.cos), between(-100, 100, 200), db=(38, 50)),
     "special": Row(each(torch.lgamma, torch.i0), POSITIVE),
+    "more_special": Row(each(*SPECIAL), between(0.3, 0.95, *X)),
     "xlogy": Row(torch.xlogy, (3, 17), POSITIVE),
     "fake_quantize": Row(
         lambda x: torch.fake_quantize_per_tensor_affine(x, 0.5, 2, -4, 7),

@@ -284,6 +284,35 @@ def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints)
     return columns.flatten(-2).flatten(-3, -2)
 
 
+def as_product(
+    x: Tensor, weight: Tensor, stride: Ints, padding: Ints | str, dilation: Ints, groups: int
+) -> Tensor:
+    """Returns a convolution as the matrix product of its weights and its windows."""
+    rank = weight.dim() - 2
+    stride, dilation = each_axis(stride, rank), each_axis(dilation, rank)
+    pads = _pads(padding, weight.shape[2:], dilation)
+    columns = _columns(x, weight.shape[2:], dilation, pads, stride)
+    sizes, rows = columns.shape[-rank:], weight.flatten(1).unflatten(0, (groups, -1))
+    product = rows @ columns.reshape(-1, groups, rows.shape[2], sizes.numel())
+    return product.reshape(*x.shape[: -rank - 1], len(weight), *sizes)
+
+
+def as_ordinary_convolution(
+    x: Tensor, weight: Tensor, stride: Ints, padding: Ints, extra: Ints, groups: int, dilation: Ints
+) -> tuple[Tensor, Tensor]:
+    """Returns the input and weights of the unpadded convolution that equals a transposed one."""
+    rank = weight.dim() - 2
+    options = (each_axis(each, rank) for each in (stride, padding, extra, dilation))
+    for axis, step, pad, more, spacing in zip(range(-rank, 0), *options, strict=True):
+        length, margin = x.shape[axis], (weight.shape[axis] - 1) * spacing - pad
+        places = torch.arange(-margin, (length - 1) * step + 1 + margin + more, device=x.device)
+        is_zero = (places < 0) | (places % step != 0) | (places >= length * step)
+        with_zero = torch.nn.functional.pad(x, [0, 0] * (-1 - axis) + [0, 1])
+        x = with_zero.index_select(axis, torch.where(is_zero, length, places // step))
+    weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    return x, weight.flip(list(range(2, weight.dim())))
+
+
 @expands(*_CONVOLUTIONS)
 def conv_of_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     """Decomposes a convolution with run-time weights into a matrix product.
@@ -292,16 +321,11 @@ def conv_of_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, *options: An
     """
     if is_constant(weight) and is_constant(bias):
         return NotImplemented
-    (stride, padding, dilation, groups), rank = options, weight.dim() - 2
+    rank = weight.dim() - 2
     if is_constant(weight):
         result = getattr(aten, f"conv{rank}d")(x, weight, None, *options)
     else:
-        stride, dilation = each_axis(stride, rank), each_axis(dilation, rank)
-        pads = _pads(padding, weight.shape[2:], dilation)
-        columns = _columns(x, weight.shape[2:], dilation, pads, stride)
-        sizes, rows = columns.shape[-rank:], weight.flatten(1).unflatten(0, (groups, -1))
-        product = rows @ columns.reshape(-1, groups, rows.shape[2], sizes.numel())
-        result = product.reshape(*x.shape[: -rank - 1], len(weight), *sizes)
+        result = as_product(x, weight, *options)
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
 
 

@@ -14,13 +14,31 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.passes.fx.nodes import aten
-from torch_ethosu.passes.legalize.registry import expands, hint, is_constant, is_known_true, limits
+from torch_ethosu.passes.legalize.registry import (
+    expands,
+    hint,
+    is_constant,
+    is_known_true,
+    limits,
+    pointwise,
+)
 from torch_ethosu.passes.legalize.rules.reduce import axes_of
+
+# These have neither a decomposition nor a CPU kernel, but each is one lookup table.
+_SPECIAL = """
+    airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 erfcx i0e i1 i1e ndtri log_ndtr entr
+    modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
+    scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0
+"""
+pointwise(aten.digamma, aten.polygamma)
+pointwise(*(getattr(aten, f"special_{name}") for name in _SPECIAL.split()))
 
 expands(aten.exp2)(lambda x: torch.exp(x * math.log(2)))
 expands(aten.erfc)(lambda x: 1 - x.erf())
 expands(aten.signbit)(lambda x: x < 0)
 expands(aten.round.decimals)(lambda x, decimals: (x * 10**decimals).round() / 10**decimals)
+expands(aten.square)(lambda x: NotImplemented if x.is_floating_point() else x**2)
+expands(aten.frac)(lambda x: x - x.trunc())
 expands(aten.fmax)(torch.maximum)  # they differ only for NaN, which cannot be quantized
 expands(aten.fmin)(torch.minimum)
 expands(aten.heaviside)(lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)))

@@ -55,6 +55,8 @@ def _accumulated(x: Tensor, indices: Sequence[Tensor | None], new: Tensor) -> An
 @expands(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulate: bool) -> Any:
     """Decomposes a masked write of one number into ``where``, and accumulation into a product."""
+    if any(index is not None and not index.numel() for index in indices):
+        return x.clone()
     mask = indices[0]
     if len(indices) == 1 and mask is not None and mask.dtype == torch.bool and new.numel() == 1:
         mask = mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))
@@ -64,8 +66,11 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumula
 
 def _scattered(accumulate: bool, x: Tensor, dim: int, index: Tensor, new: Tensor | float) -> Any:
     """Decomposes ``scatter`` and ``scatter_add`` into ``index_put`` on the flattened tensor."""
-    if not x.dim():
-        return NotImplemented
+    if not index.numel():
+        return x.clone()
+    if not (x.dim() and index.dim()):
+        new = new.flatten() if isinstance(new, Tensor) else new
+        return _scattered(accumulate, x.flatten(), 0, index.flatten(), new).reshape(x.shape)
     corner = tuple(slice(size) for size in index.shape)
     starts = _numbered(x).narrow(dim, 0, 1)[corner]
     places = starts + index * x.shape[dim % x.dim() + 1 :].numel()

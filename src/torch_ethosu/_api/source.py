@@ -18,14 +18,16 @@ from torch.fx.graph import CodeGen
 
 from torch_ethosu._api.eager import EagerModel, EagerRun, copy_of, preserved
 from torch_ethosu._api.export_check import EagerFailure, check_export
+from torch_ethosu._api.export_errors import explained_export_errors
 from torch_ethosu._api.samples import Sample, Signature
 from torch_ethosu._support import compat
 from torch_ethosu._support.compat import tree_leaves, tree_map_only
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.sqnr import tensors_in
+from torch_ethosu.backends.delegate.cpu_fallbacks import check_representable
+from torch_ethosu.passes.canonicalize.buffers import repair_assignments
 from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
 from torch_ethosu.passes.fx.agreement import Calls, FrozenGraph, Results
-from torch_ethosu.passes.canonicalize.buffers import repair_assignments
 from torch_ethosu.passes.fx.names import is_python_name, with_python_names
 from torch_ethosu.passes.fx.nodes import QUANTIZE
 
@@ -91,15 +93,8 @@ def _export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
     with TORCH_STATE, torch.no_grad(), preserved(model), warnings.catch_warnings():
         # Whether such a write matters is checked, by running the module.
         warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-        try:
+        with explained_export_errors():
             return torch.export.export(model, args, kwargs)
-        except compat.SpecViolationError as error:
-            if "copy__default" not in str(error):  # export's name for an assignment to a buffer
-                raise
-            raise NotImplementedError(
-                "export fails where a buffer is assigned an input or another buffer as it is: "
-                "write self.buffer = x.clone(), or self.buffer.copy_(x)"
-            ) from error
 
 
 def _stored_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -130,6 +125,7 @@ class Source:
             self._eager = EagerModel(module, tensors, exported.call_spec.in_spec)
         if not _on_cpu(node.meta.get("val") for node in exported.graph.nodes):
             exported = move_to_device_pass(copy.deepcopy(exported), "cpu")
+        check_representable(exported.graph)
         self.exported = exported = with_python_names(exported)
         self.signature = replace(Signature.of(exported), declared=parameters)
         self.example = tree_leaves(exported.example_inputs) if exported.example_inputs else None

@@ -8,14 +8,15 @@ ExecuTorch and torchao are slow to import, so the functions that need them impor
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
 from torch import Tensor
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._export.verifier import SpecViolationError, TrainingIRVerifier
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -66,6 +67,36 @@ def overload_name_of(op: OpOverload) -> str:
 def below_autograd() -> AbstractContextManager[Any]:
     """Returns a context in which a dispatch mode sees composite operators, not their pieces."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Returns whether an operator is defined only by calls of others."""
+    return op._can_decompose()
+
+
+def any_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """Returns PyTorch's decomposition of an operator, also one that export does not use.
+
+    Those lead to ``prims`` operators, for which this returns their definition in ATen.
+    """
+    if op is torch.ops.prims.convert_element_type.default:
+        return lambda x, dtype: x.to(dtype)
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    return decomposition_table.get(op)
+
+
+def data_dependent_errors() -> tuple[type[Exception], ...]:
+    """Returns the errors with which export stops when it needs a tensor's values."""
+    from torch._subclasses import fake_tensor
+    from torch.fx.experimental import symbolic_shapes
+
+    return (
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+        symbolic_shapes.GuardOnDataDependentSymNode,
+        symbolic_shapes.PendingUnbackedSymbolNotFound,
+    )
 
 
 # PyTorch: tensors
@@ -171,6 +202,24 @@ def unwrap_edge_operator(op: Any) -> Any:
     if isinstance(overload := getattr(op, "_op", None), OpOverload | OpOverloadPacket):
         return overload
     return getattr(op, "_parent_overload_packet", op)
+
+
+def out_variant_of(op: Any) -> torch.FunctionSchema | None:
+    """Returns the schema that ExecuTorch calls for an ATen or edge operator, if there is one."""
+    from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
+
+    try:
+        return schema_of((aten_to_edge(op) if isinstance(op, OpOverload) else op).to_out_variant())
+    except (RuntimeError, AttributeError):
+        return None
+
+
+@functools.cache
+def executorch_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """Returns the decompositions that ExecuTorch applies on the way to the edge dialect."""
+    from executorch.exir.tracer import _default_decomposition_table
+
+    return dict(_default_decomposition_table().materialize())
 
 
 def to_edge_without_decomposing(program: ExportedProgram, constant_methods: Any) -> Any:

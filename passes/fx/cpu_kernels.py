@@ -7,11 +7,12 @@ import functools
 import importlib.metadata
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from torch_ethosu._support.compat import OpOverload, schema_of, unwrap_edge_operator
+from torch_ethosu._support.compat import OpOverload, out_variant_of, unwrap_edge_operator
 from torch_ethosu.passes.fx import nodes
 
 #: ExecuTorch's lists of the kernels that any build can have, in its package.
@@ -53,6 +54,12 @@ def kernel_named(name: str) -> Kernel:
     return Kernel.HOST_ONLY if name in _host_kernels() else Kernel.NONE
 
 
+def operator_kernel(op: Any) -> Kernel:
+    """Returns where there is a kernel for an ATen or edge operator, taken as it is."""
+    schema = out_variant_of(op)
+    return kernel_named(f"{schema.name}.{schema.overload_name}") if schema else Kernel.NONE
+
+
 def cpu_kernel(node: Node) -> Kernel:
     """Returns where there is a kernel for a call.
 
@@ -61,13 +68,7 @@ def cpu_kernel(node: Node) -> Kernel:
     if not isinstance(unwrap_edge_operator(node.target), OpOverload):
         # The runtime itself runs cond and delegate calls, but not loops.
         return Kernel.NONE if node.target is torch.ops.higher_order.while_loop else Kernel.DEVICE
-    if not hasattr(node.target, "to_out_variant"):
-        return Kernel.DEVICE
-    try:
-        schema = schema_of(node.target.to_out_variant())
-    except RuntimeError:
-        return Kernel.NONE
-    return kernel_named(f"{schema.name}.{schema.overload_name}")
+    return operator_kernel(node.target) if hasattr(node.target, "to_out_variant") else Kernel.DEVICE
 
 
 def cpu_operators_in(graph: Graph) -> list[str]:

@@ -1,0 +1,36 @@
+"""Checks on a group's IR for what legalization accepts, and Vela gets wrong or cannot finish."""
+
+from __future__ import annotations
+
+from torch_ethosu.passes.ir import Graph, Origin, Value, ops
+from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.support import check_trusted
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.legalize.importer import Refused
+from torch_ethosu.passes.optimize.lower_take import lower_takes
+
+#: Vela's memory grows with the square of a concat's operands, to several GB for 20,000.
+MAX_COPIES = 4096
+
+
+def _copies_for(v: Value, target: Target) -> int:
+    """Returns into how many separate copies a value's data movement is lowered, if that is many."""
+    if v.op is ops.CONCAT:
+        return len(v.inputs)
+    if v.op is not ops.TAKE or len(v.indices) <= MAX_COPIES or v.inputs[0].op is ops.CONST:
+        return 0
+    source = ops.INPUT(shape=v.inputs[0].shape, dtype=v.dtype)
+    lowered = lower_takes(Graph((source,), (v.rebuilt(source),)), target)
+    return sum(len(each.inputs) for each in lowered.values() if each.op is ops.CONCAT)
+
+
+def check_compilable(graph: Graph, target: Target) -> None:
+    """Raises ``Refused`` for the first value that Vela would miscompile, or that is too large."""
+    for value in graph.values():
+        try:
+            check_trusted([value], target)
+            if target.is_npu and (copies := _copies_for(value, target)) > MAX_COPIES:
+                text = f"it needs {copies} separate copies, and the limit is {MAX_COPIES}"
+                raise Unsupported(Reason.SIZE_LIMIT, text)
+        except Unsupported as error:
+            raise Refused(value.origin or Origin("", ""), error.refusal) from None
