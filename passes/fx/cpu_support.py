@@ -34,6 +34,9 @@ def _rejects_arguments(op: OpOverload, args: Any, kwargs: Any) -> bool:
         return args[0].dtype is torch.float64
     if op is aten.max_pool2d_with_indices_backward.default:
         return True  # it adds to its result without clearing it
+    if op in (aten.remainder.Tensor, aten.remainder.Scalar):
+        # For integers, its result has the sign of the dividend and not that of the divisor.
+        return not torch.result_type(*args).is_floating_point
     return op is aten.narrow_copy.default and args[2] < 0
 
 

@@ -241,6 +241,12 @@ def test_a_fallback_without_a_kernel_is_decomposed(make):
     assert sqnr_db(model(x).detach(), compiled(x)) > 25
 
 
+def test_an_integer_remainder_on_the_cpu_has_the_sign_of_its_divisor():
+    model, x = Fn(lambda x: (x % 3, x % -4, x % (x.flip(0) * 2 + 1))), torch.arange(-7, 8).int()
+    compiled, _ = compiled_quietly(model, x, keep_on_cpu=torch.ops.aten.remainder)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
 def test_a_fallback_that_cannot_be_decomposed_is_an_error():
     with pytest.raises(NotImplementedError, match=f"lgamma.*{HERE}: keep_on_cpu names it, and"):
         compiled_quietly(Fn(lambda x: x.lgamma()), X + 3, keep_on_cpu=torch.ops.aten.lgamma)

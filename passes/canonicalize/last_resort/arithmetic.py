@@ -52,3 +52,10 @@ def frexp(x: Tensor) -> Any:
     wide = x.double()
     exponent = torch.where((x == 0) | ~x.isfinite(), 0, wide.abs().log2().floor() + 1)
     return (wide * 2.0**-exponent).to(x.dtype), exponent.int()
+
+
+@in_float(aten.remainder.Tensor, aten.remainder.Scalar)
+def remainder(x: Tensor, divisor: Tensor | float) -> Tensor:
+    """Decomposes ``remainder`` into ``fmod``, and a step to the divisor's side of zero."""
+    rest = x.fmod(divisor)
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
