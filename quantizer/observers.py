@@ -96,7 +96,8 @@ class ActivationObserver(observer.MinMaxObserver):
         """
         if not self.is_enabled:
             return
-        if usage.exact is not None:
+        known = _HARMLESS_FACTOR * max(-float(self.min_val), float(self.max_val))
+        if usage.exact is not None and not float(x.abs().max()) <= known:
             used = torch.where(usage.exact, x, 0)
             largest = max(float(used.abs().max()), -float(self.min_val), float(self.max_val))
             counts = usage.exact | (x.abs() <= _HARMLESS_FACTOR * largest)

@@ -33,6 +33,7 @@ _HEADROOM = 1.25
 # The magnitudes at which a function is probed. It counts as flat only beyond _FLAT_FROM.
 _PROBES = 2.0 ** torch.arange(-40, 60, 0.25)
 _FLAT_FROM = 16.0
+_RESHAPES = (aten.reshape.default, aten.view.default, aten.unsqueeze.default, aten.clone.default)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Usage:
 
     def beyond(self, x: Tensor) -> Tensor:
         """Returns where ``x`` has reached one of the levels."""
-        return (x <= (self.low or torch.nan)) | (x >= (self.high or torch.nan))
+        below = x <= (self.low or torch.nan)
+        return below | (x >= self.high) if self.high else below
 
     def needed(self, x: Tensor) -> Tensor | None:
         """Returns the elements that are exact or masked, or None for all."""
@@ -59,13 +61,14 @@ class Usage:
 def merged(x: Tensor, usages: list[Usage]) -> Usage:
     """Returns the usage that satisfies all of a tensor's readers."""
     levels = Usage(None, min(each.low for each in usages), max(each.high for each in usages))
-    exact = torch.zeros((), dtype=torch.bool, device=x.device)
+    parts = []
     for each in usages:
         if each.exact is None:
             return levels
-        exact = exact | each.exact
+        parts.append(each.exact)
         if (each.low, each.high) != (levels.low, levels.high):
-            exact = exact | (each.beyond(x) & ~levels.beyond(x))
+            parts.append(each.beyond(x) & ~levels.beyond(x))
+    exact = functools.reduce(torch.logical_or, parts)
     return levels if exact.all() else Usage(exact.expand(x.shape), levels.low, levels.high)
 
 
@@ -116,8 +119,8 @@ def _both(chosen: Tensor | None, others: Tensor) -> Tensor:
 
 def _largest(x: Tensor, among: Tensor | None = None) -> float:
     """Returns the largest finite value, or zero if that is larger."""
-    x = x if among is None else torch.where(among, x, 0)
-    return max(float(x.nan_to_num(0, 0, 0).max()), 0.0)
+    x = x.nan_to_num(0, 0, 0)
+    return max(float((x if among is None else x * among).max()), 0.0)
 
 
 def _sources(call: Call, x: Tensor, chosen: Tensor | None) -> Tensor:
@@ -132,7 +135,12 @@ def _sources(call: Call, x: Tensor, chosen: Tensor | None) -> Tensor:
 
 def rearranges(call: Call, x: Tensor) -> Usage:
     """Data movement that keeps every element."""
-    return call.usage if call.usage.exact is None else selects(call, x)
+    usage = call.usage
+    if usage.exact is None:
+        return usage
+    if call.op in _RESHAPES:
+        return Usage(usage.exact.reshape(x.shape), usage.low, usage.high)
+    return selects(call, x)
 
 
 def selects(call: Call, x: Tensor) -> Usage:
@@ -174,6 +182,8 @@ def matrix_product(call: Call, x: Tensor) -> Usage:
     if left is right:
         return Usage()
     needed = call.needed
+    if needed is None and (right if x is left else left).abs().amax(-1 if x is left else -2).all():
+        return Usage()
     rows, columns = (None if needed is None else needed.any(a, keepdim=True) for a in (-1, -2))
     if x is left:
         return Usage(_both(rows, _both(columns, right != 0).any(-1).unsqueeze(-2)))

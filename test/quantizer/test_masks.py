@@ -179,7 +179,7 @@ UNUSED = {
 @pytest.mark.parametrize(("name", "target", "bits"), every_way(UNUSED, 16))
 def test_unused_values_set_no_range(name, target, bits):
     calibration, _ = scores_and_masks(24)
-    floors = (28, 36) if name in ("bias", "rows_of_a_layer") else (28, 42)
+    floors = (28, 36) if name == "rows_of_a_layer" else (28, 42)
     run(UNUSED[name], calibration, calibration[:4], target, bits, floors)
 
 

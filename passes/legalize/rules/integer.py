@@ -70,7 +70,7 @@ def _rounded(x: Real, mode: str) -> Value:
         and x.source.dtype is not DType.INT32
     ):
         shape = (1,) * (x.rank - x.source.rank) + x.source.shape
-        x, gain, offset = x.source.reshape(shape), x.gain, x.offset
+        gain, offset, x = x.gain, x.offset, x.source.reshape(shape)
     source = x.materialized()
     if source.dtype is DType.INT32:
         return source.value
