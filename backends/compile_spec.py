@@ -28,6 +28,8 @@ class EthosUCompileSpec:
         config_ini: a vendor's ``vela.ini``, or one that comes with Vela.
         optimize: ``"size"`` takes the least SRAM, and ``"speed"`` the fewest cycles.
         sram_limit: bytes. The fastest program that fits is made, or the compile fails.
+        flash_limit: bytes of weights and commands. ``compile`` and ``quantize`` make the most
+            accurate program that fits, or fail. The partitioner can only check it.
         weight_bits: below 8, weights are rounded further, so that they compress into less flash.
         self_check: run each command stream on the emulator, and stop if it is wrong.
         fast_matmul: on a U55 or U65, run products of two activations, as in attention, on the MAC
@@ -45,6 +47,7 @@ class EthosUCompileSpec:
         *,
         optimize: Literal["speed", "size"] = "speed",
         sram_limit: int | None = None,
+        flash_limit: int | None = None,
         weight_bits: int = 8,
         self_check: bool = True,
         fast_matmul: bool = False,
@@ -56,10 +59,9 @@ class EthosUCompileSpec:
             )
         if optimize not in ("speed", "size"):
             raise ValueError(f"optimize is {optimize!r}, and must be 'speed' or 'size'")
-        if sram_limit is not None and not (isinstance(sram_limit, int) and 0 < sram_limit < 2**32):
-            raise ValueError(
-                f"sram_limit is {sram_limit!r}, and must be a number of bytes below 4 GiB"
-            )
+        for name, limit in (("sram_limit", sram_limit), ("flash_limit", flash_limit)):
+            if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**32):
+                raise ValueError(f"{name} is {limit!r}, and must be a number of bytes below 4 GiB")
         if weight_bits not in range(2, 9):
             raise ValueError(f"weight_bits is {weight_bits!r}, and must be from 2 to 8")
         if fast_matmul not in (True, False):
@@ -68,9 +70,19 @@ class EthosUCompileSpec:
         npu, self._chip, vela = load_system(
             target, system_config, memory_mode, extra_flags or (), config_ini
         )
+        if flash_limit is not None and vela is None:
+            raise ValueError("flash_limit needs an NPU as the target: Vela compresses the weights")
         budget = self._chip.sram[0] if self._chip and self._chip.sram else None
         self._settings = Settings(
-            npu, vela, optimize, sram_limit, weight_bits, bool(self_check), fast_matmul, budget
+            npu,
+            vela,
+            optimize,
+            sram_limit,
+            weight_bits,
+            bool(self_check),
+            fast_matmul,
+            budget,
+            flash_limit,
         )
         self._dump_folder: str | None = None
 

@@ -31,12 +31,13 @@ class Settings:
     fast_matmul: bool = False
     #: The SRAM that a chip has for the NPU. Unlike ``sram_limit``, exceeding it is no error.
     sram_budget: int | None = None
+    flash_limit: int | None = None
 
     def encode(self) -> bytes:
         """Returns the settings as JSON."""
         fields: dict[str, Any] = {"version": SETTINGS_VERSION, **asdict(self)}
         # Keys that were added within this version are written only where they are set.
-        for key in ("fast_matmul", "sram_budget"):
+        for key in ("fast_matmul", "sram_budget", "flash_limit"):
             if not fields[key]:
                 del fields[key]
         if self.vela and not self.vela.memory_mode_ini:

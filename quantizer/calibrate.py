@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torch_ethosu.passes.canonicalize.batch_size import FIXED_BATCH_SIZE
 from torch_ethosu.passes.fx import state
+from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZE, QUANTIZERS
 from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
+from torch_ethosu.quantizer.segments import Segment, SegmentSampler
 
 
 def _copy_buffers(module: GraphModule) -> None:
@@ -24,13 +28,37 @@ def _copy_buffers(module: GraphModule) -> None:
         setattr(module.get_submodule(path), field, buffer)
 
 
-def quantize(
+@dataclass(frozen=True)
+class Calibrated:
+    """A converted module, and what calibration knew that the conversion drops."""
+
+    module: GraphModule
+    #: The observer behind each quantize node of an activation.
+    observers: dict[Node, Any]
+    #: Some of the calibration data. It is empty if there is too little to hold any out.
+    segments: list[Segment]
+
+
+def _observers(prepared: GraphModule) -> dict[tuple[str, torch.dtype], set[Any]]:
+    """Returns the observers by the name of their tensor's node, and by their type."""
+    found = defaultdict(set)
+    for node in prepared.graph.find_nodes(op="call_module"):
+        observer, source = prepared.get_submodule(str(node.target)), node
+        while source.op == "call_module" and source.all_input_nodes:
+            source = source.all_input_nodes[0]
+        if node.users and hasattr(observer, "dtype"):
+            found[source.name, observer.dtype].add(observer)
+    return found  # type: ignore[return-value]
+
+
+def calibrate(
     module: GraphModule,
     quantizer: EthosUQuantizer,
     calibration: Iterable[Sequence[Any]],
-    fold_quantize: bool = True,
-) -> GraphModule:
-    """Returns the quantized form of ``exported.module()``, which is modified and cannot be reused.
+    fold_quantize: bool = False,
+    keep_segments: bool = False,
+) -> Calibrated:
+    """Quantizes ``exported.module()``, which is modified and cannot be reused.
 
     State that calibration writes is reset to its initial value before the conversion.
     """
@@ -38,11 +66,41 @@ def quantize(
     shield_batch_norms(module)
     module.meta[FIXED_BATCH_SIZE] = True
     prepared = prepare_pt2e(module, quantizer)
-    buffers = [prepared.get_buffer(name) for name in state.written_attributes(prepared)]
-    initial = [buffer.clone() for buffer in buffers]
+    buffers = {name: prepared.get_buffer(name) for name in state.written_attributes(prepared)}
+
+    def copy_state() -> dict[Any, torch.Tensor]:
+        return {name: buffer.clone() for name, buffer in buffers.items()}
+
+    initial = copy_state()
+    sampler = SegmentSampler(prepared.graph, bool(buffers)) if keep_segments else None
     with torch.no_grad():
         for inputs in calibration:
+            if sampler:
+                sampler.add(inputs, copy_state)
             prepared(*copy.deepcopy(inputs))
-        for buffer, value in zip(buffers, initial, strict=True):
-            buffer.copy_(value)
-    return convert_pt2e(prepared, fold_quantize=fold_quantize)
+        for name, buffer in buffers.items():
+            buffer.copy_(initial[name])
+    by_source = _observers(prepared)
+    converted = convert_pt2e(prepared, fold_quantize=fold_quantize)
+    observers = {}
+    for q in converted.graph.find_nodes(op="call_function", target=QUANTIZE):
+        if len(found := by_source.get((unquantized(q).name, q.args[-1]), set())) == 1:
+            (observers[q],) = found
+    return Calibrated(converted, observers, sampler.segments() if sampler else [])
+
+
+def quantize(
+    module: GraphModule,
+    quantizer: EthosUQuantizer,
+    calibration: Iterable[Sequence[Any]],
+    fold_quantize: bool = True,
+) -> GraphModule:
+    """Returns the module that ``calibrate`` makes."""
+    return calibrate(module, quantizer, calibration, fold_quantize).module
+
+
+def unquantized(node: Node) -> Node:
+    """Returns the node that computes a tensor, looking through quantize and dequantize nodes."""
+    while node.target in QUANTIZERS + DEQUANTIZERS:
+        node = node.all_input_nodes[0]
+    return node

@@ -13,10 +13,10 @@ _BLOCK_SIZE = 64
 _TAIL_LENGTH = 4096
 _MAX_CHUNKS = 256
 # With fewer elements than this, an extreme is not known to be rare.
-_MIN_ELEMENTS = 4096
+MIN_ELEMENTS = 4096
 # Clipping errors count this many times as much as rounding errors: calibration sees fewer extremes
 # than deployment will, and a large value tends to matter more.
-_CLIPPING_WEIGHT = 4.0
+CLIPPING_WEIGHT = 4.0
 
 
 class _Tail:
@@ -66,7 +66,7 @@ class TailStatistics:
 
     def best_range(self, low: float, high: float, steps: int) -> tuple[float, float]:
         """Returns the part of this range with the least sum of rounding and clipping errors."""
-        if self.count < _MIN_ELEMENTS:
+        if self.count < MIN_ELEMENTS:
             return low, high
         fractions = torch.linspace(1, 0.4, 61, dtype=torch.float64)
         negated_lows, highs = -low * fractions, high * fractions
@@ -74,5 +74,5 @@ class TailStatistics:
         rounding = self.nonzero_count * ((negated_lows[:, None] + highs) / steps) ** 2 / 12
         below = self.negated_lower.clipping_errors(negated_lows)
         clipping = below[:, None] + self.upper.clipping_errors(highs)
-        row, column = divmod(int((rounding + _CLIPPING_WEIGHT * clipping).argmin()), len(fractions))
+        row, column = divmod(int((rounding + CLIPPING_WEIGHT * clipping).argmin()), len(fractions))
         return -float(negated_lows[row]), float(highs[column])

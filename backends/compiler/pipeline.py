@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from torch_ethosu import runtime
+from torch_ethosu._support.errors import FlashLimitError
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compiler import self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
@@ -24,6 +25,10 @@ from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
 from torch_ethosu.passes.optimize.tosa_level import level_8k_violations, split_long_concats
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
+
+_AS_QUANTIZED = (
+    "as they are quantized. torch_ethosu.compile and quantize can make a float model's smaller"
+)
 
 
 def compile_graph(
@@ -44,6 +49,8 @@ def compile_graph(
         else:
             compiled = _compile_to_stream(graph, settings, settings.vela, on_graph)
     on_graph(compiled.graph)
+    if settings.flash_limit and compiled.stream and compiled.stream.flash > settings.flash_limit:
+        raise FlashLimitError.of(settings.flash_limit, compiled.stream.flash, _AS_QUANTIZED)
     if settings.self_check:
         _verify(graph, compiled, trace, evaluators(graph) if checks is None else checks)
     return compiled

@@ -7,6 +7,7 @@ already, except the types of the quantize and dequantize nodes.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -83,10 +84,14 @@ def _stored_value(node: Node, written: set[str]) -> Any:
         return None
     if any(x.op != "get_attr" or x.target in written for x in node.all_input_nodes):
         return None
-    if _CACHED_WEIGHT not in node.meta:
-        arguments = [nodes.attribute(x).detach() if isinstance(x, Node) else x for x in node.args]
-        node.meta[_CACHED_WEIGHT] = nodes.operator_of(node)(*arguments).contiguous()
-    return node.meta[_CACHED_WEIGHT]
+    arguments = [nodes.attribute(x) if isinstance(x, Node) else x for x in node.args]
+    earlier, weight = node.meta.get(_CACHED_WEIGHT, ((), None))
+    # The quantizer's algorithms replace tensors between builds, and never write into them.
+    if weight is None or any(map(operator.is_not, arguments, earlier)):
+        detached = (x.detach() if isinstance(x, torch.Tensor) else x for x in arguments)
+        weight = nodes.operator_of(node)(*detached).contiguous()
+        node.meta[_CACHED_WEIGHT] = arguments, weight
+    return weight
 
 
 def _describe_conversion(node: Node, make: Callable[..., torch.Tensor]) -> None:

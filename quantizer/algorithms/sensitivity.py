@@ -17,29 +17,15 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from torch_ethosu.passes.fx import nodes, state
-from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZERS, attribute
+from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZERS
 from torch_ethosu.passes.fx.state import written_attributes
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.legalize.registry import Role, role_of
+from torch_ethosu.quantizer.algorithms.converted import activations, float_value, qparams_of
+from torch_ethosu.quantizer.algorithms.simulation import fake_quantize
 
 _SEED = 0
 _BACKWARD_PASSES = 16  # at least, over all samples: each is one draw of the random sum
-
-
-def varying_nodes(module: GraphModule) -> set[Node]:
-    """Returns the nodes that depend on an input or on state."""
-    written, found = written_attributes(module), set[Node]()
-    for node in module.graph.nodes:
-        is_state = node.op == "get_attr" and node.target in written
-        if node.op == "placeholder" or is_state or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
-
-
-def activations(module: GraphModule) -> list[Node]:
-    """Returns the quantize nodes of activations, leaving out those of weights."""
-    varying = varying_nodes(module)
-    return [n for n in module.graph.nodes if n.target is nodes.QUANTIZE and n in varying]
 
 
 def origin_of_tensor(quantize: Node) -> Origin | None:
@@ -57,16 +43,6 @@ def origin_of_tensor(quantize: Node) -> Origin | None:
     if node.target is nodes.DEQUANTIZE:
         return nodes.origin_of(clamp) if clamp else None
     return nodes.origin_of(node)
-
-
-def qparams_of(quantize: Node) -> tuple[Any, ...]:
-    """Returns a quantize node's scale, zero point, lowest and highest value, and type."""
-    return tuple(quantize.args[1:])
-
-
-def fake_quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int, _: Any) -> Tensor:
-    """Quantizes and dequantizes a tensor."""
-    return (((x / scale).round() + zero_point).clamp(low, high) - zero_point) * scale
 
 
 class FloatRun(Interpreter):
@@ -109,7 +85,7 @@ class FloatRun(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         if node.op == "get_attr":
-            return self.state[node.target] if node.target in self.state else attribute(node)
+            return self.state[node.target] if node.target in self.state else float_value(node)
         if node.target in QUANTIZERS + DEQUANTIZERS:
             if (x := self.env[node.all_input_nodes[0]]).is_floating_point():
                 return self._watch(node, x) if node in self.watched else x

@@ -9,10 +9,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch_ethosu._api.compile import compile
+    from torch_ethosu._api.compile import compile, quantize
     from torch_ethosu._api.model import CompiledModel
     from torch_ethosu._report.data import Report
-    from torch_ethosu._support.errors import SelfCheckError
+    from torch_ethosu._support.errors import AccuracyError, FlashLimitError, SelfCheckError
     from torch_ethosu._support.warnings import AccuracyWarning, FallbackWarning
     from torch_ethosu.backends.compile_spec import EthosUCompileSpec
     from torch_ethosu.backends.compiler.sram_search import SramLimitError
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
         quantize_io,
     )
     from torch_ethosu.backends.vela.run import VelaError
-    from torch_ethosu.quantizer.algorithms.mixed_precision import AccuracyError
     from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
     from torch_ethosu.quantizer.config import (
         QuantizationConfig,
@@ -36,16 +35,15 @@ if TYPE_CHECKING:
     from torch_ethosu.runtime.codegen import UnsupportedProgram, save_library
 
 _MODULES = {
-    "_api.compile": "compile",
+    "_api.compile": "compile quantize",
     "_api.model": "CompiledModel",
-    "quantizer.algorithms.mixed_precision": "AccuracyError",
     "_report.data": "Report",
     "backends.delegate.quantize_io": "IOQuantization TensorQuantization quantize_io",
     "backends.compile_spec": "EthosUCompileSpec",
     "backends.compiler.sram_search": "SramLimitError",
     "backends.delegate.partitioner": "EthosUPartitioner",
     "_support.warnings": "AccuracyWarning FallbackWarning",
-    "_support.errors": "SelfCheckError",
+    "_support.errors": "AccuracyError FlashLimitError SelfCheckError",
     "backends.vela.run": "VelaError",
     "quantizer.config": "QuantizationConfig get_symmetric_a8w4_quantization_config "
     "get_symmetric_a16w8_quantization_config get_symmetric_quantization_config "
@@ -64,6 +62,7 @@ __all__ = [
     "EthosUPartitioner",
     "EthosUQuantizer",
     "FallbackWarning",
+    "FlashLimitError",
     "IOQuantization",
     "QuantizationConfig",
     "Report",
@@ -77,6 +76,7 @@ __all__ = [
     "get_symmetric_a16w8_quantization_config",
     "get_symmetric_quantization_config",
     "get_uint8_io_quantization_config",
+    "quantize",
     "quantize_io",
     "save_library",
     "shield_batch_norms",

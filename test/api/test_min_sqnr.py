@@ -1,5 +1,6 @@
 """Accuracy on demand."""
 
+import functools
 from collections import OrderedDict
 
 import numpy as np
@@ -9,8 +10,11 @@ from helpers import Fn
 from torch import nn
 
 import torch_ethosu
-from torch_ethosu._api.compile import _holding_out
-from torch_ethosu.quantizer.algorithms.mixed_precision import _cheapest
+from torch_ethosu._api.quantization import _holding_out
+from torch_ethosu.quantizer.algorithms.mixed_precision import cheapest_cover
+
+# The default steps would already widen or smooth the layers that these tests are about.
+compile_plainly = functools.partial(torch_ethosu.compile, plain_calibration=True)
 
 
 def with_an_outlier():
@@ -23,7 +27,7 @@ def with_an_outlier():
 
 def test_only_the_noisy_layer_is_raised():
     model, data = with_an_outlier()
-    result = torch_ethosu.compile(model, data[:1], calibration=data, min_sqnr=30)
+    result = compile_plainly(model, data[:1], calibration=data, min_sqnr=30)
     report = result.report()
     done = report.widening
     assert done.layers == ["b (conv2d)"]
@@ -36,16 +40,14 @@ def test_only_the_noisy_layer_is_raised():
 
 def test_nothing_is_raised_without_need():
     model, data = with_an_outlier()
-    report = torch_ethosu.compile(model, data[:1], calibration=data, min_sqnr=3).report(
-        accuracy="none"
-    )
+    report = compile_plainly(model, data[:1], calibration=data, min_sqnr=3).report(accuracy="none")
     assert (report.widening.layers, report.widening.cycles_before) == ([], report.cycles)
 
 
 def test_an_unreachable_figure_fails_with_the_best():
     model, data = with_an_outlier()
     with pytest.raises(torch_ethosu.AccuracyError, match="90 dB cannot be met") as caught:
-        torch_ethosu.compile(model, data[:1], calibration=data, min_sqnr=90)
+        compile_plainly(model, data[:1], calibration=data, min_sqnr=90)
     assert 35 < caught.value.best_sqnr < 90
     assert f"{caught.value.best_sqnr:.1f} dB" in str(caught.value)
 
@@ -57,7 +59,7 @@ def test_raised_state_stays_quantized():
 
     data = torch.randn(8, 64).clamp(-1, 1)
     model = Fn(step, last=torch.zeros(1, 64))
-    report = torch_ethosu.compile(model, data[:1], calibration=data, min_sqnr=55).report()
+    report = compile_plainly(model, data[:1], calibration=data, min_sqnr=55).report()
     assert report.accuracy.outputs[0].sqnr_db >= 55 > report.widening.sqnr_db_before
     assert (report.delegates, report.fallbacks) == (1, [])
 
@@ -65,7 +67,7 @@ def test_raised_state_stays_quantized():
 def test_raising_moves_nothing_to_the_cpu():
     model = Fn(lambda self, x: (y := self.linear(x), (y * y).argmax(-1)), linear=nn.Linear(16, 16))
     data = torch.randn(8, 16, 16).clamp(-1, 1)
-    report = torch_ethosu.compile(model, data[:1], calibration=data, min_sqnr=47).report()
+    report = compile_plainly(model, data[:1], calibration=data, min_sqnr=47).report()
     assert report.widening.layers and not report.fallbacks
     assert report.accuracy.outputs[0].sqnr_db >= 47
 
@@ -79,4 +81,4 @@ def test_held_out_samples_do_not_calibrate(stateful, want):
 def test_the_choice_covers_every_output_and_drops_what_became_surplus():
     gains = np.array([[1.0, 0], [10, 0], [0, 5], [0, 5]])
     costs = np.array([0.1, 5, 9, 2])
-    assert sorted(_cheapest(gains, costs, np.array([10.0, 4]))) == [1, 3]
+    assert sorted(cheapest_cover(gains, costs, np.array([10.0, 4]))) == [1, 3]

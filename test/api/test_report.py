@@ -35,7 +35,7 @@ def with_an_outlier():
 def poor():
     torch.manual_seed(0)
     model, data = with_an_outlier(), torch.randn(16, 32)
-    result = torch_ethosu.compile(model, data[:1], calibration=data)
+    result = torch_ethosu.compile(model, data[:1], calibration=data, plain_calibration=True)
     with pytest.warns(
         torch_ethosu.AccuracyWarning, match=r"output 0 is poor.*from second \(linear"
     ):

@@ -6,7 +6,7 @@ import io
 import itertools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -34,12 +34,14 @@ from torch_ethosu._report import costs
 from torch_ethosu._report import words
 from torch_ethosu._report.data import Accuracy
 from torch_ethosu._report.data import Memory
-from torch_ethosu._report.data import Report
+from torch_ethosu._report.data import Quantization, Report
+from torch_ethosu._api.metrics import MetricRecorder
+from torch_ethosu.quantizer.algorithms.goal import Metric
 from torch_ethosu._report.data import System
 from torch_ethosu._report.data import Widening
 from torch_ethosu._support.errors import SelfCheckError
 from torch_ethosu._support.lock import TORCH_STATE
-from torch_ethosu._api.findings import Measurement, Remedies
+from torch_ethosu._api.findings import Measurement, Model, Remedies
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.quantizer.algorithms import sensitivity
 from torch_ethosu.backends.vela.run import VelaError
@@ -58,6 +60,8 @@ class Quantized:
     data: str
     widening: Widening | None = None
     caveats: Sequence[str] = ()
+    quantization: Quantization | None = None
+    metric: Metric | None = None
 
 
 class CompiledModel:
@@ -124,14 +128,18 @@ class CompiledModel:
     def _can_run(self) -> bool:
         return settings_of(self._options.spec).vela is not None and not self._built.unloadable
 
-    def _compare(self, data: Any) -> Measurement:
+    def _compare(self, data: Any, recorder: MetricRecorder | None = None) -> Measurement:
         """Runs the program and the caller's module on the data, or else on the kept samples."""
-        if data is None and self._on_kept_samples:
+        if data is None and self._on_kept_samples and not recorder:
             return self._on_kept_samples
         samples = self._quantized.samples if data is None else self._source.signature.samples(data)
         samples = _progress.track(samples, "Measuring accuracy")
         with TORCH_STATE, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            measurement = Measurement(self._source.reference, RealProgram(self.pte), samples)
+            reference: Callable[[], Model] = self._source.reference
+            program: Model = RealProgram(self.pte)
+            if recorder:
+                reference, program = recorder.watching(reference, program)
+            measurement = Measurement(reference, program, samples)
         if data is None:
             self._on_kept_samples = measurement
         return measurement
@@ -146,9 +154,10 @@ class CompiledModel:
             needs_calibration=on_other_data or kept.data != "calibration",
         )
 
-    def _measure(self, data: Any, by_layer: bool, notes: list[str]) -> Accuracy | None:
+    def _measure(self, data: Any, by_layer: bool, metric: Metric | None, notes: list[str]) -> Accuracy | None:
         """Compares the program with the caller's module, and adds a note for each poor output."""
-        kept, found = self._quantized, self._compare(data)
+        recorder = MetricRecorder(metric, self._source.signature.batch) if metric else None
+        kept, found = self._quantized, self._compare(data, recorder)
         if not found.count:
             if data is not None:
                 raise ValueError("the evaluation data is empty")
@@ -164,10 +173,10 @@ class CompiledModel:
         for text in found.warnings(self._remedies(data is not None), layers or ()):
             notes.append(text)
             warnings.warn(text, AccuracyWarning, stacklevel=3)
-        return Accuracy(kept.data if data is None else "evaluation", found.count, results, layers)
+        return Accuracy(kept.data if data is None else "evaluation", found.count, results, layers, recorder.score(notes) if recorder else None)
 
     def report(
-        self, data: Any = None, *, accuracy: Literal["none", "outputs", "layers"] = "outputs"
+        self, data: Any = None, *, accuracy: Literal["none", "outputs", "layers"] = "outputs", metric: Metric | None = None
     ) -> Report:
         """Returns the program's memory, speed and accuracy, and what runs on the CPU and why.
 
@@ -176,9 +185,12 @@ class CompiledModel:
                 some samples from all along the calibration data.
             accuracy: ``"outputs"`` runs the program on the emulator. ``"layers"`` compiles and runs
                 a second one that shows each layer, as a poor output does anyway.
+            metric: your own measure, as for ``compile``. By default the one that was given there.
         """
         if accuracy not in ("none", "outputs", "layers"):
             raise ValueError(f"accuracy is {accuracy!r}, and must be 'none', 'outputs' or 'layers'")
+        if metric is not None and not callable(metric):
+            raise TypeError(f"metric must be a function, not {type(metric).__name__}")
         built, summary = self._built, summarize(self.pte)
         config = settings_of(self._options.spec).vela
         notes = [
@@ -193,7 +205,7 @@ class CompiledModel:
         measured = None
         if accuracy != "none" and self._can_run:
             try:
-                measured = self._measure(data, accuracy == "layers", notes)
+                measured = self._measure(data, accuracy == "layers", metric or self._quantized.metric, notes)
             except (runtime.EmulatorUnavailable, runtime.ExecutionError) as error:
                 notes.append(f"accuracy is not measured, as the program does not run here: {error}")
 
@@ -220,6 +232,7 @@ class CompiledModel:
             accuracy=measured,
             widening=self._quantized.widening,
             warnings=notes,
+            quantization=self._quantized.quantization,
             chip=chip.name if chip else None,
             fits=fit.verdict(totals),
             totals=totals,

@@ -147,6 +147,32 @@ class Accuracy:
     samples: int
     outputs: list[OutputAccuracy]
     layers: list[LayerAccuracy] | None
+    #: What the user's metric gave, if there is one and that is a finite number.
+    metric: float | None = None
+
+
+@dataclass(frozen=True)
+class QuantizationStep:
+    """One step beyond plain calibration. It is not ``applied`` if it did not help."""
+
+    name: str
+    applied: bool
+    #: What it changed, such as "12 tensors".
+    extent: str
+    #: The worst output's, in a simulation on the held-out samples. None for a step of a search.
+    sqnr_db_before: float | None
+    sqnr_db: float | None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What was done beyond plain calibration."""
+
+    steps: list[QuantizationStep]
+    held_out_samples: int
+    #: Why no step was tried, unless plain calibration was asked for.
+    skipped: str
+    min_metric: float | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +215,8 @@ class Report:
     library_totals: list[Total] = dataclasses.field(default_factory=list)
     #: All the CPU's work in order: the fallbacks, and the conversions and copies around the NPU.
     cpu_steps: list[CpuStep] = dataclasses.field(default_factory=list)
+    #: None for a model that came quantized.
+    quantization: Quantization | None = None
 
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from torch_ethosu._report.data import Quantization
 from torch_ethosu._report.data import ModuleCost
 from torch_ethosu._report.data import System, Total
 from torch_ethosu.runtime.summary import CpuStep
@@ -74,6 +75,22 @@ def accuracy(output: OutputAccuracy) -> str:
     if output.sqnr_db is None:
         return f"{output.agreement:.1%} of its values are exact"
     return f"SQNR {output.sqnr_db:.1f} dB, cosine {output.cosine:.5f}"
+
+
+def quantization(done: Quantization) -> list[str]:
+    """Describes, one line each, what was done beyond plain calibration and what it gained."""
+    lines, simulated = [], [step for step in done.steps if step.sqnr_db_before is not None]
+    for step in (step for step in done.steps if step.applied):
+        lines.append(f"{step.name}, {step.extent}")
+        if step.sqnr_db is not None and step.sqnr_db_before is not None:
+            lines[-1] += f": {step.sqnr_db - step.sqnr_db_before:+.1f} dB"
+    if dropped := [step.name for step in done.steps if not step.applied]:
+        lines.append(f"tried without gain: {', '.join(dropped)}")
+    if kept := [step for step in simulated if step.applied]:
+        samples = count(done.held_out_samples, "held-out sample")
+        gain = f"from plain calibration's {kept[0].sqnr_db_before:.1f} dB to {kept[-1].sqnr_db:.1f}"
+        return [f"{gain}, simulated on {samples}", *lines]
+    return [f"plain calibration{f', as {done.skipped}' * bool(done.skipped)}", *lines]
 
 
 def widening(done: Widening, cycles: int) -> str:
@@ -173,6 +190,13 @@ def overview(report: Report) -> list[tuple[str, str]]:
         data = count(measured.samples, f"{measured.data} sample")
         for index, output in enumerate(measured.outputs):
             rows.append(("Accuracy", f"output {index}: {accuracy(output)}, on {data}"))
+        if measured.metric is not None:
+            floor = report.quantization and report.quantization.min_metric
+            wanted = "" if floor is None else f" (at least {floor:g})"
+            rows.append(("Metric", f"{measured.metric:.6g}{wanted}, on {data}"))
+    if report.quantization:
+        first, *rest = quantization(report.quantization)
+        rows += [("Quantized", first), *(("", line) for line in rest)]
     if report.widening:
         rows.append(("min_sqnr", widening(report.widening, report.cycles)))
     return rows

@@ -1,0 +1,177 @@
+"""Gives 16 bits to the few tensors where that buys much accuracy for almost no cycles.
+
+Asking Vela would double the compile time, so costs are estimated from sizes. A layer that waits
+for its weights takes 16-bit inputs for free, and so does a tensor that is small beside the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from torch.fx import Node
+
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.nodes import QUANTIZE, aten
+from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
+from torch_ethosu.quantizer.algorithms.converted import (
+    Converted,
+    has_weights,
+    nearest_quantizers,
+    qparams_of,
+    shape_of,
+    varying_nodes,
+)
+from torch_ethosu.quantizer.algorithms.simulation import Noise
+from torch_ethosu.quantizer.algorithms.widths import WidthGroup, by_group, find_width_groups
+from torch_ethosu.quantizer.calibrate import unquantized
+
+# By the worst result's SQNR so far: the dB that 1% more cycles must buy, and the most to spend.
+_TERMS = ((15.0, 0.1, 0.25), (25.0, 0.25, 0.08), (30.0, 0.5, 0.04), (math.inf, 2.0, 0.01))
+_MIN_GAIN_DB = 0.1
+# What 1% more SRAM, and 1% more flash, count as, in percent of the cycles.
+_SRAM_COST, _FLASH_COST = 0.3, 0.5
+_TABLE_BYTES = 2048
+_BYTES_PER_WEIGHT = 0.7
+_CYCLES_PER_OPERATOR = 200
+_ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the estimates know of the NPU and its system."""
+
+    macs: int
+    weight_bytes_per_cycle: float
+    #: Whether the peak SRAM may grow at all.
+    may_grow_sram: bool = True
+
+
+def _size(node: Node) -> int:
+    return shape_of(node).numel()
+
+
+class _Costs:
+    """Estimates what widening costs, as a share of the whole program's cycles."""
+
+    def __init__(self, model: Converted, hardware: Hardware) -> None:
+        self.hardware, self.varying = hardware, varying_nodes(model.module)
+        self.order = {node: index for index, node in enumerate(model.graph.nodes)}
+        calls = [n for n in model.graph.nodes if n in self.varying and n.op == "call_function"]
+        self.cycles = sum(self._cycles(node, False) for node in calls) or 1.0
+        self.flash = 1000 + _BYTES_PER_WEIGHT * sum(map(self._weights, filter(has_weights, calls)))
+        self.live = np.zeros(len(self.order))
+        for q in (node for node in calls if node.target is QUANTIZE):
+            self._add_lifetime(self.live, q, qparams_of(q)[-1].itemsize)
+        self.peak = max(self.live.max(), 1.0)
+
+    def _add_lifetime(self, live: np.ndarray, q: Node, bytes_each: int) -> None:
+        """Adds a tensor's bytes from the operator that writes it to the last that reads it."""
+        if role_of(q.all_input_nodes[0]) is not Role.DATA_MOVEMENT:
+            readers = nearest_quantizers(q, self.varying, downstream=True)[1]
+            end = max((self.order[node] for node in readers), default=self.order[q])
+            live[self.order[q.all_input_nodes[0]] : end + 1] += _size(q) * bytes_each
+
+    def _weights(self, node: Node) -> int:
+        rule, args = rule_of(node.target), nodes.arguments(node)
+        operands = [args[i] for i in (rule.weights(node) if rule else ())]
+        return sum(_size(x) for x in operands if x not in self.varying)
+
+    def _cycles(self, node: Node, wide: bool) -> float:
+        """Returns an operator's cycles with 8-bit or with 16-bit inputs."""
+        macs, size, role = self.hardware.macs, _size(node), role_of(node)
+        if role is None or role is Role.CLAMP:
+            return 0.0
+        if not has_weights(node):
+            if role is Role.DATA_MOVEMENT and not _copies(node):
+                return 0.0
+            size = max([size, *(_size(x) for x in node.all_input_nodes if x in self.varying)])
+            if _is_table(node):  # in 8 bits, it runs as part of the operator before it
+                return wide * (size * 256 / macs + _CYCLES_PER_OPERATOR)
+            passes = 6 if role is Role.NORM or node.target is aten._softmax.default else 1
+            return passes * (size * (1 + wide) * 64 / macs + _CYCLES_PER_OPERATOR)
+        if not (weights := self._weights(node)):
+            return size * shape_of(node.all_input_nodes[0])[-1] * (1 + 3 * wide) / macs
+        rule, args = rule_of(node.target), nodes.arguments(node)
+        position, axis = list(rule.weights(node).items())[-1]  # type: ignore[union-attr]
+        shape = shape_of(args[position]) or (1,)
+        depth, inputs = weights / shape[axis], shape[1] if len(shape) > 2 else 8
+        # The MAC array takes 8 input channels at a time, however few there are.
+        computing = size * depth * max(8 / inputs, 1) * (1 + wide) / macs
+        reading = _BYTES_PER_WEIGHT * weights / self.hardware.weight_bytes_per_cycle
+        return max(computing, reading) + _CYCLES_PER_OPERATOR
+
+    def operators(self, group: WidthGroup) -> list[Node]:
+        """Returns the operators that a wider group slows: its readers, and most of its writers."""
+        found: dict[Node, None] = {}
+        for q in group.qparams:
+            found |= dict.fromkeys(nearest_quantizers(q, self.varying, downstream=True)[1])
+            writers = nearest_quantizers(q, self.varying, downstream=False)[1]
+            found |= dict.fromkeys(node for node in writers if not has_weights(node))
+        return [node for node in found if node.op == "call_function"]
+
+    def of(self, group: WidthGroup) -> float:
+        operators = self.operators(group)
+        cycles = sum(self._cycles(node, True) - self._cycles(node, False) for node in operators)
+        tables = [node for node in operators if _is_table(node)]
+        added = np.zeros_like(self.live)
+        for q in group.qparams:
+            self._add_lifetime(added, q, 1)
+        # Vela runs chains of layers in stripes, so its peak may be well below this one.
+        growth = np.minimum(added, self.live + added - self.peak / 2).max().clip(0) / self.peak
+        if growth and not self.hardware.may_grow_sram:
+            return math.inf
+        flash = _TABLE_BYTES * bool(tables) / self.flash
+        return cycles / self.cycles + _SRAM_COST * growth + _FLASH_COST * flash
+
+
+def _is_table(node: Node) -> bool:
+    return role_of(node) is Role.POINTWISE and node.target not in _ARITHMETIC
+
+
+def _copies(node: Node) -> bool:
+    """Returns whether data movement is more than a new view of the same bytes."""
+    if node.target is aten.permute.default:
+        return sum(size > 1 for size in shape_of(node)) > 1
+    return _size(node) != _size(node.all_input_nodes[0])
+
+
+def choose(
+    model: Converted,
+    noise_by_tensor: Mapping[Node, float],
+    noise: Noise,
+    hardware: Hardware,
+    kept_narrow: Collection[Node],
+) -> dict[WidthGroup, list[Node]]:
+    """Returns the groups that are worth widening, each with the operators next to it.
+
+    ``kept_narrow`` has the inputs and outputs whose type the user chose.
+    """
+    gains = by_group(find_width_groups(model), noise_by_tensor)
+    total = max(float(noise.by_target.sum()), sum(gains.values()))
+    narrow = set(map(unquantized, kept_narrow))
+    gains = {
+        group: gain
+        for group, gain in gains.items()
+        if gain > 0.002 * total
+        and all(map(model.has_plain_range, group.qparams))
+        and narrow.isdisjoint(map(unquantized, group.qparams))
+    }
+    if not gains:
+        return {}
+
+    estimates = _Costs(model, hardware)
+    costs = {group: estimates.of(group) + 1e-4 for group in gains}
+    chosen, spent, left = {}, 0.0, total
+    for group in sorted(gains, key=lambda group: costs[group] / gains[group]):
+        after = max(left - gains[group], 0.01 * total)
+        gain_db, reached_db = (10 * math.log10(x) for x in (left / after, total / left))
+        _, price, budget = next(t for t in _TERMS if noise.sqnr_db + reached_db < t[0])
+        if (
+            gain_db >= max(_MIN_GAIN_DB, 100 * price * costs[group])
+            and spent + costs[group] <= budget
+        ):
+            chosen[group], spent, left = estimates.operators(group), spent + costs[group], after
+    return chosen

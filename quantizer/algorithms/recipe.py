@@ -1,0 +1,261 @@
+"""The order of the steps that improve on plain calibration, and the check that each must pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from torch_ethosu._support import progress as _progress
+from torch_ethosu.passes.canonicalize.editor import is_pure
+from torch_ethosu.passes.fx import state
+from torch_ethosu.quantizer.algorithms import cheap_widening, weighted_clipping
+from torch_ethosu.quantizer.algorithms.cheap_widening import Hardware
+from torch_ethosu.quantizer.algorithms.coarsening import MIN_WEIGHTS, Coarsening
+from torch_ethosu.quantizer.algorithms.converted import Converted
+from torch_ethosu.quantizer.algorithms.layers import find_layers
+from torch_ethosu.quantizer.algorithms.rounding import Rounder
+from torch_ethosu.quantizer.algorithms.simulation import Noise, Simulation
+from torch_ethosu.quantizer.algorithms.smoothing import Recalibration, Smoother
+from torch_ethosu.quantizer.algorithms.statistics import Statistics
+from torch_ethosu.quantizer.segments import MIN_SAMPLES, Segment
+
+# Beyond this SQNR, only smaller weights are worth working for.
+_ACCURATE_DB = 40.0
+# A step may cost one target this much, if the targets gain on the whole.
+_MAX_LOSS_DB = 0.5
+# A result below this SQNR gives up at most this much for smaller weights.
+_GOOD_DB, _MAX_SPENT_DB = 30.0, 0.5
+_RESERVE_DB = 0.1
+# Weights that are fitted to n samples add up to 1 + this / sqrt(n) times as much noise on real
+# data as on the held-out samples, which are more like the others.
+_DOUBT_OF_SAMPLES = 2.2
+# Noise estimates mean little for a target below this SQNR.
+_MIN_TRUSTED_DB = 8.0
+# A trial's noise varies with the rounding, most of all in small models, whose trials are quick.
+_TRIALS, _TRIALS_IF_SMALL, _SMALL_WEIGHTS = 3, 6, 10**6
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step that was tried. The SQNRs are the worst result's, simulated on held-out samples."""
+
+    name: str
+    applied: bool
+    #: What it changed, such as "12 tensors".
+    extent: str
+    sqnr_db_before: float
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the steps may do."""
+
+    weight_bits: int = 8
+    #: None keeps every tensor's type.
+    hardware: Hardware | None = None
+    #: The inputs and outputs that must not be widened.
+    kept_narrow: Collection[Node] = ()
+    #: Given some operators, returns those that the module as it is now would run on the CPU.
+    on_cpu: Callable[[Collection[Node]], set[Node]] = lambda _: set()
+    #: Whether spare accuracy is spent on smaller weights.
+    spend: bool = True
+    #: Whether a search will follow, which needs ``Improvement.coarsening`` for any model.
+    for_search: bool = False
+
+
+@dataclass
+class Improvement:
+    """What ``improve`` did."""
+
+    steps: list[Step] = field(default_factory=list)
+    held_out: int = 0
+    #: Why no step was tried, if so.
+    skipped: str = ""
+    #: For a search that follows: how to make weights smaller, and each 8-bit tensor's noise.
+    coarsening: Coarsening | None = None
+    noise_by_tensor: dict[Node, float] = field(default_factory=dict)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+class _Recipe:
+    #: The noise after plain calibration, and with the steps that are kept so far.
+    plain: Noise
+    noise: Noise
+
+    def __init__(self, model: Converted, segments: Sequence[Segment], terms: Terms) -> None:
+        self.model, self.terms = model, terms
+        self.weights = find_layers(model, terms.weight_bits)
+        if terms.weight_bits < 8:  # as the backend would round them
+            for layer in (layer for group in self.weights for layer in group):
+                layer.set_float(model, layer.weight, layer.bias)
+        self.simulation = Simulation(model, segments)
+        self.done = Improvement(held_out=self.simulation.held_calls)
+
+    def _is_better(self, noise: Noise, doubt: float) -> bool:
+        """Returns whether the targets gain, by more than ``doubt`` standard errors."""
+        gains, errors = noise.gains_over(self.noise)
+        # Noisy targets count for more, but the results always count.
+        weights = np.sqrt(self.noise.by_target)
+        weights[noise.results :] *= min(1, weights[: noise.results].sum() / weights.sum() * 2)
+        over_plain = noise.gains_over(self.plain)[0]
+        matters = noise.by_target > 1e-3 * noise.by_target.max()
+        return bool(
+            np.average(gains - doubt * errors, weights=weights) > 0.02
+            and (over_plain[matters] > -_MAX_LOSS_DB).all()
+            and noise.sqnr_db >= self.plain.sqnr_db
+        )
+
+    @contextmanager
+    def _checked(self, name: str, doubt: float) -> Iterator[list[str]]:
+        """Keeps the edits made in this context if they help. It yields a list for their extent."""
+        checkpoint, extent = self.model.checkpoint(), list[str]()
+        with _progress.stage(f"Trying {name}"):
+            yield extent
+            if not extent:
+                return
+            noise = self.simulation.measure()
+        applied = self._is_better(noise, doubt)
+        self.done.steps.append(Step(name, applied, extent[0], self.noise.sqnr_db, noise.sqnr_db))
+        if applied:
+            self.noise = noise
+        else:
+            self.model.restore(checkpoint)
+
+    def _smooth(self) -> None:
+        smoother = Smoother(self.simulation, self.weights)
+        for name, sources in (
+            ("smoothing", smoother.smoothed),
+            ("equalization", smoother.equalized),
+        ):
+            if sources:
+                with self._checked(name, doubt=0.5) as extent:
+                    recalibration = Recalibration(self.simulation, smoother.apply(sources))
+                    recalibration.observe(held=False)
+                    extent.append(_count(len(sources), "tensor"))
+                if self.done.steps[-1].applied:
+                    recalibration.observe(held=True)
+
+    def _round(self, statistics: Statistics) -> Coarsening:
+        rounders = [Rounder(*pair) for pair in zip(self.weights, statistics.layers, strict=True)]
+        statistics.layers.clear()
+        inexact = [each for each in rounders if not each.is_exact]
+        with self._checked("bias correction", doubt=0.0) as extent:
+            for rounder in inexact:
+                rounder.apply(self.model, feedback=False)
+            extent += [_count(len(inexact), "layer")] * bool(inexact)
+        with self._checked("error feedback", doubt=0.0) as extent:
+            with_feedback = [each for each in rounders if each.has_feedback]
+            for rounder in with_feedback:
+                rounder.apply(self.model)
+            extent += [_count(len(with_feedback), "layer")] * bool(with_feedback)
+        return Coarsening(rounders)
+
+    def _widen(self, hardware: Hardware) -> None:
+        chosen = cheap_widening.choose(
+            self.model, self.done.noise_by_tensor, self.noise, hardware, self.terms.kept_narrow
+        )
+        with self._checked("16-bit tensors", doubt=0.0) as extent:
+            neighbours = {node for operators in chosen.values() for node in operators}
+            for group in chosen:
+                group.set_width(True)
+            if refused := self.terms.on_cpu(neighbours):
+                for group in chosen:
+                    group.set_width(False)
+                refused -= self.terms.on_cpu(refused)
+                chosen = {g: near for g, near in chosen.items() if refused.isdisjoint(near)}
+                for group in chosen:
+                    group.set_width(True)
+            extent += [_count(len(chosen), "layer")] * bool(chosen)
+
+    def _allowed_noise(self) -> np.ndarray:
+        """Returns the noise up to which each target can spare accuracy."""
+        gains, errors = self.noise.gains_over(self.plain)
+        now, results = self.noise.by_target, self.noise.results
+        spare = 10 ** ((gains - 0.5 * errors) / 10) - 1
+        spare /= 1 + _DOUBT_OF_SAMPLES / math.sqrt(self.simulation.fitted_calls)
+        limit_db = np.maximum(-10 * np.log10(now) - _GOOD_DB, _MAX_SPENT_DB - _RESERVE_DB)
+        spare[:results] = np.minimum(spare, 10 ** (limit_db / 10) - 1)[:results]
+        spare[results:] += 10 ** (_MAX_LOSS_DB / 10) - 1
+        return now * (1 + np.maximum(spare, 0.02))
+
+    def _spend(self, coarsening: Coarsening) -> None:
+        """Searches for the coarsest weights that keep every target within what it can spare."""
+        now, allowed = self.noise.by_target, self._allowed_noise()
+        if now.max() > 10 ** (-_MIN_TRUSTED_DB / 10) or (allowed / now)[: self.noise.results].max() < 1.03:
+            return
+        before, best, last = self.model.checkpoint(), None, self.noise
+        # The targets are likely to get the new noise in proportion to what they have.
+        noise = 0.8 * float(now.sum()) * float(np.median(allowed / now - 1))
+        passed, failed = 0.0, math.inf
+        trials = _TRIALS_IF_SMALL if coarsening.weights < _SMALL_WEIGHTS else _TRIALS
+        for _ in _progress.track(range(trials), "Making weights smaller"):
+            coarsening.apply(self.model, noise)
+            last = self.simulation.measure()
+            used = float(((last.by_target - now) / (allowed - now)).max())
+            if used <= 1:
+                best, passed = (self.model.checkpoint(), last), noise
+            else:
+                failed = noise
+            if 0.75 < used <= 1 or passed >= coarsening.most_noise:
+                break
+            noise *= min(max(0.9 / max(used, 1e-3), 0.1), 2.5)
+            if not passed < noise < failed:
+                noise = math.sqrt(passed * failed)
+        checkpoint, reached = best or (before, last)
+        self.model.restore(checkpoint)
+        extent = coarsening.describe(passed or failed)
+        step = Step("coarser weights", bool(best), extent, self.noise.sqnr_db, reached.sqnr_db)
+        self.done.steps.append(step)
+
+    def run(self) -> Improvement:
+        if not self.simulation.signal:
+            return Improvement(skipped="no result depends on a real value")
+        self.plain = self.noise = self.simulation.measure()
+        is_small = sum(group[0].weight.numel() for group in self.weights) < MIN_WEIGHTS
+        is_accurate = self.plain.by_target.max() < 10 ** (-_ACCURATE_DB / 10)
+        if is_small and is_accurate and not self.terms.for_search:
+            return Improvement(skipped="that is accurate, and the weights are few")
+        self._smooth()
+        statistics = Statistics(self.simulation, self.model.activations(), self.weights)
+        self.done.coarsening = coarsening = self._round(statistics)
+        with self._checked("clipping", doubt=0.5) as extent:
+            if changed := weighted_clipping.clip(self.simulation, statistics):
+                extent.append(_count(changed, "tensor"))
+        self.done.noise_by_tensor = weighted_clipping.noise_by_tensor(statistics)
+        if self.terms.hardware:
+            self._widen(self.terms.hardware)
+        if self.terms.spend and coarsening.weights >= MIN_WEIGHTS:
+            self._spend(coarsening)
+        return self.done
+
+
+def improve(model: Converted, segments: Sequence[Segment], terms: Terms) -> Improvement:
+    """Applies each step that helps on the held-out calls. If none does, nothing has changed."""
+    if not segments:
+        return Improvement(skipped=f"anything more needs {MIN_SAMPLES} different samples")
+    for node in model.graph.nodes:
+        if node.op == "call_module" or (
+            node.op == "call_function" and not (is_pure(node.target) or state.is_write(node))
+        ):
+            return Improvement(skipped=f"{node.name} cannot be simulated")
+    plain = model.checkpoint()
+    try:
+        with torch.no_grad():
+            done = _Recipe(model, segments, terms).run()
+    except RuntimeError as error:  # PyTorch has no gradient for some operators
+        cause = str(error).partition("\n")[0]
+        done = Improvement(skipped=f"the model cannot be differentiated: {cause}")
+    if not any(step.applied for step in done.steps) and not (terms.for_search and done.coarsening):
+        model.restore(plain)
+    model.module.recompile()
+    return done

@@ -1,0 +1,198 @@
+"""Rounds weights: to nearest with bias correction, or with error feedback as well.
+
+Bias correction adds the mean effect of the rounding errors to the bias. Error feedback (GPTQ)
+rounds a layer's inputs one after another, and lets the weights of correlated inputs make up for
+each error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ethosu.quantizer.algorithms.converted import Converted
+from torch_ethosu.quantizer.algorithms.layers import Layer
+from torch_ethosu.quantizer.algorithms.statistics import LayerStatistics
+
+# Errors are fed back within blocks of at most this many inputs, which bounds time and memory.
+_MAX_BLOCK = 1536
+_LAZY_COLUMNS = 32
+_MIN_DAMPING = 0.05
+# Feedback must leave less than this share of the noise on held-out rows, or the layer goes without.
+_MAX_NOISE_LEFT = 0.95
+# Weights with so few different values in a channel were quantized or clustered already.
+_FEW_VALUES = 16
+# Weights of which more than this share is zero were pruned, and their zeros stay.
+_PRUNED_SHARE = 0.1
+# With a limit up to this, clipping the largest weights can pay for itself.
+_MAX_CLIPPED_LIMIT = 31
+
+
+def _is_exact(weight: Tensor, scales: Tensor) -> bool:
+    """Returns whether the weights are not trained values, but a selection, a sum or the like."""
+    first = weight[:8]
+    quantized = first / scales[:8, None]
+    if (quantized - quantized.round()).abs().max() < 1e-3 and first.any():
+        return True
+    different = (first.sort(1).values.diff(dim=1) != 0).sum(1).max() + 1
+    return bool(first.any(1).all() and different <= min(_FEW_VALUES, int((first != 0).sum(1).min()) / 4))
+
+
+def _feed_back(weights: np.ndarray, feedback: np.ndarray, limits: np.ndarray | int) -> np.ndarray:
+    """Rounds [blocks, inputs, outputs], given in units of the scale, from the last input back.
+
+    ``feedback[b, i, j]`` is how much of input j's error is added to input i before it is rounded.
+    """
+    wanted, quantized, errors = weights.copy(), np.empty_like(weights), np.empty_like(weights)
+    for end in range(weights.shape[1], 0, -_LAZY_COLUMNS):
+        start = max(end - _LAZY_COLUMNS, 0)
+        wanted[:, start:end] += feedback[:, start:end, end:] @ errors[:, end:]
+        for i in reversed(range(start, end)):
+            row = (feedback[:, i : i + 1, i + 1 : end] @ errors[:, i + 1 : end])[:, 0]
+            row += wanted[:, i]
+            limit = limits if isinstance(limits, int) else limits[:, i]
+            np.minimum(np.maximum(np.rint(row, out=row), -limit, out=row), limit, out=row)
+            quantized[:, i] = row
+            np.subtract(weights[:, i], row, out=errors[:, i])
+    return quantized
+
+
+class Rounder:
+    """Rounds one set of weights at any scales, from statistics that it prepares once."""
+
+    def __init__(self, layers: Sequence[Layer], statistics: LayerStatistics | None) -> None:
+        """Without statistics, it rounds to nearest, and all layers count as equally sensitive."""
+        self.layers, layer = layers, layers[0]
+        self.weight, self.groups, self.limit = layer.weight.flatten(1), layer.groups, layer.limit
+        self.finest = layer.finest_scales(self.weight)
+        self.is_exact = _is_exact(self.weight, self.finest)
+        self.may_coarsen = layer.is_per_channel and not layer.is_depthwise and not self.is_exact
+        self._blocks = -(-self.weight.shape[1] // _MAX_BLOCK)
+        self._feedback: np.ndarray | None = None
+        self._mean = self.weight.new_zeros(self.groups * self.weight.shape[1])
+        #: For each output channel, the noise at the targets for a scale of one.
+        self.sensitivity = (1 / self.weight.double().square().mean()).expand(len(self.weight))
+        if statistics and not self.is_exact:
+            self._prepare(statistics)
+        self.may_coarsen &= bool(0 < self.sensitivity.sum() < math.inf)
+
+    def _prepare(self, statistics: LayerStatistics) -> None:
+        layer = self.layers[0]
+        (rows, importance), (held, shares) = statistics.fitted.weighted(), statistics.held.weighted()
+        mean = importance @ rows
+        if layer.bias is not None and shares @ ((held - mean).square() - held.square()).sum(1) < 0:
+            self._mean = mean
+        rows, held, calls = rows - self._mean, held - self._mean, torch.cat(statistics.held.calls)
+        # The mean row of each held-out call, scaled so that the squares add up to a mean.
+        of_call = torch.zeros(statistics.held.call_count).index_add_(0, calls, shares) + 1e-30
+        held_means = held.new_zeros(len(of_call), held.shape[1])
+        held_means.index_add_(0, calls, held * (shares / of_call[calls].sqrt())[:, None])
+        rows = self._in_blocks(rows.mul_(importance.sqrt()[:, None]))
+        held, held_means = map(self._in_blocks, (held * shares.sqrt()[:, None], held_means))
+        if self.limit <= _MAX_CLIPPED_LIMIT and layer.is_per_channel:
+            self.finest = self._clipped_scales(rows.square().sum(2))
+        held, held_means = self._factor(
+            rows, held, held_means, 1 / float(importance.square().sum())
+        )
+
+        # An error that is the same at all positions of a call adds up, if the output pools them.
+        separate, together = (
+            x.square()
+            .sum(2)
+            .sum(1)
+            .reshape(self.groups, -1)
+            .sum(1)
+            .repeat_interleave(len(self.weight) // self.groups)
+            for x in (held, held_means)
+        )
+        self.sensitivity = (
+            torch.maximum(statistics.squares * separate, statistics.squared_sums * together) / 12
+        ).double()
+
+    def _in_blocks(self, rows: Tensor) -> Tensor:
+        """Returns [rows, groups * inputs] as [groups * blocks, inputs of a block, rows]."""
+        rows = rows.reshape(len(rows), self.groups, -1)
+        rows = F.pad(rows, (0, -rows.shape[2] % self._blocks))
+        return rows.reshape(len(rows), self.groups * self._blocks, -1).permute(1, 2, 0)
+
+    def _weights_in_blocks(self, weight: Tensor) -> Tensor:
+        """Returns [outputs, inputs] as [groups * blocks, inputs of a block, outputs of a group]."""
+        by_group = weight.reshape(self.groups, -1, weight.shape[1]).transpose(0, 1)
+        return self._in_blocks(by_group)
+
+    def _from_blocks(self, blocks: Tensor) -> Tensor:
+        by_group = blocks.reshape(self.groups, -1, blocks.shape[2])[:, : self.weight.shape[1]]
+        return by_group.transpose(1, 2).reshape(self.weight.shape)
+
+    def _clipped_scales(self, variances: Tensor) -> Tensor:
+        """Returns each channel's scale with the least error on inputs of these variances."""
+        outputs = len(self.weight) // self.groups
+        variances = self._from_blocks(variances[..., None].expand(-1, -1, outputs))
+        candidates = self.finest * torch.linspace(1, 0.55, 6)[:, None]
+        errors = []
+        for scales in candidates[..., None]:
+            rounded = (self.weight / scales).round_().clamp_(-self.limit, self.limit).mul_(scales)
+            errors.append(rounded.sub_(self.weight).square_().mul_(variances).sum(1))
+        return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+    def _factor(
+        self, rows: Tensor, held: Tensor, held_means: Tensor, count: float
+    ) -> tuple[Tensor, Tensor]:
+        """Prepares the feedback from the inputs' covariance, if it helps on the held-out rows.
+
+        Returns the held-out rows as the independent rounding errors will see them.
+        """
+        size = rows.shape[1]
+        order = rows.square().sum(2).argsort(dim=1, stable=True)[..., None]
+        rows = rows.gather(1, order.expand_as(rows))
+        covariance = rows @ rows.mT
+        diagonal = covariance.diagonal(dim1=1, dim2=2)
+        # With few rows for its size, the covariance is mostly chance, and must count for less.
+        diagonal += max(_MIN_DAMPING, 0.1 * size / count) * diagonal.mean(1, keepdim=True) + 1e-30
+        lower, failed = torch.linalg.cholesky_ex(covariance)
+        if size == 1 or failed.any():
+            return held, held_means
+        lower = lower / lower.diagonal(dim1=1, dim2=2)[:, None]
+        both = torch.cat([held, held_means], 2)
+        seen = torch.linalg.solve_triangular(
+            lower, both.gather(1, order.expand_as(both)), upper=False, unitriangular=True
+        )
+        seen_rows, seen_means = seen.split([held.shape[2], held_means.shape[2]], 2)
+        if not seen_rows.square().sum() < _MAX_NOISE_LEFT * held.square().sum():
+            return held, held_means
+        self._order, self._feedback = order, lower.mT.contiguous().numpy()
+        return seen_rows, seen_means
+
+    @property
+    def has_feedback(self) -> bool:
+        return self._feedback is not None
+
+    def _quantized(self, scales: Tensor, feedback: bool) -> Tensor:
+        units = self.weight / scales[:, None]
+        if not feedback or self._feedback is None:
+            return units.round_().clamp_(-self.limit, self.limit)
+        blocks = self._weights_in_blocks(units)
+        order = self._order.expand_as(blocks)
+        ordered = blocks.gather(1, order).numpy()
+        limits: np.ndarray | int = self.limit
+        if self.weight.count_nonzero() < (1 - _PRUNED_SHARE) * self.weight.numel():
+            limits = (ordered != 0) * np.float32(self.limit)
+        quantized = torch.from_numpy(_feed_back(ordered, self._feedback, limits))
+        return self._from_blocks(torch.empty_like(quantized).scatter_(1, order, quantized))
+
+    def apply(self, model: Converted, scales: Tensor | None = None, feedback: bool = True) -> None:
+        """Rounds the weights and corrects the bias."""
+        if self.is_exact:
+            return
+        scales = self.finest if scales is None else scales
+        quantized = self._quantized(scales, feedback)
+        errors = torch.addcmul(self.weight, quantized, scales[:, None], value=-1)
+        by_group = errors.reshape(self.groups, -1, errors.shape[1])
+        correction = (by_group @ self._mean.reshape(self.groups, -1, 1)).flatten()
+        for layer in self.layers:
+            layer.set_rounded(model, quantized, scales, correction)

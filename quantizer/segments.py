@@ -1,0 +1,108 @@
+"""Keeps a bounded part of the calibration data, for the algorithms that go over it again."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.legalize.registry import rule_of
+
+_MIN_CALLS, _MAX_CALLS, _MAX_CALLS_WITH_STATE = 16, 128, 512
+_SEGMENT_LENGTH = 64
+_MAX_SEGMENT_ELEMENTS = 2**27  # a segment's activations are all kept for its backward pass
+#: With fewer different samples, too few are left to fit on or to check on.
+MIN_SAMPLES = 6
+# A quarter of the calls is held out, in runs of up to this length: neighbours are often alike.
+_MAX_HELD_RUN = 4
+
+
+@dataclass
+class Segment:
+    """Consecutive calls, and the state before the first. Without state, it is one call."""
+
+    state: dict[Any, Tensor]
+    samples: list[Sequence[Any]] = field(default_factory=list)
+    #: For each call, whether it is kept aside to check on.
+    held: list[bool] = field(default_factory=list)
+
+
+def _limits(graph: Graph, stateful: bool) -> tuple[int, int]:
+    """Returns how many calls to keep, and how many in a segment.
+
+    One pass over them should take about a second, and longer for a model with many weights, which
+    also takes longer to compile. The time is estimated from sizes, so that results repeat.
+    """
+    seconds = weights = elements = 0.0
+    for node in graph.nodes:
+        shape = getattr(nodes.example(node), "shape", None)
+        if node.op != "call_function" or shape is None or not all(type(n) is int for n in shape):
+            continue
+        elements += math.prod(shape)
+        seconds += 2e-5 + 2e-9 * math.prod(shape)
+        rule = rule_of(node.target)
+        for position, axis in (rule.weights(node) if rule else {}).items():
+            source = nodes.arguments(node)[position]
+            while source.op == "call_module":  # an observer
+                source = source.args[0]
+            if source.op == "get_attr" and (weight := nodes.attribute(source)).numel():
+                weights += weight.numel()
+                seconds += weight.numel() * (3e-10 + 4e-11 * math.prod(shape) / weight.shape[axis])
+    most = _MAX_CALLS_WITH_STATE if stateful else _MAX_CALLS
+    calls = int(min(max((1.5 + 1e-7 * weights) / max(seconds, 1e-9), _MIN_CALLS), most))
+    longest = max(int(_MAX_SEGMENT_ELEMENTS / max(elements, 1)), 1)
+    return calls, min(_SEGMENT_LENGTH, calls, longest) if stateful else 1
+
+
+def _digest(sample: Sequence[Any]) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for x in sample:
+        if isinstance(x, Tensor):
+            digest.update(x.detach().contiguous().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.digest()
+
+
+class SegmentSampler:
+    """Picks segments that are spread evenly over data of unknown length."""
+
+    def __init__(self, graph: Graph, stateful: bool) -> None:
+        calls, self._length = _limits(graph, stateful)
+        self._most, self._stateful = calls // self._length, stateful
+        self._kept: list[Segment] = []
+        self._seen, self._stride = 0, 1
+
+    def add(self, sample: Sequence[Any], state: Callable[[], dict[Any, Tensor]]) -> None:
+        """Takes the next call. ``state`` returns a copy of the buffers as they are before it."""
+        index, offset = divmod(self._seen, self._length)
+        self._seen += 1
+        if index % self._stride:
+            return
+        if not offset:
+            if len(self._kept) == 2 * self._most:
+                self._kept, self._stride = self._kept[::2], 2 * self._stride
+            self._kept.append(Segment(state()))
+        self._kept[-1].samples.append(sample)
+
+    def segments(self) -> list[Segment]:
+        """Returns the segments with their held-out calls marked, or none if there are too few."""
+        kept = self._kept
+        if not self._stateful:  # a repeated sample would be checked on after it was fitted to
+            kept = list({_digest(each.samples[0]): each for each in kept}.values())
+        if len(kept) > self._most:
+            kept = [kept[index * len(kept) // self._most] for index in range(self._most)]
+        total = sum(len(each.samples) for each in kept)
+        if total < MIN_SAMPLES:
+            return []
+        run = min(max(total // 16, 1), _MAX_HELD_RUN)
+        period = 4 if total >= 8 else 3
+        marks = (index // run % period == period - 1 for index in range(total))
+        for each in kept:
+            each.held = [next(marks) for _ in each.samples]
+        return kept
