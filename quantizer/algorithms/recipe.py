@@ -191,7 +191,10 @@ class _Recipe:
     def _spend(self, coarsening: Coarsening) -> None:
         """Searches for the coarsest weights that keep every target within what it can spare."""
         now, allowed = self.noise.by_target, self._allowed_noise()
-        if now.max() > 10 ** (-_MIN_TRUSTED_DB / 10) or (allowed / now)[: self.noise.results].max() < 1.03:
+        if (
+            now.max() > 10 ** (-_MIN_TRUSTED_DB / 10)
+            or (allowed / now)[: self.noise.results].max() < 1.03
+        ):
             return
         before, best, last = self.model.checkpoint(), None, self.noise
         # The targets are likely to get the new noise in proportion to what they have.

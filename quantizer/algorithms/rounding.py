@@ -40,7 +40,9 @@ def _is_exact(weight: Tensor, scales: Tensor) -> bool:
     if (quantized - quantized.round()).abs().max() < 1e-3 and first.any():
         return True
     different = (first.sort(1).values.diff(dim=1) != 0).sum(1).max() + 1
-    return bool(first.any(1).all() and different <= min(_FEW_VALUES, int((first != 0).sum(1).min()) / 4))
+    return bool(
+        first.any(1).all() and different <= min(_FEW_VALUES, int((first != 0).sum(1).min()) / 4)
+    )
 
 
 def _feed_back(weights: np.ndarray, feedback: np.ndarray, limits: np.ndarray | int) -> np.ndarray:
@@ -83,7 +85,10 @@ class Rounder:
 
     def _prepare(self, statistics: LayerStatistics) -> None:
         layer = self.layers[0]
-        (rows, importance), (held, shares) = statistics.fitted.weighted(), statistics.held.weighted()
+        (rows, importance), (held, shares) = (
+            statistics.fitted.weighted(),
+            statistics.held.weighted(),
+        )
         mean = importance @ rows
         if layer.bias is not None and shares @ ((held - mean).square() - held.square()).sum(1) < 0:
             self._mean = mean

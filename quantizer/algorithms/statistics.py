@@ -16,19 +16,24 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_ethosu._support import progress as _progress
+from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.quantizer.algorithms.converted import Activation, has_weights
 from torch_ethosu.quantizer.algorithms.converted import activations as activation_nodes
-from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.quantizer.algorithms.layers import Layer, positions_of
 from torch_ethosu.quantizer.algorithms.simulation import Run, Simulation
-from torch_ethosu.quantizer.segments import Segment
 
 BINS = 1024
 _MIN_BACKWARD_PASSES = 12
 _MIN_ROWS, _MAX_ROWS, _ROWS_PER_INPUT = 2048, 8192, 4
 # Calls are run together until they have this many elements, so that small tensors cost less.
 _ELEMENTS_AT_ONCE = 2**20
-_TAME = {aten.add.Tensor, aten.mul.Tensor, aten.reshape.default, aten.view.default, aten.cat.default}
+_TAME = {
+    aten.add.Tensor,
+    aten.mul.Tensor,
+    aten.reshape.default,
+    aten.view.default,
+    aten.cat.default,
+}
 
 _ByNode = dict[Node, list[Tensor]]
 
@@ -165,7 +170,11 @@ class Statistics:
 
         simulation = self._simulation
         inputs = [layer.input for layer, _, _ in self._uses]
-        run = Run(simulation.model, False, {*self._differentiated, *self._guarded, *inputs, *simulation.signal})
+        run = Run(
+            simulation.model,
+            False,
+            {*self._differentiated, *self._guarded, *inputs, *simulation.signal},
+        )
         for segment in _progress.track(simulation.segments, "Measuring sensitivities"):
             with torch.enable_grad():
                 held += run.calls(segment, record)
