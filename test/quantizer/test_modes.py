@@ -95,7 +95,7 @@ BATCHED = {
 }
 
 
-@pytest.mark.parametrize("example", [1, 2])
+@pytest.mark.parametrize("example", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", BATCHED)
 def test_the_prepared_model_takes_any_batch_size(name, example):
     model, x = BATCHED[name].eval(), torch.randn(5, 4, 4, 4)
