@@ -124,7 +124,20 @@ class _Recorder(compat.TorchDispatchMode):
         is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
         return self._symbols[str(value)] if is_symbolic else value
 
+    def _one_by_one(self, op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+        """Records a ``foreach`` operator as one plain call for each tensor."""
+        plain, results = getattr(aten, compat.name_of(op).removeprefix("_foreach_")), []
+        for index in range(len(args[0])):
+            own = [each[index] if isinstance(each, list | tuple) else each for each in args]
+            # Only addcmul and addcdiv have a fourth operand, which is a keyword in the plain form.
+            keywords = kwargs | ({"value": own.pop()} if len(own) == 4 else {})
+            with self:
+                results.append(plain(*own, **keywords))
+        return results
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if compat.name_of(op).startswith("_foreach_"):
+            return self._one_by_one(op, args, kwargs or {})
         if op.namespace == "prim":
             return op(*args, **(kwargs or {}))
         args, kwargs = compat.tree_map(self._operand, (args, kwargs or {}))
