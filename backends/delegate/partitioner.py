@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final
 
+import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -14,8 +15,9 @@ from torch_ethosu._support.compat import OpOverload, tree_leaves
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, delegate_specs_of, settings_of
 from torch_ethosu.backends.delegate import outline, real_inputs
 from torch_ethosu.backends.delegate.backend import backend_id
-from torch_ethosu.backends.delegate.plan import is_subgraph
+from torch_ethosu.backends.delegate.plan import Plan, is_subgraph
 from torch_ethosu.backends.delegate.planner import Planner
+from torch_ethosu.passes.canonicalize.missing_operators import nowhere_to_run
 from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.devices import is_on_cpu, on_cpu
 from torch_ethosu.passes.fx.nodes import origin_of
@@ -41,6 +43,18 @@ def _check_eval_mode(program: ExportedProgram) -> None:
             f"{origin_of(node)} is in training mode. After QAT, move_exported_model_to_eval "
             "switches nn.Dropout and batch norms: call .eval() on other such modules before export"
         )
+
+
+def _check_loops_are_delegated(program: ExportedProgram, plan: Plan) -> None:
+    """Raises for a ``while_loop`` that stays on the CPU, where ``to_executorch`` would fail."""
+    found = program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop)
+    loops = {node.name for node in found}
+    if lines := [
+        f"{origin}: {refusal}, and ExecuTorch cannot run a loop on the CPU"
+        for origin, refusal in plan.fallbacks
+        if origin.node in loops
+    ]:
+        raise nowhere_to_run(lines)
 
 
 @final
@@ -100,6 +114,7 @@ class EthosUPartitioner(Partitioner):
         graph, constants = exported_program.graph, constants_of(exported_program)
         if self._planner:
             plan = self._planner.plan_and_warn(graph, constants)
+            _check_loops_are_delegated(exported_program, plan)
             partitions = [partition.nodes for partition in plan.partitions]
             if (example := exported_program.example_inputs) and settings_of(
                 self.compile_spec

@@ -8,7 +8,6 @@ from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
 
-import torch_ethosu
 from torch_ethosu import testing
 
 X = (4, 8)
@@ -127,8 +126,5 @@ def test_a_loop_with_weights_and_a_count_given_at_run_time(bits, flow, fold_quan
 
 @pytest.mark.parametrize("flow", LOOP_FLOWS)
 def test_the_u55_says_why_it_cannot_loop(flow):
-    with (
-        pytest.warns(torch_ethosu.FallbackWarning, match="only the Ethos-U85 runs a loop"),
-        pytest.raises(AssertionError, match="the CPU runs"),
-    ):
+    with pytest.raises(NotImplementedError, match="only the Ethos-U85 runs a loop"):
         testing.check(Fn(grow_until_large), GROWING[0], U55, calibration=GROWING, flow=flow)
