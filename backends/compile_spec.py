@@ -31,7 +31,7 @@ class EthosUCompileSpec:
         flash_limit: bytes of weights and commands. ``compile`` and ``quantize`` make the most
             accurate program that fits, or fail. The partitioner can only check it.
         weight_bits: below 8, weights are rounded further, so that they compress into less flash.
-        self_check: run each command stream on the emulator, and stop if it is wrong.
+        self_check: check the result of each stage of the compiler, and stop if one is wrong.
         fast_matmul: on a U55 or U65, run products of two activations, as in attention, on the MAC
             array. It has met no hardware: see docs/fast-matmul.md. Other targets ignore it.
     """
@@ -95,6 +95,11 @@ class EthosUCompileSpec:
     def compiler_flags(self) -> list[str]:
         """The same settings as flags of Vela's command line."""
         return self._settings.vela.command_line() if self._settings.vela else []
+
+    @property
+    def self_check(self) -> bool:
+        """Whether each stage of a compile is checked."""
+        return settings_of(self).self_check
 
     def dump_intermediate_artifacts_to(
         self, output_path: str | os.PathLike[str] | None

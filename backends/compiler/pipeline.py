@@ -13,6 +13,7 @@ from torch_ethosu.backends.compiler import self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
 from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
 from torch_ethosu.backends.compiler.fast_matmul import with_fast_products
+from torch_ethosu.backends.compiler.pass_check import check_passes
 from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.stream.compiled import Compiled, build_stream
 from torch_ethosu.backends.vela.config import VelaConfig
@@ -157,6 +158,8 @@ def _verify(
     legalized: Graph, compiled: Compiled, trace: Trace, checks: Sequence[Evaluator]
 ) -> None:
     """Raises ``SelfCheckError`` if a pass or Vela has changed the results."""
+    for evaluate in checks:
+        check_passes(legalized, compiled.graph, trace, evaluate)
     if compiled.config is None:
         return
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final
 
@@ -87,6 +88,8 @@ class EthosUPartitioner(Partitioner):
         self._planner: Planner | None = Planner(
             target, keep_on_cpu, additional_checks or (), offload_scalar_broadcast
         )
+        #: The last methods' example inputs, which ExecuTorch has dropped when it partitions them.
+        self._examples: deque[list[Any]] = deque(maxlen=16)
         # to_executorch() needs the out variants of quantize and dequantize.
         importlib.import_module("executorch.kernels.quantized")
 
@@ -107,6 +110,8 @@ class EthosUPartitioner(Partitioner):
         """Returns the program on the CPU, with quantized state and contiguous CPU operands."""
         _check_eval_mode(exported_program)
         program = on_cpu(exported_program)
+        if exported_program.example_inputs and settings_of(self.compile_spec).self_check:
+            self._examples.append(tree_leaves(exported_program.example_inputs))
         return self._planner.prepare(program) if self._planner else program
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
@@ -116,10 +121,8 @@ class EthosUPartitioner(Partitioner):
             plan = self._planner.plan_and_warn(graph, constants)
             _check_loops_are_delegated(exported_program, plan)
             partitions = [partition.nodes for partition in plan.partitions]
-            if (example := exported_program.example_inputs) and settings_of(
-                self.compile_spec
-            ).self_check:
-                real_inputs.attach(exported_program, plan.partitions, tree_leaves(example))
+            if example := real_inputs.fitting(exported_program, self._examples):
+                real_inputs.attach(exported_program, plan.partitions, example)
         else:
             partitions = [[call, *call.users] for call in outline.outlined_calls(graph)]
 

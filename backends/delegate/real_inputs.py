@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from torch_ethosu._support import compat
@@ -61,6 +62,18 @@ def _values(program: ExportedProgram, wanted: set[Node], sample: Sequence[Any]) 
             if node in wanted:
                 found[node] = values[node].detach().cpu().numpy().copy()
     return found
+
+
+def fitting(program: ExportedProgram, samples: Sequence[list[Any]]) -> list[Any] | None:
+    """Returns the last of the samples that has the shapes of the program's inputs."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    inputs = [node.meta.get("val") for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+
+    def shapes(values: list[Any]) -> list[Any]:
+        return [getattr(x, "shape", None) for x in values]
+
+    return next((each for each in reversed(samples) if shapes(each) == shapes(inputs)), None)
 
 
 def attach(program: ExportedProgram, partitions: Iterable[Group], sample: Sequence[Any]) -> None:

@@ -73,12 +73,12 @@ def _quantized(node: Node, real: Tensor) -> Tensor:
     return ((real / scale).round() + zero_point).clamp(low, high).to(dtype)
 
 
-def _is_wrong(errors: Tensor, explained: Tensor, want: Tensor) -> bool:
+def _is_wrong(errors: Tensor, explained: Tensor, sizes: Tensor) -> bool:
     """Returns whether too many errors are unexplained. All three tensors are flat."""
     off = errors > explained
     if not off.any():
         return False
-    largest = want.abs().topk(max(len(want) // 10, min(len(want), 4))).indices
+    largest = sizes.topk(max(len(sizes) // 10, min(len(sizes), 4))).indices
     shares = (off, off[largest], errors > _FAR * explained)
     limits = (_SHARE_OF_ALL, _SHARE_OF_LARGEST, _SHARE_FAR_OFF)
     return any(x.float().mean() >= limit for x, limit in zip(shares, limits, strict=True))
@@ -193,11 +193,16 @@ class _Checker:
         if errors.max() <= step:
             return None
         explained = step + _RELATIVE * is_real * want.abs().nan_to_num(0)
-        if not _is_wrong(errors, explained, want.nan_to_num(0)):
+        # A value that saturates on both sides says nothing, however large it is.
+        is_saturated = (want == want.new_tensor(held.qparams.bounds)[:, None]).any(0) & (
+            errors <= step
+        )
+        sizes = want.abs().nan_to_num(0).masked_fill(is_saturated, 0)
+        if not _is_wrong(errors, explained, sizes):
             return None
         moved = torch.stack([saturated(self._shaken(node)) - want for _ in range(_SHAKEN_RUNS)])
         explained += _SHAKEN_MARGIN * moved.abs().nan_to_num(torch.inf).amax(0)
-        if not _is_wrong(errors, explained, want.nan_to_num(0)):
+        if not _is_wrong(errors, explained, sizes):
             return None
         worst = (errors - explained).argmax()
         return (

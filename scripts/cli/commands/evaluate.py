@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+import warnings
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -48,8 +49,8 @@ def _top_1(labels: list[int], guesses: dict[str, list[int]], limited: bool) -> d
 def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
     """Compares the program with the model on the data, and returns the command's JSON."""
     from torch_ethosu._api.accuracy import output_accuracy
+    from torch_ethosu._api.findings import OutputCheck
     from torch_ethosu._api.samples import rows_in
-    from torch_ethosu._support.sqnr import Comparison
     from torch_ethosu.scripts.cli.loaders import data_files, model_files
 
     program = load_program(arguments)
@@ -57,7 +58,7 @@ def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
     loaded = model_files.load(name, arguments)
     reference, batch = loaded.source.reference(), loaded.signature.batch
     data = data_files.DataFiles([arguments.data], loaded.signature, arguments)
-    outputs = [Comparison() for _ in program.summary.outputs]
+    outputs = [OutputCheck() for _ in program.summary.outputs]
     guesses: dict[str, list[int]] = {"float": [], "program": []}
     samples = 0
     for sample, computed in program.run_each(_progress.track(data, "Evaluating")):
@@ -73,12 +74,16 @@ def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
         for who, result in results.items():
             if (classes := _classes(result[0], batch)) is not None:
                 guesses[who] += classes[:rows].tolist()
+    for index, output in enumerate(outputs):
+        output.flush()
+        for problem in output.problems(must_be_exact=False):
+            warnings.warn(f"output {index} {problem}", stacklevel=1)
     if labels is None and guesses["float"] and data.labels:
         labels = data_files.class_numbers(data.labels, arguments.data)
     return {
         "format_version": FORMAT_VERSION,
         "samples": samples,
-        "outputs": [asdict(output_accuracy(output)) for output in outputs],
+        "outputs": [asdict(output_accuracy(output.whole)) for output in outputs],
         "top_1": None if labels is None else _top_1(labels, guesses, bool(arguments.max_samples)),
     }
 

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from torch_ethosu._api import input_names
 from torch_ethosu._api.chip_memory import build_for_chip
-from torch_ethosu._api.model import CompiledModel, Quantized
+from torch_ethosu._api.model import CompiledModel, Quantized, check_outputs
 from torch_ethosu._api.quantization import Request, quantize_source
 from torch_ethosu._api.source import Source
 from torch_ethosu._api.spread import liveliest
@@ -180,7 +180,9 @@ def compile(
         etrecord=generate_etrecord,
     )
     with _quantized(model, example_inputs, request, options, progress, cortex_m_kernels) as done:
-        return _build(*done, cortex_m_kernels)
+        compiled = _build(*done, cortex_m_kernels)
+        check_outputs(compiled)
+        return compiled
 
 
 def quantize(

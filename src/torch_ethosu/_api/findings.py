@@ -53,12 +53,15 @@ class OutputCheck:
         self.whole, self.slices = Comparison(), SliceComparison()
         #: The NaNs and infinities of the model that the program does not give.
         self.lost_non_finite = 0
+        self._shape: torch.Size | None = None
         self._waiting: list[tuple[Tensor, Tensor]] = []
 
     def add(self, want: Tensor, got: Tensor) -> None:
         """Adds a call. The figures include it after ``flush``."""
         if want.shape != got.shape:
             self.whole.add(want, got)  # which raises
+        if self._waiting and want.shape != self._waiting[0][0].shape:  # a last batch that is short
+            self.flush()
         self._waiting.append((want, got))
         if len(self._waiting) * want.numel() >= _BATCH_ELEMENTS:
             self.flush()
@@ -71,7 +74,9 @@ class OutputCheck:
             want, got = torch.view_as_real(want), torch.view_as_real(got)
         self._waiting = []
         self.whole.add(want, got)
-        self.slices.add(want, got)
+        self._shape = self._shape or want.shape[1:]
+        if want.shape[1:] == self._shape:
+            self.slices.add(want, got)
         same = (want == got) | (want.isnan() & got.isnan())
         self.lost_non_finite += int((~want.isfinite() & ~same).sum())
 

@@ -23,7 +23,8 @@ from torch_ethosu import runtime
 from torch_ethosu.backends.delegate.build import Build
 from torch_ethosu.backends.delegate.build import Options
 from torch_ethosu._api.execute import RealProgram
-from torch_ethosu._api.samples import Sample
+from torch_ethosu._api.spread import affordable
+from torch_ethosu._api.samples import Listed, Sample
 from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu.backends.compile_spec import settings_of
 from torch_ethosu._api.source import Source
@@ -78,6 +79,8 @@ class CompiledModel:
         self._written_inputs = written_inputs(quantized.module)
         self._loaded: RealProgram | None = None
         self._on_kept_samples: Measurement | None = None
+        #: What ``compile`` found wrong with the outputs.
+        self._findings: list[str] = []
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the ``.pte``. A failure or an interrupt leaves an earlier file as it was."""
@@ -202,6 +205,7 @@ class CompiledModel:
             notes.append(f"the program cannot be loaded: ExecuTorch has no CPU kernel for {origin}")
         for origin in dict.fromkeys(built.host_only):
             notes.append(f"it runs on the host only: there is no Cortex-M kernel for {origin}")
+        notes += self._findings if accuracy == "none" else []
         measured = None
         if accuracy != "none" and self._can_run:
             try:
@@ -243,15 +247,18 @@ class CompiledModel:
 
 def check_outputs(model: CompiledModel) -> None:
     """Warns of each output that is wrong on the samples that were kept from calibration."""
-    found = list(model._source.caveats)
+    found, kept = [], model._quantized
     if model._can_run:
+        samples = affordable(kept.samples, kept.module)
         try:
-            found += model._compare(None).warnings(model._remedies(on_other_data=False))
+            measured = model._compare(None if samples is kept.samples else Listed(samples))
+            found = measured.warnings(model._remedies(on_other_data=False))
         except runtime.EmulatorUnavailable:
             pass  # the self-check says so
         except runtime.ExecutionError as error:
-            found.append(f"the program fails on the calibration data: {error}")
-    for text in found:
+            found = [f"the program fails on the calibration data: {error}"]
+    model._findings = found
+    for text in (*model._source.caveats, *found):
         warnings.warn(text, AccuracyWarning, stacklevel=3)
 
 

@@ -25,6 +25,10 @@ class Samples(Iterable[Sample]):
     """Data that is already split into calls."""
 
 
+class Listed(list[Sample], Samples):
+    """A list of calls."""
+
+
 class _Filled(Sample):
     """A last batch that was filled up with repeats. Only its first ``rows`` are data."""
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
+from torch.fx import GraphModule
 
 from torch_ethosu._api.samples import Sample
+from torch_ethosu.passes.fx import nodes, state
 
 #: The most samples that are kept of independent ones. Between half and all of that number remain.
 _MOST_SAMPLES = 16
 #: A stream is kept whole up to these limits. Beyond them, runs of consecutive calls are kept.
 _MOST_CALLS, _MOST_BYTES = 1024, 64 << 20
 _RUNS = 8
+#: A compile runs a large model on fewer samples: on as many as make this many activations.
+_ACTIVATIONS, _FEWEST_SAMPLES = 24 << 20, 4
 
 
 class Spread:
@@ -59,3 +63,14 @@ def liveliest(samples: Sequence[Sample]) -> Sample | None:
         return sum(float((x - x.mean()).abs().nan_to_num(0, 0, 0).sum()) for x in reals)
 
     return max(reversed(samples), key=variation, default=None)
+
+
+def affordable(samples: Sequence[Sample], module: GraphModule) -> Sequence[Sample]:
+    """Returns evenly spaced ones of the samples if the model is large, and else the same object."""
+    quantized = module.graph.find_nodes(op="call_function", target=nodes.QUANTIZE)
+    examples = (nodes.example(node.all_input_nodes[0]) for node in quantized)
+    size = sum(x.numel() for x in examples if x is not None)
+    count = max(_ACTIVATIONS // max(size, 1), _FEWEST_SAMPLES)
+    if count >= len(samples) or state.written_attributes(module):
+        return samples
+    return [samples[index * (len(samples) - 1) // (count - 1)] for index in range(count)]
