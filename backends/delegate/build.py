@@ -23,7 +23,11 @@ from torch_ethosu._support.warnings import FallbackWarning, without_torch_warnin
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
 from torch_ethosu.backends.delegate import export, outline, real_inputs
 from torch_ethosu.backends.delegate.backend import delegates_in
-from torch_ethosu.backends.delegate.cpu_fallbacks import with_runnable_fallbacks
+from torch_ethosu.backends.delegate.cpu_fallbacks import (
+    check_loadable,
+    explained_executorch_errors,
+    with_runnable_fallbacks,
+)
 from torch_ethosu.backends.delegate.cpu_layouts import put_outputs_channels_last
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, partitioner_for_outlined
 from torch_ethosu.backends.delegate.plan import Plan
@@ -73,7 +77,7 @@ class Build:
     fallbacks: list[tuple[Origin, Refusal]]
     #: Delegated operators whose meaning quantization may change, each with an explanation.
     notes: list[tuple[Origin, str]]
-    #: Operators on the CPU for which ExecuTorch has no kernel.
+    #: Custom operators on the CPU, whose kernels the user must link in.
     unloadable: list[Origin]
     #: The operators on the CPU after ExecuTorch has decomposed them, by name.
     cpu_operators: list[str]
@@ -157,19 +161,23 @@ def _lower(
     if not can_outline:
         # Outlining reorders nodes, which is unsafe around a write in the middle of the graph.
         # Take the slower flow, in which ExecuTorch functionalizes the program first.
-        return _lower_whole(program, methods, options), plan
+        with explained_executorch_errors(plan.fallbacks):
+            return _lower_whole(program, methods, options), plan
 
     if options.sample is not None and settings_of(options.spec).self_check:
         real_inputs.attach(prepared, plan.partitions, options.sample)
     if options.channels_last:
         delegated = {node for partition in plan.partitions for node in partition.nodes}
         put_outputs_channels_last(prepared, delegated)
-    with outline.outlined(
-        prepared,
-        plan.partitions,
-        keep_memory_format=_has_channels_last_input(module),
-        channels_last_outputs=options.channels_last,
-    ) as outlined:
+    with (
+        outline.outlined(
+            prepared,
+            plan.partitions,
+            keep_memory_format=_has_channels_last_input(module),
+            channels_last_outputs=options.channels_last,
+        ) as outlined,
+        explained_executorch_errors(plan.fallbacks),
+    ):
         return _lower_outlined(outlined, methods, options), plan
 
 
@@ -194,11 +202,13 @@ def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] =
         lowered = edge.exported_program()
         delegates, cpu_operators = delegates_in(lowered), cpu_operators_in(lowered.graph)
         calls = [node for node in lowered.graph.nodes if node.op == "call_function"]
+        check_loadable(calls)
         unloadable = [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.NONE]
         host_only = [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.HOST_ONLY]
         state_size = _state_size(lowered)
-        program = edge.to_executorch()
-    _warn_of("the program cannot be loaded, as ExecuTorch has no CPU kernel for", unloadable)
+        with explained_executorch_errors(plan.fallbacks):
+            program = edge.to_executorch()
+    _warn_of("the program cannot be loaded until you link in a CPU kernel for", unloadable)
     _warn_of("the program runs on the host only: ExecuTorch has no Cortex-M kernel for", host_only)
     return Build(
         program,

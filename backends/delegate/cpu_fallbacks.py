@@ -6,7 +6,9 @@ refused, for its size or by ``keep_on_cpu``, and ExecuTorch may have no kernel f
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -20,7 +22,10 @@ from torch_ethosu.passes.canonicalize.missing_operators import (
     nowhere_to_run,
 )
 from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel
 from torch_ethosu.passes.fx.cpu_support import missing_kernel
+from torch_ethosu.passes.ir import Origin
+from torch_ethosu.passes.ir.refusal import Refusal
 from torch_ethosu.passes.legalize.registry import decompositions, rule_of
 
 _NO_OUT_VARIANT = (
@@ -53,11 +58,16 @@ def _check_tensors(graph: Graph) -> None:
 
 
 def check_representable(graph: Graph) -> None:
-    """Raises for what no program can hold: sparse tensors, and some custom operators.
+    """Raises for what no program can hold: sparse tensors, no result, some custom operators.
 
     A custom operator needs a rule or an out variant.
     """
     _check_tensors(graph)
+    calls = (node for node in graph.nodes if isinstance(node.target, compat.OpOverload))
+    if not graph.output_node().all_input_nodes and not any(
+        compat.schema_of(node.target).is_mutable for node in calls
+    ):
+        raise ValueError("the model returns no tensor and writes none: there is nothing to compile")
     stranded = (node for node in graph.nodes if _lacks_out_variant(node) and node.users)
     if lines := [
         f"{nodes.origin_of(node)}: it has no rule, and {_NO_OUT_VARIANT}"
@@ -120,3 +130,38 @@ def with_runnable_fallbacks(
     editor.remove_dead_nodes()
     output.args = (everything[: len(results)],)
     return module, list(everything[len(results) :])
+
+
+def check_loadable(calls: Iterable[Node]) -> None:
+    """Raises if an edge program calls an ATen operator that has no kernel."""
+    missing = [node for node in calls if cpu_kernel(node) is Kernel.NONE]
+    if lines := [
+        f"{nodes.origin_of(node)}: {no_kernel_text(node, op)}"
+        for node in missing
+        if getattr(op := nodes.operator_of(node), "namespace", "aten") == "aten"
+    ]:
+        raise nowhere_to_run(lines)
+
+
+@contextlib.contextmanager
+def explained_executorch_errors(fallbacks: Sequence[tuple[Origin, Refusal]]) -> Iterator[None]:
+    """Raises a short error in place of one from ExecuTorch's passes, which stays as its cause.
+
+    An error from our own partitioner or backend, which ExecuTorch calls, is left as it is.
+    """
+    try:
+        yield
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+        inside = packages[packages.index("executorch") :] if "executorch" in packages else []
+        if not (fallbacks and inside) or "torch_ethosu" in inside:
+            raise
+        cause = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+        listing = "".join(f"\n  {x}" for x in dict.fromkeys(str(origin) for origin, _ in fallbacks))
+        raise NotImplementedError(
+            f"ExecuTorch cannot lower the operators that run on the CPU ({cause}). They are:"
+            f"{listing}\nChange their types or shapes, or write them with other operators"
+        ) from error

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from torch_ethosu.passes.ir import Graph, Origin, Value, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.ir.support import check_trusted
@@ -19,6 +21,10 @@ def _copies_for(v: Value, target: Target) -> int:
         return len(v.inputs)
     if v.op is not ops.TAKE or len(v.indices) <= MAX_COPIES or v.inputs[0].op is ops.CONST:
         return 0
+    # Such irregular indices have no cheaper form, and listing their copies would itself be slow.
+    steps = np.diff(v.indices)
+    if not target.has_gather and len(np.unique(steps)) > MAX_COPIES:
+        return int(np.count_nonzero(steps != 1)) + 1
     source = ops.INPUT(shape=v.inputs[0].shape, dtype=v.dtype)
     lowered = lower_takes(Graph((source,), (v.rebuilt(source),)), target)
     return sum(len(each.inputs) for each in lowered.values() if each.op is ops.CONCAT)

@@ -23,7 +23,7 @@ from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import BOUNDARY_TYPES, Constants, dtype_of, origin_of
 from torch_ethosu.passes.fx.unpredictable import is_random
 from torch_ethosu.passes.ir import Origin, ops
-from torch_ethosu.passes.ir.refusal import Reason, Refusal
+from torch_ethosu.passes.ir.refusal import Reason, Refusal, because_of_a_bug
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes
 from torch_ethosu.passes.legalize.registry import Role, rule_of
@@ -178,6 +178,8 @@ def _check_support(group: Group, constants: Constants, target: Target, veto: Vet
         except Refused as error:
             blamed = [node for node in operators if node.name == error.origin.node]
             refusals = dict.fromkeys(blamed or operators or group.nodes[:1], error.refusal)
+        except Exception as error:  # the CPU can still give the right result
+            refusals = dict.fromkeys(operators or group.nodes[:1], because_of_a_bug("rule", error))
         else:
             group.lowered = lowered
             return

@@ -27,6 +27,7 @@ from torch_ethosu.backends.delegate.plan import Plan, plan_partitions
 from torch_ethosu.backends.delegate.quantize_io import store_state_quantized
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel
+from torch_ethosu.passes.fx.cpu_support import has_wrong_kernel
 from torch_ethosu.passes.fx.nodes import Constants
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Origin
@@ -37,6 +38,9 @@ _MISSING_KERNEL = {
     Kernel.NONE: "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded",
     Kernel.HOST_ONLY: "ExecuTorch has no Cortex-M kernel for it, so it runs on the host only",
 }
+_WRONG_KERNEL = (
+    "ExecuTorch's CPU kernel for it can give wrong results. torch_ethosu.compile avoids that kernel"
+)
 _UNQUANTIZED = (
     "The model is not quantized: use EthosUQuantizer, prepare_pt2e and convert_pt2e first"
 )
@@ -160,8 +164,10 @@ class Planner:
         if plan.fallbacks:
             message = _fallback_message(plan, calls, self._target)
             warnings.warn(message, FallbackWarning, stacklevel=2)
-        if plan.notes:
-            message = f"check these operators:\n{_listing(plan.notes)}"
+        on_cpu = {origin.node for origin, _ in plan.fallbacks}
+        wrong = [x for x in calls if x.name in on_cpu and has_wrong_kernel(x)]
+        if notes := [*plan.notes, *((nodes.origin_of(x), _WRONG_KERNEL) for x in wrong)]:
+            message = f"check these operators:\n{_listing(notes)}"
             warnings.warn(message, AccuracyWarning, stacklevel=2)
 
     def _veto(self, node: Node, submodules: dict[str, torch.nn.Module]) -> Refusal | None:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+from traceback import walk_tb
+
 from torch.fx import Node
 
 from torch_ethosu._support import compat
 from torch_ethosu._support.compat import OpOverload
-from torch_ethosu.passes.canonicalize.editor import Editor, NoRule, is_selected
-from torch_ethosu.passes.fx.nodes import arguments, aten
+from torch_ethosu.passes.canonicalize.editor import CONFIG, Editor, NoRule, is_selected
+from torch_ethosu.passes.fx.nodes import arguments, aten, origin_of, refuse
+from torch_ethosu.passes.ir.refusal import because_of_a_bug
 from torch_ethosu.passes.legalize.registry import decompositions, rule_of
+
+_OWN_PACKAGES = ("torch_ethosu", "torch", "numpy", *sys.stdlib_module_names)
 
 
 def _is_same_call(a: Node, b: Node) -> bool:
@@ -23,6 +29,15 @@ def _may_be_rewritten(editor: Editor, node: Node) -> bool:
     if node in editor.constants or all(x in editor.constants for x in node.all_input_nodes):
         return True
     return rule_of(op) is None or op in decompositions() or op is aten.view.default
+
+
+def _leave_to_cpu(node: Node, error: Exception) -> None:
+    """Keeps a call whose decomposition failed on the CPU, unless that is the user's own."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    if any(name.partition(".")[0] not in _OWN_PACKAGES for name in modules):
+        raise ValueError(f"the decomposition of {origin_of(node)} fails: {error!r}") from error
+    node.meta[CONFIG] = None
+    refuse(node, *because_of_a_bug("decomposition", error))
 
 
 def decompose(editor: Editor) -> None:
@@ -40,6 +55,9 @@ def decompose(editor: Editor) -> None:
         try:
             new = editor.trace(node, node.target, *node.args, **node.kwargs)
         except NoRule:
+            continue
+        except Exception as error:
+            _leave_to_cpu(node, error)
             continue
         # An unchanged call keeps its node, and so its name.
         if not (isinstance(new, Node) and _is_same_call(new, node)):

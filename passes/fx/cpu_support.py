@@ -11,7 +11,7 @@ from torch_ethosu._support import compat
 from torch_ethosu._support.compat import OpOverload, TorchDispatchMode
 from torch_ethosu.passes.fx.cpu_kernels import Kernel, operator_kernel
 from torch_ethosu.passes.fx.edit import fake_mode_of
-from torch_ethosu.passes.fx.nodes import aten, bind
+from torch_ethosu.passes.fx.nodes import aten, bind, example, operator_of
 
 # ExecuTorch accepts these, although they are outside core ATen.
 _EXEMPT = (aten.max.default, aten.min.default, aten._upsample_bilinear2d_aa.default)
@@ -25,6 +25,20 @@ def _copying_form(op: OpOverload) -> OpOverload:
     return getattr(packet, compat.overload_name_of(op) or "default", op)
 
 
+def _is_computed_wrongly(op: Any, args: Any) -> bool:
+    """Returns whether ExecuTorch's kernel is known to give a wrong result for a call."""
+    if op in (aten.remainder.Tensor, aten.remainder.Scalar):
+        # For integers, its result has the sign of the dividend and not that of the divisor.
+        return not torch.result_type(*args).is_floating_point
+    # This one adds to its result without clearing it.
+    return op is aten.max_pool2d_with_indices_backward.default
+
+
+def has_wrong_kernel(node: Node) -> bool:
+    """Returns whether a call, in either dialect, is known to give a wrong result on the CPU."""
+    return _is_computed_wrongly(operator_of(node), torch.fx.node.map_arg(node.args, example))
+
+
 def _rejects_arguments(op: OpOverload, args: Any, kwargs: Any) -> bool:
     """Returns whether a kernel is known to fail or to be wrong on these arguments."""
     args, _ = bind(op, args, kwargs)
@@ -32,12 +46,9 @@ def _rejects_arguments(op: OpOverload, args: Any, kwargs: Any) -> bool:
         return args[0].dim() > 4
     if op is aten._log_softmax.default:
         return args[0].dtype is torch.float64
-    if op is aten.max_pool2d_with_indices_backward.default:
-        return True  # it adds to its result without clearing it
-    if op in (aten.remainder.Tensor, aten.remainder.Scalar):
-        # For integers, its result has the sign of the dividend and not that of the divisor.
-        return not torch.result_type(*args).is_floating_point
-    return op is aten.narrow_copy.default and args[2] < 0
+    if op is aten.narrow_copy.default:
+        return args[2] < 0
+    return _is_computed_wrongly(op, args)
 
 
 def runs_undecomposed(op: OpOverload, args: Any, kwargs: Any) -> bool:

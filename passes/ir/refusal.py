@@ -56,3 +56,10 @@ class Unsupported(Exception):
 
     def __str__(self) -> str:
         return self.refusal.text
+
+
+def because_of_a_bug(step: str, error: Exception) -> Refusal:
+    """Returns the refusal of an operator whose rule or decomposition raised what it should not."""
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    text = f"its {step} fails on these arguments ({cause}), which is a bug in torch_ethosu"
+    return Refusal(Reason.ARGUMENTS, text)

@@ -184,7 +184,7 @@ def test_operators_with_no_quantize_node_between_them_fall_back_together():
 @pytest.mark.parametrize(
     ("function", "options", "code"),
     [
-        (lambda x: x.sort()[0], {}, Reason.NO_RULE),
+        (torch.pdist, {}, Reason.NO_RULE),
         (lambda x: x.topk(2)[0], {}, Reason.CHEAPER_ON_CPU),
         (lambda x: x.reshape(8, 4), {}, Reason.NO_WORK),
         (lambda x: x * 2, {"offload_scalar_broadcast": False}, Reason.REJECTED_BY_CHECK),

@@ -1,5 +1,6 @@
 """What has no rule and no kernel is decomposed, and what cannot be is refused by name and line."""
 
+import operator
 import subprocess
 import sys
 import warnings
@@ -12,8 +13,10 @@ from torch import nn
 
 import torch_ethosu as te
 from torch_ethosu._support.sqnr import sqnr_db
+from torch_ethosu.passes.canonicalize import pipeline
 from torch_ethosu.passes.fx.cpu_support import missing_kernel
-from torch_ethosu.passes.legalize.registry import rule_of
+from torch_ethosu.passes.legalize import registry
+from torch_ethosu.passes.legalize.registry import Rule, rule_of
 
 X = torch.tensor([[3, 1, 3, -2, 0, 1], [5, 5, -1, 2, 5, -4], [0, 2, 2, 7, -3, 2]]) / 2
 INDEX = torch.tensor([[0, 2, 2, 5], [1, 1, 1, 0], [4, 3, 4, 3]])
@@ -245,6 +248,36 @@ def test_an_integer_remainder_on_the_cpu_has_the_sign_of_its_divisor():
     model, x = Fn(lambda x: (x % 3, x % -4, x % (x.flip(0) * 2 + 1))), torch.arange(-7, 8).int()
     compiled, _ = compiled_quietly(model, x, keep_on_cpu=torch.ops.aten.remainder)
     torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_the_partitioner_warns_of_a_kernel_that_is_wrong():
+    program = torch.export.export(Fn(lambda x: x % 3), (INDEX,))
+    with pytest.warns(te.FallbackWarning), pytest.warns(te.AccuracyWarning, match="wrong results"):
+        te.EthosUPartitioner(te.EthosUCompileSpec(U55)).partition(program)
+
+
+@pytest.mark.parametrize("table", ["_RULES", "_DECOMPOSITIONS"])
+def test_a_rule_that_raises_leaves_its_operator_to_the_cpu(table, monkeypatch):
+    broken = Rule(operator.truediv) if table == "_RULES" else operator.neg
+    monkeypatch.setitem(getattr(registry, table), torch.ops.aten.flip.default, broken)
+    compiled, said = compiled_quietly(Fn(lambda x: x.flip(0)), X)
+    assert "bug in torch_ethosu" in said
+    assert sqnr_db(X.flip(0), compiled(X)) > 35
+
+
+def test_a_users_decomposition_that_raises_is_an_error(monkeypatch):
+    monkeypatch.setitem(registry.decompositions(), torch.ops.aten.flip.default, lambda x, _: x @ x)
+    with pytest.raises(ValueError, match=f"decomposition of aten.flip.default{HERE} fails"):
+        canonical(lambda x: x.flip(0), X)
+
+
+def test_a_kernel_that_aborts_is_an_error(monkeypatch):
+    """ExecuTorch's matrix product aborts on an empty operand."""
+    steps = [step for step in pipeline.STEPS if step.__name__ != "fold_empty_tensors"]
+    monkeypatch.setattr(pipeline, "STEPS", steps)
+    model = Fn(lambda m, x: F.linear(x, m.w, m.b), w=torch.ones(6, 0), b=X[0])
+    with pytest.raises(NotImplementedError, match=f"(?s)cannot run the program.*linear.*{HERE}"):
+        compiled_quietly(model, torch.ones(3, 0))
 
 
 def test_a_fallback_that_cannot_be_decomposed_is_an_error():

@@ -29,7 +29,7 @@ def _outcome_of(error):
     module = frame.f_globals["__name__"]
     is_deliberate = module.startswith("torch_ethosu") and last.line.startswith("raise")
     kinds = (ValueError, TypeError, NotImplementedError, OverflowError)
-    if not (is_deliberate and isinstance(error, kinds)):
+    if not (is_deliberate and isinstance(error, kinds)) or "bug in torch_ethosu" in str(error):
         return Outcome("crashed", f"{text} ({Path(last.filename).name}:{last.lineno})")
     return Outcome("not exportable" if module.endswith("export_errors") else "refused", text)
 
@@ -73,6 +73,9 @@ def judge(make, target, bits=8):
         got = tensors_in(compiled(*copy.deepcopy(inputs)))
     except Exception as error:  # compile should have refused it
         return Outcome("crashed", f"when run: {error!r}"[:400])
+    for text in (str(each.message) for each in caught):
+        if "bug in torch_ethosu" in text:  # a fallback that hides an exception of ours
+            return Outcome("crashed", " ".join(text.split())[:400])
     said = [str(each.message) for each in caught if each.category is torch_ethosu.AccuracyWarning]
     if (problem := _shortfall(want, got)) is None:
         on_cpu = any(each.category is torch_ethosu.FallbackWarning for each in caught)

@@ -23,6 +23,7 @@ from torch_ethosu import runtime
 from torch_ethosu.backends.delegate.build import Build
 from torch_ethosu.backends.delegate.build import Options
 from torch_ethosu._api.execute import RealProgram
+from torch_ethosu._api.kernel_errors import raise_if_a_kernel_failed
 from torch_ethosu._api.spread import affordable
 from torch_ethosu._api.samples import Listed, Sample
 from torch_ethosu._support.warnings import without_torch_warnings
