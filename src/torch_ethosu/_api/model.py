@@ -257,6 +257,7 @@ def check_outputs(model: CompiledModel) -> None:
         except runtime.EmulatorUnavailable:
             pass  # the self-check says so
         except runtime.ExecutionError as error:
+            raise_if_a_kernel_failed(model._built, error)
             found = [f"the program fails on the calibration data: {error}"]
     model._findings = found
     for text in (*model._source.caveats, *found):
