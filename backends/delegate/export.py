@@ -114,7 +114,7 @@ def to_exported_program(
     """
     written = state.written_attributes(module)
     inputs = module.graph.find_nodes(op="placeholder")
-    mode = edit.fake_mode_of(inputs)
+    mode = edit.fake_mode_of(inputs or [x for x in module.graph.nodes if x.op == "call_function"])
 
     def fake(shape: torch.Size, dtype: torch.dtype, is_channels_last: bool) -> torch.Tensor:
         with mode:

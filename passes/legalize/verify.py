@@ -21,7 +21,7 @@ from torch_ethosu._support.compat import OpOverload
 from torch_ethosu._support.errors import OUR_FAULT, SelfCheckError
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
-from torch_ethosu.passes.ir import DType, Value
+from torch_ethosu.passes.ir import DType, Value, ops
 from torch_ethosu.passes.legalize.importer import Imported
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized
@@ -263,8 +263,18 @@ def check_legalized(
     ``evaluate`` gives the results of IR values, for one set of inputs.
     """
     in_graph = set(imported.graph.values())
-    reals = (_real_behind(result, node) for node, result in imported.results.items())
-    wanted = list({value: None for x in reals for _, value in _forms(x) if value in in_graph})
+
+    def is_computed(value: Value) -> bool:
+        # A reader's own reshape or transpose is merged with the one that ends a result.
+        while value not in in_graph and value.op in (ops.RESHAPE, ops.TRANSPOSE):
+            value = value.inputs[0]
+        return value in in_graph
+
+    found: dict[Value, None] = {}
+    for node, result in imported.results.items():
+        values = [value for _, value in _forms(_real_behind(result, node))]
+        found |= dict.fromkeys([*filter(is_computed, values)] or values)
+    wanted = list(found)
     checker = _Checker(imported, dict(zip(wanted, evaluate(wanted), strict=True)))
     with torch.no_grad():
         for node in (*imported.inputs, *imported.body):

@@ -124,6 +124,14 @@ def test_a_wrong_rule_is_caught_in_16_bits(monkeypatch):
     blamed("legalize", target=U85, activation_bits=16)
 
 
+def test_a_coarse_rounding_between_layers_is_no_fault():
+    model, data = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))), torch.randn(4, 32)
+    with torch.no_grad():
+        model[1].bias[0], model[2].weight[:, 0] = 100, 0
+    with pytest.warns(te.AccuracyWarning, match="output 0 is poor"):
+        te.compile(model.eval(), data[:1], calibration=data)
+
+
 def negate_weights(graph, _):
     def change(_, v):
         if v.op is not ops.CONV2D or v.inputs[1].shape[1] != 3:
