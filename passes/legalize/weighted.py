@@ -52,18 +52,15 @@ def convolve(
     channels = weights.shape[0]
     rows = weights.data.reshape(channels, -1)
     offsets = np.broadcast_to(np.asarray(bias, np.float64).ravel(), channels)
-    if not (np.isfinite(rows).all() and np.isfinite(offsets).all()):
+    if not np.isfinite(rows).all() or np.isnan(offsets).any():
         raise Unsupported(Reason.ARGUMENTS, "its weights hold an infinity")
     if max(channels, x.shape[-1]) > MAX_AXIS:
         raise Unsupported(Reason.SIZE_LIMIT, f"it has more than {MAX_AXIS} channels")
     input_scale, weight_scales = source.qparams.scale, _weight_scales(weights, rows)
-    # A channel whose weights are nearly zero gets a larger scale, so that its bias still fits.
-    weight_scales = np.maximum(
-        weight_scales, np.abs(offsets) / input_scale / 2 ** BIAS_BITS[source.dtype]
-    )
-    extent = float((np.abs(rows).sum(1) * max_magnitude(source) + np.abs(offsets)).max())
+    largest_sums = np.abs(rows).sum(1) * max_magnitude(source)
+    extent = float((largest_sums + np.abs(np.where(np.isinf(offsets), 0, offsets))).max())
 
-    def accumulate(scales: np.ndarray) -> Value:
+    def accumulate(scales: np.ndarray, offsets: np.ndarray) -> Value:
         quantized = np.rint(rows / scales[:, None]).astype(np.int8)
         if np.abs(quantized).sum(1, dtype=np.int64).max() > MAX_WEIGHT_SUM:
             raise Unsupported(Reason.SIZE_LIMIT, "its sums could overflow the NPU's accumulator")
@@ -80,11 +77,18 @@ def convolve(
         )
 
     def finish(qparams: QParams) -> Value:
+        # Beyond what saturates the result anyway, a bias such as a mask's would only overflow.
+        limit = 2 * (max(map(abs, qparams.bounds)) + largest_sums)
+        clipped = offsets.clip(-limit, limit)
+        # A channel whose weights are nearly zero gets a larger scale, so that its bias still fits.
+        fitting = np.abs(clipped) / input_scale / 2 ** BIAS_BITS[source.dtype]
+        scales = np.maximum(weight_scales, fitting)
         floor = _NEGLIGIBLE * qparams.scale / (max_magnitude(source) * math.sqrt(rows.shape[1]))
         # Requantizing adds a second rounding, so it is for channels far below the floor alone.
-        scales = np.where(weight_scales < floor / 8, floor, weight_scales)
+        scales = np.where(scales < floor / 8, floor, scales)
         factors = scales * input_scale / qparams.scale
-        return build.rescale(accumulate(scales), qparams.dtype, factors, 0, qparams.zero_point)
+        total = accumulate(scales, clipped)
+        return build.rescale(total, qparams.dtype, factors, 0, qparams.zero_point)
 
     pad, stride = window.get("pad", (0,) * 4), window.get("stride", (1, 1))
     spans = zip(weights.shape[1:3], window.get("dilation", (1, 1)), strict=True)

@@ -28,7 +28,7 @@ from torch_ethosu.quantizer.algorithms.simulation import Noise
 from torch_ethosu.quantizer.algorithms.widths import WidthGroup, by_group, find_width_groups
 from torch_ethosu.quantizer.calibrate import unquantized
 
-# By the worst result's SQNR so far: the dB that 1% more cycles must buy, and the most to spend.
+# By the worst target's SQNR so far: the dB that 1% more cycles must buy, and the most to spend.
 _TERMS = ((15.0, 0.1, 0.25), (25.0, 0.25, 0.08), (30.0, 0.5, 0.04), (math.inf, 2.0, 0.01))
 _MIN_GAIN_DB = 0.1
 # What 1% more SRAM, and 1% more flash, count as, in percent of the cycles.
@@ -168,7 +168,7 @@ def choose(
     for group in sorted(gains, key=lambda group: costs[group] / gains[group]):
         after = max(left - gains[group], 0.01 * total)
         gain_db, reached_db = (10 * math.log10(x) for x in (left / after, total / left))
-        _, price, budget = next(t for t in _TERMS if noise.sqnr_db + reached_db < t[0])
+        _, price, budget = next(t for t in _TERMS if noise.lowest_db + reached_db < t[0])
         if (
             gain_db >= max(_MIN_GAIN_DB, 100 * price * costs[group])
             and spent + costs[group] <= budget

@@ -169,6 +169,8 @@ def _match(node: Node, varying: set[Node], weight_bits: int) -> Layer | None:
     """Returns the node as a layer if it has symmetric weights that no other node reads."""
     if node.target not in _POSITIONS or node not in varying:
         return None
+    if nodes.required_bits(node):  # the weights of a Fourier transform come in two exact terms
+        return None
     args, (_, weight_at, bias_at) = arguments(node), _POSITIONS[node.target]
     dequantize, bias = args[weight_at], None if bias_at is None else args[bias_at]
     if dequantize.target not in DEQUANTIZERS or len(dequantize.users) > 1:

@@ -107,12 +107,13 @@ class _Recipe:
         # Noisy targets count for more, but the results always count.
         weights = np.sqrt(self.noise.by_target)
         weights[noise.results :] *= min(1, weights[: noise.results].sum() / weights.sum() * 2)
-        over_plain = noise.gains_over(self.plain)[0]
+        over_plain, margins = noise.gains_over(self.plain)
         matters = noise.by_target > 1e-3 * noise.by_target.max()
         return bool(
             np.average(gains - doubt * errors, weights=weights) > 0.02
-            and (over_plain[matters] > -_MAX_LOSS_DB).all()
-            and noise.sqnr_db >= self.plain.sqnr_db
+            and ((over_plain + margins)[matters] > -_MAX_LOSS_DB).all()
+            # Where a decision is noisier than the results, it is what the user will notice.
+            and (noise.sqnr_db >= self.plain.sqnr_db or noise.lowest_db < noise.sqnr_db - 3)
         )
 
     @contextmanager

@@ -46,6 +46,8 @@ _SOFTMAX = (aten._softmax.default, aten._log_softmax.default)
 _UNARY = (Role.POINTWISE, Role.CLAMP)
 #: Noise that is this far below the signal counts as none.
 _NOISE_FLOOR = 1e-10
+# A concat of more parts than this is a sequence of like values, and counts as one.
+_MAX_PARTS = 12
 # Below this many elements, one call of PyTorch's own operator is quicker than four simple ones.
 _SMALL_TENSOR = 2048
 # The error of fewer probabilities than this depends on which samples are near a tie.
@@ -127,19 +129,20 @@ def _is_tuple_of_real(node: Any) -> bool:
     return any(map(_is_real, node.all_input_nodes))
 
 
-def _parts(output: Node) -> Iterator[Node]:
-    """Yields the parts of a concatenated output, and the logits of a final softmax."""
-    waiting, seen = [output], set()
-    while waiting:
-        node = unquantized(waiting.pop())
-        if node in seen:
-            continue
-        seen.add(node)
-        if node.target is aten.cat.default or node.target in _SOFTMAX:
-            yield from node.all_input_nodes
-            waiting += node.all_input_nodes
-        elif role_of(node) is Role.DATA_MOVEMENT:
-            waiting.append(node.all_input_nodes[0])
+def _moved(node: Node) -> Node:
+    """Returns the operator whose values a node holds, looking through data movement."""
+    node = unquantized(node)
+    while role_of(node) is Role.DATA_MOVEMENT:
+        node = unquantized(node.all_input_nodes[0])
+    return node
+
+
+def _parts(output: Node) -> list[Node]:
+    """Returns the parts of a concat, which keep their own scales as outputs, or else the node."""
+    if (source := _moved(output)).target is not aten.cat.default:
+        return [output]
+    parts = [part for x in source.all_input_nodes for part in _parts(x)]
+    return parts if len(parts) <= _MAX_PARTS else [output]
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,11 @@ class Noise:
     def sqnr_db(self) -> float:
         """The SQNR of the worst result."""
         return -10 * math.log10(self.by_target[: self.results].max())
+
+    @property
+    def lowest_db(self) -> float:
+        """The SQNR of the worst target."""
+        return -10 * math.log10(self.by_target.max())
 
     def gains_over(self, other: Noise) -> tuple[np.ndarray, np.ndarray]:
         """Returns each target's gain in dB over another measurement, and its standard error."""
@@ -292,7 +300,10 @@ class Simulation:
         outputs += [state.value_of(w) for w in writes if state.destination_of(w).op != "get_attr"]
         makers = [n.all_input_nodes[0] if nodes.is_getitem(n) else n for n in self.decisions]
         inner = [x for node in makers for x in node.all_input_nodes]
-        inner += [part for x in (*outputs, *inner) for part in _parts(x)]
+        outputs = [part for x in outputs for part in _parts(x)]
+        inner += [part for x in inner for part in _parts(x)]
+        sources = map(_moved, outputs + inner)
+        inner += [x.all_input_nodes[0] for x in sources if x.target in _SOFTMAX]
         self.selections = {node for node in makers if node.target in _SELECTIONS}
 
         candidates = [x for x in dict.fromkeys(outputs + inner) if x in varying and _is_real(x)]
