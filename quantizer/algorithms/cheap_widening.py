@@ -45,6 +45,8 @@ class Hardware:
 
     macs: int
     weight_bytes_per_cycle: float
+    #: With 16-bit inputs, a layer takes as long as if it had at least this many output positions.
+    min_wide_positions: int = 0
     #: Whether the peak SRAM may grow at all.
     may_grow_sram: bool = True
 
@@ -100,6 +102,7 @@ class _Costs:
         depth, inputs = weights / shape[axis], shape[1] if len(shape) > 2 else 8
         # The MAC array takes 8 input channels at a time, however few there are.
         computing = size * depth * max(8 / inputs, 1) * (1 + wide) / macs
+        computing = max(computing, wide * 2 * weights * self.hardware.min_wide_positions / macs)
         reading = _BYTES_PER_WEIGHT * weights / self.hardware.weight_bytes_per_cycle
         return max(computing, reading) + _CYCLES_PER_OPERATOR
 

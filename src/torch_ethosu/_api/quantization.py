@@ -42,6 +42,8 @@ _CONFIGS: dict[int, Callable[[], configs.QuantizationConfig]] = {
 #: How far the data is read for a model that needs no calibration.
 _MOST_READ = 1024
 _HELD_OUT_EVERY = 4
+#: Measured with Vela, on linear layers of one row.
+_U85_MIN_WIDE_POSITIONS = 40
 #: A metric such as an agreement moves in steps of one sample, so it needs more of them.
 _MOST_HELD_OUT, _MOST_HELD_OUT_FOR_METRIC = 32, 256
 _UNCALIBRATED = (
@@ -158,7 +160,8 @@ def _terms(model: Converted, request: Request, options: Options) -> recipe.Terms
     if (config := settings.vela) and request.quantizer is None:  # a user's types stay as they are
         is_tight = settings.sram_limit is not None or settings.optimize == "size"
         bandwidth = config.bytes_per_cycle(config.memory_of("const"))
-        hardware = Hardware(settings.target.macs, bandwidth, may_grow_sram=not is_tight)
+        positions = 0 if settings.target.is_u55 else _U85_MIN_WIDE_POSITIONS
+        hardware = Hardware(settings.target.macs, bandwidth, positions, may_grow_sram=not is_tight)
     narrow: list[Node] = []
     if options.input_dtype.itemsize == 1:
         narrow += model.graph.find_nodes(op="placeholder")

@@ -58,7 +58,8 @@ class TrialProgram:
 
     def __init__(self, module: GraphModule, options: Options) -> None:
         settings, loose = settings_of(options.spec), options.for_trials(False)
-        spec = with_settings(loose.spec, flash_limit=None)
+        # Any flash_limit makes the backend save flash where it can, but a trial must not fail.
+        spec = with_settings(loose.spec, flash_limit=settings.flash_limit and 2**32)
         candidates = [spec]
         if settings.flash_limit is not None and (settings.sram_limit or settings.sram_budget):
             # A schedule for less SRAM has more commands, which count as flash.

@@ -1,0 +1,59 @@
+"""Chooses between the U85's two weight decoders.
+
+The fast decoder reads weights that are hardly compressed. Vela picks it wherever it decodes sooner,
+even for a layer that spends far longer on its MACs, and so gives away flash for nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch_ethosu.backends.stream.compiled import Compiled
+from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.passes.ir import Graph, ops
+
+# As Vela's scheduler has it. The estimate that Vela reports leaves decoding out.
+_WEIGHTS_PER_CYCLE_AND_CORE, _MACS_PER_CORE = 8, 256
+_MIN_WEIGHTS = 8192
+# The standard decoder may cost this share of the cycles whatever it saves. Beyond that, and up to
+# the maximum, each 1% of the cycles must save this many percent of the flash.
+_NEGLIGIBLE_COST, _MAX_COST, _EXCHANGE_RATE = 0.01, 0.08, 3.0
+
+
+def _convolutions(graph: Graph) -> list[tuple[int, int]]:
+    """Returns the number of weights and of output positions of each dense convolution."""
+    found = (v for v in graph.values() if v.op is ops.CONV2D)
+    return [(v.inputs[1].size, v.size // v.shape[-1]) for v in found]
+
+
+def _decoding_cycles(graph: Graph, config: VelaConfig) -> float:
+    """Returns the cycles that layers would wait for the standard decoder, and not for the fast."""
+    macs, bandwidth = config.target.macs, config.bytes_per_cycle(config.memory_of("const"))
+    decoding = 1 / (_WEIGHTS_PER_CYCLE_AND_CORE * max(macs // _MACS_PER_CORE, 1))
+    return sum(
+        weights * max(decoding - max(positions / macs, 1 / bandwidth), 0)
+        for weights, positions in _convolutions(graph)
+    )
+
+
+def with_best_decoder(
+    graph: Graph,
+    config: VelaConfig,
+    run_vela: Callable[[Graph, VelaConfig], Compiled],
+    least_flash: bool,
+) -> Compiled:
+    """Compiles without the fast decoder if that saves much flash for few cycles.
+
+    Vela keeps its own choice if the user has set its ``--optimise``.
+    """
+    is_chosen = config.target.family != "u85" or config.options.keys() & {"optimise", "disable-fwd"}
+    if is_chosen or sum(weights for weights, _ in _convolutions(graph)) < _MIN_WEIGHTS:
+        return run_vela(graph, config)
+    small = run_vela(graph, config.with_options({"disable-fwd": True}))
+    waiting = _decoding_cycles(graph, config)
+    if least_flash or waiting <= _NEGLIGIBLE_COST * small.cycles:
+        return small
+    fast = run_vela(graph, config)
+    assert small.stream is not None and fast.stream is not None
+    cost, saving = (small.cycles + waiting) / fast.cycles - 1, 1 - small.stream.flash / fast.stream.flash
+    return small if cost <= min(_MAX_COST, saving / _EXCHANGE_RATE) else fast
