@@ -14,6 +14,7 @@ from torch_ethosu.backends.compiler.autotune import choose_alternatives
 from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
 from torch_ethosu.backends.compiler.fast_matmul import with_fast_products
 from torch_ethosu.backends.compiler.pass_check import check_passes
+from torch_ethosu.backends.compiler.weight_decoder import with_best_decoder
 from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.stream.compiled import Compiled, build_stream
 from torch_ethosu.backends.vela.config import VelaConfig
@@ -71,7 +72,8 @@ def _compile_to_stream(
     on_graph(tuned)
 
     # The stages after Vela are part of ``build_stream``, so the search compares final bytes.
-    return _fit_sram(_run_vela(tuned, config), graph, settings, config)
+    fastest = with_best_decoder(tuned, config, _run_vela, settings.flash_limit is not None)
+    return _fit_sram(fastest, graph, settings, fastest.config or config)
 
 
 def _compile_to_tosa(graph: Graph, settings: Settings) -> Compiled:
