@@ -12,6 +12,7 @@ import torch
 
 from torch_ethosu.passes.canonicalize import (
     buffers,
+    centre_residuals,
     checks,
     cleanup,
     complex_pairs,
@@ -92,6 +93,8 @@ STEPS: list[Callable[[Editor], None]] = [
     checks.check_weights,
     # After duplicates are merged, since it asks how many readers a layer has.
     fold_affine.fold_into_weights,
+    # After the folding, which takes the biases off layer norms and the gains off residual branches.
+    centre_residuals.centre_residual_streams,
     # After constant folding, so that a body knows which of the loop's operands are constant.
     _canonicalize_loop_bodies,
     # Late, because its casts would hide patterns, and merging would share them between readers.
