@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_ethosu.backends.stream.packing import Matrices, stream_halves, summed
-from torch_ethosu.passes.ir import DType, Graph, Origin, Shape, Value, build, coming_from, ops
+from torch_ethosu.passes.ir import DType, Graph, Origin, Value, build, coming_from, ops
 from torch_ethosu.passes.ir.target import (
     BRICK_CHANNELS,
     MAX_PART_KERNEL_CHANNELS,
@@ -88,13 +88,6 @@ def pieces_of(graph: Graph) -> list[Piece]:
     return pieces
 
 
-def _shape_as_read(x: Value, readers: Mapping[Value, list[Value | None]]) -> Shape:
-    """Returns the shape in which the first operator reads ``x``. Any other would cost a copy."""
-    while (reader := readers[x][0]) and reader.op is ops.RESHAPE:
-        x = reader
-    return x.shape
-
-
 class _Lowering:
     """Replaces products by their pieces, and collects the operators that order the work."""
 
@@ -110,10 +103,12 @@ class _Lowering:
         return origin._replace(node=f"{origin.node}#{self._origins}")
 
     def _read(self, x: Value, low: int) -> None:
-        """Reads one element of ``x``. Two reads of one value must differ in ``low``."""
+        """Reads one element of ``x``. Two reads of one value must differ in ``low``.
+
+        The CLAMP must write straight into the concat: Vela would schedule a copy after the others.
+        """
         corner = ops.SLICE(x, start=(0,) * x.rank, shape=(1,) * x.rank)
-        byte = ops.CLAMP(build.rescale(corner, DType.INT8), low=low, high=0)
-        self.ordering.append(build.reshape(byte, (1, 1, 1, 1)))
+        self.ordering.append(ops.CLAMP(build.rescale(corner, DType.INT8), low=low, high=0))
 
     def _streams(self, piece: Piece, matrices: Matrices) -> list[Value]:
         columns = matrices.columns(piece.start, piece.convolution.columns)
@@ -135,13 +130,8 @@ class _Lowering:
                 results.append(ops.RESCALE(total, **stage))
         return results
 
-    def lower(
-        self, product: Value, stage: Value | None, pieces: list[Piece], shape: Shape
-    ) -> Value:
-        """Returns what replaces the product, or its RESCALE ``stage`` if it has one.
-
-        ``shape`` is the one in which the result will be read.
-        """
+    def lower(self, product: Value, stage: Value | None, pieces: list[Piece]) -> Value:
+        """Returns what replaces the product, or its RESCALE ``stage`` if it has one."""
         a, matrices = build.with_rank(product.inputs[0], 4), Matrices.of(product.inputs[1])
         a = build.pad_axis(a, 3, 0, pieces[0].convolution.inputs - a.shape[3], product.a_zp)
         unit = {"dtype": DType.INT32, "multiplier": (1 << 30,), "shift": (30,)}
@@ -150,7 +140,7 @@ class _Lowering:
             self._convolutions(piece, a, stage.attrs if stage else unit) for piece in pieces
         ]
         result = build.concat([build.concat(row, 3) for row in zip(*by_piece, strict=True)], 1)
-        for x in (*streams, build.reshape(result, shape)):
+        for x in (*streams, result):
             self._read(x, low=-1)
         for x in streams:
             self._read(x, low=-2)
@@ -173,7 +163,7 @@ def stand_in_graph(graph: Graph, pieces: list[Piece], target: Target) -> Graph:
             return new
         product, stage = (new, None) if new.op is ops.MATMUL else (new.inputs[0], new)
         with coming_from(product.origin):
-            return lowering.lower(product, stage, by_result[old], _shape_as_read(old, readers))
+            return lowering.lower(product, stage, by_result[old])
 
     lowered = substitute(graph, replaced)
     # One output for all: each output lives to the end, and slows Vela's allocator.

@@ -174,5 +174,7 @@ def centre_residual_streams(editor: Editor) -> None:
         for norm in norms:
             x, shape, weight, _, eps, *_ = arguments(norm)
             with editor.graph.inserting_before(norm):
-                editor.replace(norm, editor.call(norm, aten.rms_norm.default, x, shape, weight, eps))
+                editor.replace(
+                    norm, editor.call(norm, aten.rms_norm.default, x, shape, weight, eps)
+                )
     editor.remove_dead_nodes()
