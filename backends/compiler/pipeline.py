@@ -44,7 +44,10 @@ def compile_graph(
     ``checks`` has an evaluator for each set of inputs that the result is checked on, by default a
     seeded one. ``on_graph`` is given each graph that is ready for Vela, to show if that fails.
     """
+    # These two round anew, so the checks start from their result.
     graph = with_weight_bits(graph, settings.weight_bits)
+    if settings.fast_matmul and settings.vela:
+        graph = with_fast_products(graph, settings.vela)
     with trace_rewrites() as trace:
         if settings.vela is None:
             compiled = _compile_to_tosa(graph, settings)
@@ -62,8 +65,6 @@ def _compile_to_stream(
     graph: Graph, settings: Settings, config: VelaConfig, on_graph: Callable[[Graph], None]
 ) -> Compiled:
     config = _config_for(graph, config)
-    if settings.fast_matmul:
-        graph = run_pass("with_fast_products", with_fast_products, graph, config)
 
     # Before Vela, the stages take a graph and give a graph.
     choose = functools.partial(choose_alternatives, config=config)

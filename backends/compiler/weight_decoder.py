@@ -55,5 +55,8 @@ def with_best_decoder(
         return small
     fast = run_vela(graph, config)
     assert small.stream is not None and fast.stream is not None
-    cost, saving = (small.cycles + waiting) / fast.cycles - 1, 1 - small.stream.flash / fast.stream.flash
+    cost, saving = (
+        (small.cycles + waiting) / fast.cycles - 1,
+        1 - small.stream.flash / fast.stream.flash,
+    )
     return small if cost <= min(_MAX_COST, saving / _EXCHANGE_RATE) else fast

@@ -1,4 +1,4 @@
-"""Centring a residual stream through its weights: when it applies, and that it changes no result."""
+"""Centring a residual stream through its weights: when it applies, and that no result changes."""
 
 import pytest
 import torch

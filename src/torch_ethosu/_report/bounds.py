@@ -21,7 +21,7 @@ _MIN_MATMUL_SHARE = 0.02
 
 _FAST_MATMUL = "fast_matmul=True (--fast-matmul), which runs its matrix products on the MAC array"
 _FEWER_MACS = "fewer multiplications, or an NPU with more MACs"
-_SMALLER_WEIGHTS = "smaller weights (weight_bits), or a memory mode that keeps them in SRAM"
+_SMALLER_WEIGHTS = "smaller weights (flash_limit, weight_bits), or a memory mode with them in SRAM"
 _MORE_CACHE = "more SRAM for the cache, or a memory mode that keeps activations in SRAM"
 _LESS_DATA = "fewer or narrower tensors between operators, or fewer weights"
 _FEWER_COPIES = "fewer transposes, pads and concats, or channels_last=True for images"
