@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from torch_ethosu.backends.stream.compiled import build_stream
+from torch_ethosu.backends.compiler.sram_search import SramLimitError
+from torch_ethosu.backends.settings import Settings
+from torch_ethosu.backends.stream.compiled import Compiled, build_stream
 from torch_ethosu.backends.stream.cost import corrected_cycles
 from torch_ethosu.backends.stream.packing import Matrices
 from torch_ethosu.backends.vela.config import VelaConfig
@@ -76,7 +80,28 @@ def savings(graph: Graph, config: VelaConfig) -> dict[Value, int]:
     return {v: saved[product] for v, product in products.items() if product in saved}
 
 
-def with_fast_products(graph: Graph, config: VelaConfig) -> Graph:
-    """Returns a legalized graph in which the products that gain by it run as convolutions."""
-    chosen = savings(graph, config)
-    return as_convolutions(graph, chosen) if chosen else graph
+def compile_with_fast_products(
+    graph: Graph, settings: Settings, compile_graph: Callable[[Graph], Compiled]
+) -> Compiled:
+    """Compiles a legalized graph so that the products that gain by it run as convolutions.
+
+    The graph with MATMULs is taken instead if only that fits the SRAM, or if it is the smaller one
+    and size is asked for. With few rows, a MATMUL needs less SRAM than a weight stream.
+    """
+    chosen = savings(graph, settings.vela) if settings.vela else {}
+    if not chosen:
+        return compile_graph(graph)
+    try:
+        fast = compile_graph(as_convolutions(graph, chosen))
+    except SramLimitError as error:
+        try:
+            return compile_graph(graph)
+        except SramLimitError as other:
+            raise min(error, other, key=lambda each: each.least) from None
+    if not fast.convolved_products:
+        return compile_graph(graph)  # every check failed, so nothing needs to be rounded anew
+    budget = settings.sram_budget
+    if settings.optimize == "size" or (budget is not None and fast.sram > budget):
+        with contextlib.suppress(SramLimitError):
+            return min(fast, compile_graph(graph), key=lambda each: each.sram)
+    return fast

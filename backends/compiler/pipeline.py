@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compiler import self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
 from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
-from torch_ethosu.backends.compiler.fast_matmul import with_fast_products
+from torch_ethosu.backends.compiler.fast_matmul import compile_with_fast_products
 from torch_ethosu.backends.compiler.pass_check import check_passes
 from torch_ethosu.backends.compiler.weight_decoder import with_best_decoder
 from torch_ethosu.backends.settings import Settings
@@ -23,7 +24,6 @@ from torch_ethosu.passes.ir import Graph, ops, to_text
 from torch_ethosu.passes.optimize.pipeline import optimize
 from torch_ethosu.passes.optimize.rewrite_trace import Trace, run_pass, trace_rewrites
 from torch_ethosu.passes.optimize.split_matmul import halve_largest_products
-from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
 from torch_ethosu.passes.optimize.tosa_level import level_8k_violations, split_long_concats
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
@@ -44,10 +44,12 @@ def compile_graph(
     ``checks`` has an evaluator for each set of inputs that the result is checked on, by default a
     seeded one. ``on_graph`` is given each graph that is ready for Vela, to show if that fails.
     """
-    # These two round anew, so the checks start from their result.
+    if settings.fast_matmul:
+        plain = dataclasses.replace(settings, fast_matmul=False)
+        return compile_with_fast_products(
+            graph, settings, lambda each: compile_graph(each, plain, checks, on_graph)
+        )
     graph = with_weight_bits(graph, settings.weight_bits)
-    if settings.fast_matmul and settings.vela:
-        graph = with_fast_products(graph, settings.vela)
     with trace_rewrites() as trace:
         if settings.vela is None:
             compiled = _compile_to_tosa(graph, settings)
@@ -128,8 +130,6 @@ def _fit_sram(compiled: Compiled, graph: Graph, settings: Settings, config: Vela
         target = settings.target
         untuned = run_pass("optimize", optimize, graph, target)
         variants = [untuned, run_pass("halve_products", halve_largest_products, untuned, target)]
-        if settings.fast_matmul:  # for few rows, a MATMUL takes less SRAM than a weight stream
-            variants += [run_pass("as_matmuls", as_matmuls, each) for each in variants]
         ready = [
             run_pass("apply_workarounds", apply_workarounds, each, target)
             for each in dict.fromkeys(variants)

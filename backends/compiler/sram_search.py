@@ -21,6 +21,8 @@ _COST_TOLERANCE_FOR_HALF, _CYCLE_TOLERANCE_FOR_HALF = 1.05, 1.015
 _MIN_SRAM_TO_SHRINK = 48 << 10
 #: With more flash than this, a run of Vela is slow, so fewer shares are tried.
 _LARGE_FLASH = 5 << 20
+#: With more, Vela's allocator is several times slower, and their packing cannot be cascaded.
+_MAX_CONVOLVED_PRODUCTS = 4
 #: The endings of Vela's names for the operators that it can cascade, stripe by stripe.
 _CASCADABLE = ("Conv2D", "Pool", "Add")
 _MAX_LAYERS_NAMED = 4
@@ -80,6 +82,8 @@ def shrink_at_same_speed(fastest: Compiled) -> Compiled:
     assert config is not None and stream is not None
     set_by_flags = config.options.keys() & {"optimise", "arena-cache-size"}
     if set_by_flags or "arena_cache_size" in config.memory or fastest.sram < _MIN_SRAM_TO_SHRINK:
+        return fastest
+    if fastest.convolved_products > _MAX_CONVOLVED_PRODUCTS:
         return fastest
     whole = [x for x in stream.layers if x.cycles and not x.operator.endswith(_CASCADABLE)]
     if any(layer.sram >= fastest.sram for layer in whole):

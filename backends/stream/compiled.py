@@ -14,7 +14,7 @@ from torch_ethosu.backends.stream.stand_in import Piece, pieces_of, stand_in_gra
 from torch_ethosu.backends.vela import run as vela
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.backends.vela.run import SCRATCH_REGION, Layer, Port, Stream, VelaError
-from torch_ethosu.passes.ir import Graph, Value
+from torch_ethosu.passes.ir import Graph, Value, ops
 from torch_ethosu.passes.ir.graph import ancestors
 from torch_ethosu.passes.optimize.symmetric_operands import as_matmuls
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
@@ -50,6 +50,11 @@ class Compiled:
         if not (self.stream and self.config):
             return 0
         return self.stream.fast_scratch if self.config.has_dedicated_sram else self.stream.scratch
+
+    @property
+    def convolved_products(self) -> int:
+        """The number of MATMULs that run as convolutions."""
+        return sum(v.op is ops.MATMUL and v.as_convolution for v in self.graph.values())
 
     def value_of(self, layer: Layer) -> Value | None:
         """Returns the IR value that a layer of the stream computes, if Vela recorded it."""
