@@ -162,6 +162,11 @@ def test_a_sparse_tensor_is_refused():
         te.compile(Fn(lambda x: x.to_sparse().to_dense()), X)
 
 
+def test_a_complex_input_is_refused():
+    with pytest.raises(TypeError, match=r"complex64.*view_as_real"):
+        te.compile(Fn(torch.abs), X * 1j, calibration=[(X * 1j,)])
+
+
 def test_another_failure_of_export_names_its_line_and_keeps_its_cause():
     with pytest.raises(ValueError, match=f"cannot be exported{HERE}.*in matmul") as caught:
         te.compile(Fn(lambda x: x @ x), X)

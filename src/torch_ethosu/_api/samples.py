@@ -55,6 +55,11 @@ class Input:
         """Returns data as a CPU tensor of this input's type. It raises if values would change."""
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        if self.dtype.is_complex:
+            raise TypeError(
+                f"input '{self.name}' is {self.dtype}, and a program's inputs must be real: pass "
+                "torch.view_as_real(z), and call torch.view_as_complex on it in the model"
+            )
         if not isinstance(value, torch.Tensor) or value.is_complex():
             kind = getattr(value, "dtype", type(value).__name__)
             raise TypeError(
