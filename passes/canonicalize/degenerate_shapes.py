@@ -65,7 +65,7 @@ def give_scalars_an_axis(editor: Editor) -> None:
         results = tree_leaves(node.meta.get("val"))
         if not (positions := _scalar_operands(node)) or node in editor.constants:
             continue
-        args, kwargs = bind(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+        args, kwargs = bind(node.target, node.args, node.kwargs)
         with editor.graph.inserting_before(node):
             for position in positions:
                 args[position] = editor.call(node, aten.reshape.default, args[position], [1])

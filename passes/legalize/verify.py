@@ -223,7 +223,7 @@ class _Checker:
         origins = list(dict.fromkeys(str(nodes.origin_of(x)) for x in operators))
         raise SelfCheckError(
             f"Legalization lowered an operator wrongly: {problem}.\nThe operator is"
-            + f"{' one of these, which are fused' * (len(origins) > 1)}"
+            + (" one of these, which are fused" if len(origins) > 1 else "")
             + "".join(f"\n  {origin}" for origin in origins)
             + f"\n{OUR_FAULT}. To keep the operator on the CPU, use "
             f"keep_on_cpu=[{operators[-1].name!r}].",

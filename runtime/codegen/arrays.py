@@ -49,6 +49,8 @@ def _definition(name: str, kind: str, dtype: str, data: bytes) -> str:
         plain = not is_float(dtype) and dtype not in ("int32", "int64")
         items = [str(int(value)) if plain else literal(value, dtype) for value in values]
     rows = (", ".join(items[at : at + _PER_LINE]) for at in range(0, len(items), _PER_LINE))
-    attributes = "@NAME@_ALIGNED " * (kind == "NPU_DATA") + f"@NAME@_{kind}_ATTRIBUTES"
+    attributes = f"@NAME@_{kind}_ATTRIBUTES"
+    if kind == "NPU_DATA":
+        attributes = f"@NAME@_ALIGNED {attributes}"
     body = ",\n".join(rows) or "0"
     return f"\n{attributes} static const {c_type} {name}[] = {{\n{body}}};\n"

@@ -42,7 +42,8 @@ class KernelBuilder:
                 f"{prefix}{sum(x.startswith(prefix) for x in pointers.values())}"
             )
         parts = [name if factor == 1 else f"{name} * {factor}" for name, factor in view.terms]
-        parts += [str(view.offset)] * bool(view.offset or not parts)
+        if view.offset or not parts:
+            parts.append(str(view.offset))
         return f"{pointers[view.buffer]}[{' + '.join(parts)}]"
 
     def line(self, *lines: str) -> None:

@@ -45,8 +45,9 @@ def literal(value: Scalar, dtype: str) -> str:
         with np.errstate(over="ignore"):
             number = np.dtype(dtype).type(value)
         if not math.isfinite(number):
-            return "NAN" if math.isnan(number) else "-" * bool(number < 0) + "INFINITY"
-        return np.format_float_scientific(number, trim="0") + "f" * (dtype == "float32")
+            infinity = "-INFINITY" if number < 0 else "INFINITY"
+            return "NAN" if math.isnan(number) else infinity
+        return np.format_float_scientific(number, trim="0") + ("f" if dtype == "float32" else "")
     limits = np.iinfo(dtype)
     if not limits.min <= value <= limits.max:
         raise UnsupportedProgram(f"{value} does not fit {dtype}")

@@ -39,7 +39,8 @@ def _obstacles(method: Method) -> list[str]:
         "dtype": [tensor.dtype for tensor in tensors if tensor.dtype not in C_TYPES],
     }
     causes = [
-        f"it has no C for the {kind}{'s' * (len(set(names)) > 1)} {', '.join(dict.fromkeys(names))}"
+        f"it has no C for the {kind}{'s' if len(set(names)) > 1 else ''} "
+        f"{', '.join(dict.fromkeys(names))}"
         for kind, names in lacking.items()
         if names
     ]

@@ -150,7 +150,8 @@ class MethodSource:
     def _kernel_lines(self, kernel: Kernel) -> Iterator[str]:
         yield f"{{ /* {kernel.operator} */"
         for buffer, name in kernel.pointers.items():
-            pointer = "const " * (buffer not in kernel.writes) + f"{C_TYPES[buffer.dtype]}*"
+            qualifier = "" if buffer in kernel.writes else "const "
+            pointer = f"{qualifier}{C_TYPES[buffer.dtype]}*"
             address = self._address(buffer)
             cast = address if buffer.data is not None else f"({pointer})(void*)({address})"
             yield f"  {pointer} const {name} = {cast};"

@@ -87,7 +87,7 @@ def _map(
         names = [k.variable(dtype, k.load(x, dtype)) for x in loaded]
         if divides:
             k.line(f"if ({names[1]} == 0) return @NAME@_ERROR_DIVISION_BY_ZERO;")
-        text = expression.format(*names, f="f" * (dtype == "float32"), u=f"(u{dtype}_t)")
+        text = expression.format(*names, f="f" if dtype == "float32" else "", u=f"(u{dtype}_t)")
         if not predicate:
             value = k.variable(dtype, text if is_float(dtype) else f"({dtype}_t)({text})")
             text = k.cast(value, dtype, out.dtype)

@@ -74,8 +74,11 @@ def _extreme(
             if is_float(x.dtype):
                 test += f" || ({value} != {value} && {best} == {best})"
             with k.block(f"if ({test})"):
-                k.line(f"{best} = {value};", *[f"{at} = {position};"] * bool(indices))
-            k.line(*[f"++{position};"] * bool(indices))
+                k.line(f"{best} = {value};")
+                if indices:
+                    k.line(f"{at} = {position};")
+            if indices:
+                k.line(f"++{position};")
         if values:
             k.line(f"{k[outs[0]]} = {best};")
         if indices:

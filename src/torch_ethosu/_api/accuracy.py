@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,18 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_ethosu._support.sqnr import EXACT_DB, Comparison
-from torch_ethosu.quantizer.algorithms import sensitivity
-from torch_ethosu._support import progress as _progress
-from torch_ethosu.backends.delegate.build import Options
-from torch_ethosu.backends.delegate.build import build_quietly
 from torch_ethosu._api.execute import RealProgram
 from torch_ethosu._api.samples import Sample
-from torch_ethosu._report.data import LayerAccuracy
-from torch_ethosu._report.data import OutputAccuracy
-from torch_ethosu.passes.ir import Origin
-from torch_ethosu.passes.fx import nodes
-from torch_ethosu.passes.legalize.registry import Role, role_of
+from torch_ethosu._report.data import LayerAccuracy, OutputAccuracy
+from torch_ethosu._support import progress as _progress
+from torch_ethosu._support.sqnr import EXACT_DB, Comparison
+from torch_ethosu.backends.delegate.build import Options, build_quietly
+from torch_ethosu.quantizer.algorithms import sensitivity
 
 _MASKED_BELOW = -1000.0
 
@@ -57,11 +51,19 @@ def by_layer(
     layer's own error is its difference from the float operator applied to the inputs that the
     program gave it.
     """
-    origins = {q: origin for q in sensitivity.activations(module) if (origin := sensitivity.origin_of_tensor(q))}
+    origins = {
+        q: origin
+        for q in sensitivity.activations(module)
+        if (origin := sensitivity.origin_of_tensor(q))
+    }
     probes = [q for q in origins if q.all_input_nodes[0].op == "call_function"]
     with _progress.stage("Compiling a program that shows each layer"):
         program = RealProgram(build_quietly(module, options.for_trials(True), probes).pte)
-    exact, executed, random = sensitivity.FloatRun(module), sensitivity.FloatRun(module), sensitivity.generator()
+    exact, executed, random = (
+        sensitivity.FloatRun(module),
+        sensitivity.FloatRun(module),
+        sensitivity.generator(),
+    )
     comparisons, noise = {q: Comparison() for q in origins}, defaultdict[Node, float](float)
     for sample in _progress.track(samples, "Measuring each layer"):
         results = program(sample)

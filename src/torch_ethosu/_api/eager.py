@@ -7,7 +7,7 @@ import copy
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,8 +78,12 @@ def preserved(model: torch.nn.Module) -> Iterator[None]:
     closure or a hook that refers to the original.
     """
     held = {id(x): x for _, holder, _, value in attributes(model) for x in (holder, value)}
-    containers = [(x, _contents(x)) for x in held.values() if isinstance(x, dict | list | set | deque)]
-    arrays = [(x, x.copy()) for x in held.values() if isinstance(x, np.ndarray) and x.flags.writeable]
+    containers = [
+        (x, _contents(x)) for x in held.values() if isinstance(x, dict | list | set | deque)
+    ]
+    arrays = [
+        (x, x.copy()) for x in held.values() if isinstance(x, np.ndarray) and x.flags.writeable
+    ]
     try:
         yield
     finally:

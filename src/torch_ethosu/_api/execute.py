@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from torch_ethosu import runtime
-from torch_ethosu.runtime.summary import Port
-from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.runtime.summary import Port, summarize
 
 _INPUT_BYTES_PER_START = 256 << 20
 

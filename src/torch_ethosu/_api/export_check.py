@@ -96,7 +96,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def _first_node(model: EagerModel, graph: FrozenGraph, calls: Calls, mismatch: Mismatch) -> str:
-    """Returns the lines of an error that name the first node that the module does not agree with."""
+    """Returns the lines of an error that name the first node that differs from the module."""
     run, recorder, calls = EagerRun(model), _Recorder(), calls[: mismatch.call + 1]
     with run.guarded(), repeatably():
         for sample in calls[:-1]:
@@ -109,7 +109,9 @@ def _first_node(model: EagerModel, graph: FrozenGraph, calls: Calls, mismatch: M
 
 def _refusal(mismatch: Mismatch, written: Sequence[str], where: str) -> ValueError:
     if written and mismatch.call:
-        names = ", ".join(written[:_MOST_NAMED]) + (" and more" * (len(written) > _MOST_NAMED))
+        names = ", ".join(written[:_MOST_NAMED])
+        if len(written) > _MOST_NAMED:
+            names += " and more"
         return ValueError(
             f"the model keeps state in {names}, which torch.export cannot see: the exported graph "
             f"repeats the first call for ever, and so {mismatch.text}. {_BUFFER_ADVICE}.{where}"
@@ -125,7 +127,11 @@ def _refusal(mismatch: Mismatch, written: Sequence[str], where: str) -> ValueErr
 
 def _late_calls(run: EagerRun, counters: Sequence[str], calls: list[Any], got: Results) -> None:
     """Makes more calls with the counters far advanced, and adds them to ``calls`` and ``got``."""
-    found = [(at, key) for name, at, key, x in attributes(run.module) if name in counters and type(x) is int]
+    found = [
+        (at, key)
+        for name, at, key, x in attributes(run.module)
+        if name in counters and type(x) is int
+    ]
     for count in _LATE_COUNTS if found else ():
         for holder, key in found:
             holder[key] = count

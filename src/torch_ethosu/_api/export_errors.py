@@ -13,7 +13,7 @@ _LIBRARIES = ("torch", "torch_ethosu", "contextlib")
 
 
 def _place(error: BaseException) -> str:
-    """Returns the last line of the user's code that ran, and the PyTorch function that it called."""
+    """Returns the last line of the user's code that ran, and the PyTorch function it called."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     entries = traceback.extract_tb(error.__traceback__)
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]

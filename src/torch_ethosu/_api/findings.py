@@ -43,7 +43,9 @@ class Remedies:
             remedy = "16-bit activations"
             if is_real and self.can_use_min_sqnr:
                 remedy = "min_sqnr (--min-sqnr)"
-        return f"Try {remedy}{', or more calibration data' * self.needs_calibration}."
+        if self.needs_calibration:
+            remedy += ", or more calibration data"
+        return f"Try {remedy}."
 
 
 class OutputCheck:
@@ -90,7 +92,7 @@ class OutputCheck:
             )
         constant = "constant: the program gives the same for every sample, and the model does not"
         if accuracy.is_poor and whole.non_finite < whole.count:
-            also = f". It is {constant}" * self.slices.is_constant
+            also = f". It is {constant}" if self.slices.is_constant else ""
             found.append(f"is poor: {words.accuracy(accuracy)}{also}")
         elif self.slices.is_constant:
             found.append(f"is {constant}")
@@ -99,12 +101,16 @@ class OutputCheck:
                 wrong = whole.count - whole.equal
                 found.append(f"differs from the model's in {wrong} of {whole.count} values")
         elif part := self.slices.poor():
-            text = f"is poor at {part}: {part.sqnr_db:.1f} dB there, and {whole.sqnr_db:.1f} dB in all"
-            text += ". The program gives a constant there" * part.is_constant
-            text += (
-                ". These values share a scale with much larger ones, which a separate output "
-                "would avoid"
-            ) * part.is_small
+            text = (
+                f"is poor at {part}: {part.sqnr_db:.1f} dB there, and {whole.sqnr_db:.1f} dB in all"
+            )
+            if part.is_constant:
+                text += ". The program gives a constant there"
+            if part.is_small:
+                text += (
+                    ". These values share a scale with much larger ones, which a separate output "
+                    "would avoid"
+                )
             found.append(text)
         return found
 
@@ -165,7 +171,8 @@ class Measurement:
                 sentences = [f"output {index} {'. It '.join(problems)}."]
                 if len(problems) > bool(output.lost_non_finite):
                     sentences += _blame(layers) if index == self.worst else []
-                    sentences += [remedies.advice(output.whole.is_real)] * remedies.is_quantized
+                    if remedies.is_quantized:
+                        sentences.append(remedies.advice(output.whole.is_real))
                 found.append(" ".join(sentences))
         return found
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,43 +12,31 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule
 
-from torch_ethosu._report import fit
-from torch_ethosu.backends.compile_spec import chip_of
-from torch_ethosu._api.accuracy import by_layer as accuracy_by_layer, output_accuracy
-from torch_ethosu._support.sqnr import Comparison
-from torch_ethosu.quantizer import calibrate
-from torch_ethosu._support import progress as _progress
 from torch_ethosu import runtime
-from torch_ethosu.backends.delegate.build import Build
-from torch_ethosu.backends.delegate.build import Options
+from torch_ethosu._api.accuracy import by_layer as accuracy_by_layer
 from torch_ethosu._api.execute import RealProgram
-from torch_ethosu._api.kernel_errors import raise_if_a_kernel_failed
-from torch_ethosu._api.spread import affordable
-from torch_ethosu._api.samples import Listed, Sample
-from torch_ethosu._support.warnings import without_torch_warnings
-from torch_ethosu.backends.compile_spec import settings_of
-from torch_ethosu._api.source import Source
-from torch_ethosu._support.files import write_atomically
-from torch_ethosu.passes.fx.state import written_inputs
-from torch_ethosu._support.warnings import AccuracyWarning
-from torch_ethosu._report import costs
-from torch_ethosu._report import words
-from torch_ethosu._report.data import Accuracy
-from torch_ethosu._report.data import Memory
-from torch_ethosu._report.data import Quantization, Report
-from torch_ethosu._api.metrics import MetricRecorder
-from torch_ethosu.quantizer.algorithms.goal import Metric
-from torch_ethosu._report.data import System
-from torch_ethosu._report.data import Widening
-from torch_ethosu._support.errors import SelfCheckError
-from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._api.findings import Measurement, Model, Remedies
-from torch_ethosu.passes.fx import nodes
-from torch_ethosu.quantizer.algorithms import sensitivity
+from torch_ethosu._api.kernel_errors import raise_if_a_kernel_failed
+from torch_ethosu._api.metrics import MetricRecorder
+from torch_ethosu._api.samples import Listed, Sample
+from torch_ethosu._api.source import Source
+from torch_ethosu._api.spread import affordable
+from torch_ethosu._report import costs, fit, words
+from torch_ethosu._report.data import Accuracy, Quantization, Report, System, Widening
+from torch_ethosu._support import progress as _progress
+from torch_ethosu._support.errors import SelfCheckError
+from torch_ethosu._support.files import write_atomically
+from torch_ethosu._support.lock import TORCH_STATE
+from torch_ethosu._support.warnings import AccuracyWarning, without_torch_warnings
+from torch_ethosu.backends.compile_spec import chip_of, settings_of
+from torch_ethosu.backends.delegate.build import Build, Options
 from torch_ethosu.backends.vela.run import VelaError
+from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.state import written_inputs
+from torch_ethosu.quantizer.algorithms import sensitivity
+from torch_ethosu.quantizer.algorithms.goal import Metric
 from torch_ethosu.runtime.codegen import LibrarySizes, save_library
 from torch_ethosu.runtime.summary import summarize
-
 
 
 @dataclass(frozen=True)
@@ -108,7 +95,10 @@ class CompiledModel:
         Buffers that the model writes keep their values from call to call.
         """
         self._loaded = self._loaded or RealProgram(self.pte)
-        exported, arguments = self._source.exported, self._source.signature.flatten_call(args, kwargs)
+        exported, arguments = (
+            self._source.exported,
+            self._source.signature.flatten_call(args, kwargs),
+        )
         results = self._loaded(arguments)
         own = sum(isinstance(result, str) for result in exported.graph_signature.user_outputs)
         for index, value in zip(self._written_inputs, results, strict=False):
@@ -158,7 +148,9 @@ class CompiledModel:
             needs_calibration=on_other_data or kept.data != "calibration",
         )
 
-    def _measure(self, data: Any, by_layer: bool, metric: Metric | None, notes: list[str]) -> Accuracy | None:
+    def _measure(
+        self, data: Any, by_layer: bool, metric: Metric | None, notes: list[str]
+    ) -> Accuracy | None:
         """Compares the program with the caller's module, and adds a note for each poor output."""
         recorder = MetricRecorder(metric, self._source.signature.batch) if metric else None
         kept, found = self._quantized, self._compare(data, recorder)
@@ -177,10 +169,20 @@ class CompiledModel:
         for text in found.warnings(self._remedies(data is not None), layers or ()):
             notes.append(text)
             warnings.warn(text, AccuracyWarning, stacklevel=3)
-        return Accuracy(kept.data if data is None else "evaluation", found.count, results, layers, recorder.score(notes) if recorder else None)
+        return Accuracy(
+            kept.data if data is None else "evaluation",
+            found.count,
+            results,
+            layers,
+            recorder.score(notes) if recorder else None,
+        )
 
     def report(
-        self, data: Any = None, *, accuracy: Literal["none", "outputs", "layers"] = "outputs", metric: Metric | None = None
+        self,
+        data: Any = None,
+        *,
+        accuracy: Literal["none", "outputs", "layers"] = "outputs",
+        metric: Metric | None = None,
     ) -> Report:
         """Returns the program's memory, speed and accuracy, and what runs on the CPU and why.
 
@@ -210,7 +212,9 @@ class CompiledModel:
         measured = None
         if accuracy != "none" and self._can_run:
             try:
-                measured = self._measure(data, accuracy == "layers", metric or self._quantized.metric, notes)
+                measured = self._measure(
+                    data, accuracy == "layers", metric or self._quantized.metric, notes
+                )
             except (runtime.EmulatorUnavailable, runtime.ExecutionError) as error:
                 notes.append(f"accuracy is not measured, as the program does not run here: {error}")
 
@@ -222,7 +226,13 @@ class CompiledModel:
         system = None
         if config:
             places = config.memory_of("arena"), config.memory_of("const")
-            system = System(config.system_config, config.memory_mode, config.clock_hz, *places, config.overstates_bandwidth)
+            system = System(
+                config.system_config,
+                config.memory_mode,
+                config.clock_hz,
+                *places,
+                config.overstates_bandwidth,
+            )
         return Report(
             target=self._options.spec.target,
             system=system,
@@ -232,7 +242,11 @@ class CompiledModel:
             cycles=built.cycles,
             milliseconds=1000 * built.cycles / system.clock_hz if system else 0.0,
             memory=memory,
-            modules=costs.by_module(built.delegates, system.clock_hz, settings_of(self._options.spec).fast_matmul) if system else [],
+            modules=costs.by_module(
+                built.delegates, system.clock_hz, settings_of(self._options.spec).fast_matmul
+            )
+            if system
+            else [],
             fallbacks=costs.fallbacks(built.fallbacks),
             accuracy=measured,
             widening=self._quantized.widening,

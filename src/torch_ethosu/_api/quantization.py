@@ -227,7 +227,8 @@ def _searched(
         raise FlashLimitError.of(settings.flash_limit, found.flash, "with the coarsest weights")
 
     assert quantized.quantization is not None
-    asked = " and ".join([*request.floors, *["flash_limit"] * bool(settings.flash_limit)])
+    limits = ["flash_limit"] if settings.flash_limit else []
+    asked = " and ".join([*request.floors, *limits])
     extents = {"16-bit tensors": found.layers and count(len(found.layers), "layer")}
     steps = [
         QuantizationStep(name, True, f"{extent}, for {asked}", None, None)
@@ -257,7 +258,9 @@ def quantize_source(
     source: Source, request: Request, options: Options
 ) -> tuple[Quantized, AccuracyError | None]:
     """Returns the quantized model. If it misses a floor, it is the closest, and has an error."""
-    if source.is_quantized and (request.quantizer or request.activation_bits != 8 or request.floors):
+    if source.is_quantized and (
+        request.quantizer or request.activation_bits != 8 or request.floors
+    ):
         raise ValueError(
             "the model is quantized already, and quantizer, activation_bits, min_sqnr and "
             "min_metric need the float one"

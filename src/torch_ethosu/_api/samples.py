@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+
 from torch_ethosu._support.compat import TreeSpec, tree_leaves
 
 #: The flattened arguments of one call.
@@ -203,8 +204,7 @@ class Signature:
         return self._leaves(item[0])  # a dict of inputs, then a label
 
     def tensors(self, item: Any) -> list[torch.Tensor]:
-        """Returns an item's tensor for each input. What follows them, such as a label, is dropped.
-        """
+        """Returns an item's tensor for each input, without what follows, such as a label."""
         leaves = self._leaves(item)
         if len(self.inputs) < len(self.arguments):
             leaves = [x for x in leaves if isinstance(x, _ARRAYS)]
@@ -289,8 +289,7 @@ def _together(inputs: Sequence[Input], stacks: Sequence[Any]) -> Iterator[tuple[
 
 
 def _like(pattern: Any, value: Any) -> list[Any]:
-    """Returns the leaves of a nested argument, with the keys of its dicts in the example's order.
-    """
+    """Returns the leaves of a nested argument, with its dicts' keys in the example's order."""
     if isinstance(pattern, int):
         return [value]
     try:

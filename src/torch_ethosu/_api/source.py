@@ -54,7 +54,9 @@ def _parameters_of(model: torch.nn.Module) -> list[str]:
         parameters = inspect.signature(model.forward).parameters.values()
     except ValueError:  # a builtin
         return []
-    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return [
+        each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
 
 
 def _in_declared_order(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:

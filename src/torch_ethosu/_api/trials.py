@@ -13,9 +13,9 @@ from torch.fx import GraphModule, Node
 from torch_ethosu._api.execute import RealProgram
 from torch_ethosu._api.samples import Sample
 from torch_ethosu._report.costs import layers_with_origins
-from torch_ethosu.backends.delegate.build import Build, Options, build_quietly
 from torch_ethosu.backends.compile_spec import settings_of, with_settings
 from torch_ethosu.backends.compiler.sram_search import SramLimitError
+from torch_ethosu.backends.delegate.build import Build, Options, build_quietly
 from torch_ethosu.backends.delegate.export import to_exported_program
 from torch_ethosu.backends.delegate.outline import writes_as_outputs
 from torch_ethosu.backends.delegate.planner import Planner
@@ -41,7 +41,9 @@ def on_cpu(module: GraphModule, options: Options, suspects: Collection[Node]) ->
 
     def is_safe(node: Node) -> bool:
         is_unary = role_of(node) is Role.POINTWISE and len(node.all_input_nodes) == 1
-        return is_unary or node.target in _RUN_IN_16_BITS or role_of(node) in (Role.CLAMP, Role.NORM)
+        return (
+            is_unary or node.target in _RUN_IN_16_BITS or role_of(node) in (Role.CLAMP, Role.NORM)
+        )
 
     if all(map(is_safe, suspects)):
         return set()

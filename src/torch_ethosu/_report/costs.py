@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu._report import bounds
-from torch_ethosu._report.data import Fallback
-from torch_ethosu._report.data import ModuleCost
+from torch_ethosu._report.data import Fallback, ModuleCost
+from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu.backends.vela.run import Layer
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
@@ -58,7 +57,9 @@ def by_module(
     config = next((each.config for each in delegates if each.config), None)
     if config is None:
         return []
-    savings = Counter[tuple[str, str, str]]() if fast_matmul else bounds.fast_matmul_savings(delegates)
+    savings = (
+        Counter[tuple[str, str, str]]() if fast_matmul else bounds.fast_matmul_savings(delegates)
+    )
     found: dict[tuple[str, str, str], list[tuple[Layer, Origin]]] = defaultdict(list)
     for layer, origin in layers_with_origins(delegates):
         if layer.cycles:

@@ -8,7 +8,7 @@ import os
 import types
 import typing
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass, MISSING
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 

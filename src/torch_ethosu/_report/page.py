@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from torch_ethosu._report import plots
-from torch_ethosu._report import words
-from torch_ethosu._report.data import LayerAccuracy
-from torch_ethosu._report.data import Report
+from torch_ethosu._report import plots, words
+from torch_ethosu._report.data import LayerAccuracy, Report
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --faint: #8881; --quiet: #6b7280; }
@@ -121,7 +119,11 @@ def _modules(report: Report) -> list[str]:
             "{:,.5g} KiB".format,
             [each.sram_peak == modules[fullest].sram_peak for each in modules],
         ),
-        _folded(_table((*header, "Bound", "What would help"), rows, "><<<>>>>><"), len(modules), "module"),
+        _folded(
+            _table((*header, "Bound", "What would help"), rows, "><<<>>>>><"),
+            len(modules),
+            "module",
+        ),
     ]
 
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from torch_ethosu._report import words
-from torch_ethosu._report.data import ModuleCost
-from torch_ethosu._report.data import LayerAccuracy
-from torch_ethosu._report.data import Report
+from torch_ethosu._report.data import LayerAccuracy, ModuleCost, Report
 
 _MOST_ROWS, _MOST_ADVICE = 10, 3
 _WIDTH, _WIDEST = 100, 32

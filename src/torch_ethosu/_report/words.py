@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from torch_ethosu._report.data import Quantization
-from torch_ethosu._report.data import ModuleCost
-from torch_ethosu._report.data import System, Total
-from torch_ethosu.runtime.summary import CpuStep
-from torch_ethosu._report.data import OutputAccuracy
-from torch_ethosu._report.data import Report
-from torch_ethosu._report.data import Widening
-from torch_ethosu.runtime.summary import Port
+from torch_ethosu._report.data import (
+    ModuleCost,
+    OutputAccuracy,
+    Quantization,
+    Report,
+    System,
+    Total,
+    Widening,
+)
+from torch_ethosu.runtime.summary import CpuStep, Port
 
 
 def printable(text: str) -> str:
@@ -90,7 +92,8 @@ def quantization(done: Quantization) -> list[str]:
         samples = count(done.held_out_samples, "held-out sample")
         gain = f"from plain calibration's {kept[0].sqnr_db_before:.1f} dB to {kept[-1].sqnr_db:.1f}"
         return [f"{gain}, simulated on {samples}", *lines]
-    return [f"plain calibration{f', as {done.skipped}' * bool(done.skipped)}", *lines]
+    reason = f", as {done.skipped}" if done.skipped else ""
+    return [f"plain calibration{reason}", *lines]
 
 
 def widening(done: Widening, cycles: int) -> str:
@@ -106,7 +109,9 @@ def widening(done: Widening, cycles: int) -> str:
 
 def total(each: Total) -> str:
     """Describes what a program needs of one memory."""
-    text = size(each.size) if each.capacity is None else f"{size(each.size)} of {size(each.capacity)}"
+    text = (
+        size(each.size) if each.capacity is None else f"{size(each.size)} of {size(each.capacity)}"
+    )
     if each.parts:
         text += f" ({', '.join(f'{part.name} {size(part.size)}' for part in each.parts)})"
     return f"{text}, and {count(len(each.uncounted), 'more kernel')}" if each.uncounted else text
@@ -125,10 +130,7 @@ def cpu_steps(steps: Sequence[CpuStep]) -> list[tuple[str, str, str]]:
     sizes: dict[str, list[int]] = {}
     for step in steps:
         sizes.setdefault(step.operator, []).append(step.size)
-    return [
-        (name, f"{len(found):,}", size(sum(found)))
-        for name, found in sizes.items()
-    ]
+    return [(name, f"{len(found):,}", size(sum(found))) for name, found in sizes.items()]
 
 
 def _system_rows(report: Report, system: System) -> list[tuple[str, str]]:

@@ -110,7 +110,7 @@ class SliceComparison:
         runs = _runs((poor & small).nonzero().flatten().tolist())
         if is_vector and shape[axis] > _SHORT_VECTOR:
             runs = [run for run in runs if len(run) >= _SHORTEST_RUN]
-        indices = sorted({*sum(runs, []), *(poor & noisy).nonzero().flatten().tolist()})
+        indices = sorted(set((poor & noisy).nonzero().flatten().tolist()).union(*runs))
         if not indices:
             return None
         spans = (by_index(self._high).amax(2) - by_index(self._low).amin(2))[:, indices]
