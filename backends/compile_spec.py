@@ -97,6 +97,12 @@ class EthosUCompileSpec:
         return self._settings.vela.command_line() if self._settings.vela else []
 
     @property
+    def fast_matmul(self) -> bool:
+        """Whether products may run as convolutions: it was asked for, on a U55 or U65."""
+        settings = settings_of(self)
+        return settings.fast_matmul and not settings.target.has_native_matmul
+
+    @property
     def self_check(self) -> bool:
         """Whether each stage of a compile is checked."""
         return settings_of(self).self_check

@@ -25,6 +25,7 @@ from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
 from torch_ethosu.quantizer.batch_norm_repair import restore_batch_norms
 from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
 from torch_ethosu.quantizer.dynamic_range import widen_dynamic_range
+from torch_ethosu.quantizer.symmetric_inputs import observe_symmetrically
 
 _Config = QuantizationConfig | None
 
@@ -198,6 +199,8 @@ class EthosUQuantizer(Quantizer):
         find_constants(editor)
         widen_dynamic_range(editor)
         annotate(editor, None if SUBGRAPH in model.meta else self._io)
+        if getattr(self.compile_spec, "fast_matmul", False) and SUBGRAPH not in model.meta:
+            observe_symmetrically(model.graph)
         batch_size.free_batch_size(editor)
         _remove_working_meta(model)
         for subgraph in model.modules():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from helpers import Fn
 from torch import nn
 
 import torch_ethosu
@@ -223,6 +224,15 @@ def test_attention_is_faster_and_as_accurate(attention):
     (plain, before), (fast, after) = attention(), attention(fast_matmul=True)
     assert 2 * fast.cycles < plain.cycles
     assert after > before - 0.7
+
+
+def test_an_input_is_observed_symmetrically_and_so_rounded_once():
+    torch.manual_seed(0)
+    model, a, b = Fn(lambda a, b: a @ b.mT), torch.randn(2, 32, 32), torch.randn(2, 32, 32) + 0.5
+    compiled = torch_ethosu.compile(model, (a, b), calibration=[(a, b)], fast_matmul=True)
+    first, second = compiled.report(accuracy="none").inputs
+    assert first.zero_point != 0 == second.zero_point
+    assert sqnr_db(model(a, b), compiled(a, b)) > 34
 
 
 @pytest.mark.slow
