@@ -34,6 +34,7 @@ _FEW_SLICES = 4  # the most that may replace a transpose
 _MOST_SCALES = 512  # each channel of a convolution takes ten bytes of flash
 _FEW_PLANES = 8  # the longest axis that a convolution may transpose
 _SHALLOW = 32  # the most input channels for which packing pixels can pay
+_FAR_LARGER = 3
 _MOST_HEADS = 16
 _FEWEST_ROWS = 3  # whose maxima are worth taking at once
 
@@ -97,7 +98,8 @@ def pack_pixels_into_channels(v: Value, readers: Readers) -> Proposal:
     if conv is None or conv.op is not ops.CONV2D or conv.dilation != (1, 1):
         return None
     x = conv.inputs[0]
-    if x.shape[3] > _SHALLOW or len(readers[x]) > 1:  # with a second reader, a reshape is a copy
+    # With a second reader, a reshape is a copy, which only a far larger result makes up for.
+    if x.shape[3] > _SHALLOW or (len(readers[x]) > 1 and v.size < _FAR_LARGER * x.size):
         return None
     chained = any(
         r and r.op.layout is not Layout.FIXED for r in readers[_after_activation(v, readers)]
