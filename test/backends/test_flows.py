@@ -35,7 +35,7 @@ def test_check_refuses_options_that_its_flow_cannot_honour(options):
 
 
 def test_a_failed_compile_releases_its_outlined_partitions(monkeypatch):
-    def fail(graph, settings):
+    def fail(*_):
         raise RuntimeError(f"{len(outline._partitions)} open")
 
     monkeypatch.setattr(backend, "compile_graph", fail)

@@ -208,7 +208,7 @@ def test_a_pattern_that_vela_may_miscompile_falls_back(layers, monkeypatch):
     )
     (fallback,) = planned(layers)[0].fallbacks
     assert fallback[0].operator == "aten.sigmoid.default"
-    assert fallback[1] == "it needs a TABLE of any kind, which Vela may miscompile"
+    assert fallback[1].text == "it needs a TABLE of any kind, which Vela may miscompile"
 
 
 @pytest.mark.parametrize(("function", "loads"), [(torch.sort, False), (lambda x: x.topk(2), True)])
