@@ -226,6 +226,13 @@ def test_random_numbers_are_drawn_in_each_call():
     assert not torch.equal(compiled(X), compiled(X))
 
 
+def test_inputs_that_a_batch_norm_may_write_are_told_from_its_outputs():
+    op, inputs = torch.ops.aten._native_batch_norm_legit, (X, X[0], X[1].abs())
+    model = Fn(lambda x, mean, variance: op(x, None, None, mean, variance, False, 0.1, 1e-5)[0])
+    compiled = te.compile(model, inputs, calibration=[inputs])
+    assert sqnr_db(model(*inputs), compiled(*inputs)) > 25
+
+
 def test_a_linear_layer_without_inputs_gives_its_bias():
     model, x = Fn(lambda m, x: F.linear(x, m.w, m.b), w=torch.ones(6, 0), b=X[0]), torch.ones(3, 0)
     assert torch.equal(compiled_quietly(model, x)[0](x), X[0].expand(3, 6))

@@ -28,6 +28,8 @@ def _outcome_of(error):
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals["__name__"]
     is_deliberate = module.startswith("torch_ethosu") and last.line.startswith("raise")
+    # Outputs of the wrong shape are found while they are compared. That is no refusal.
+    is_deliberate = is_deliberate and not module.endswith("sqnr")
     kinds = (ValueError, TypeError, NotImplementedError, OverflowError)
     if not (is_deliberate and isinstance(error, kinds)) or "bug in torch_ethosu" in str(error):
         return Outcome("crashed", f"{text} ({Path(last.filename).name}:{last.lineno})")

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
@@ -25,6 +26,7 @@ from torch_ethosu._support.compat import tree_leaves, tree_map_only
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.backends.delegate.cpu_fallbacks import check_representable
+from torch_ethosu.passes.canonicalize.aliases import destinations_of, is_in_place
 from torch_ethosu.passes.canonicalize.buffers import repair_assignments
 from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
 from torch_ethosu.passes.fx.agreement import Calls, FrozenGraph, Results
@@ -203,6 +205,11 @@ class Source:
         """
         eager = self._eager and EagerRun(self._eager)
         module = eager or self._new_module()
+        # A batch norm writes its running statistics without raising their version.
+        graph, stored = self.exported.graph, self.exported.graph_signature.input_specs
+        writes = {x for node in filter(is_in_place, graph.nodes) for x in destinations_of(node)}
+        inputs = zip(graph.find_nodes(op="placeholder"), stored, strict=True)
+        declared = [x in writes for x, spec in inputs if spec.kind is InputKind.USER_INPUT]
 
         @torch.no_grad()
         def call(sample: Sequence[Any]) -> list[torch.Tensor]:
@@ -210,7 +217,12 @@ class Source:
             versions = {x: compat.version_of(x) for x in arguments if isinstance(x, torch.Tensor)}
             with eager.guarded() if eager else TORCH_STATE:
                 results = module(*arguments)
-            written = [x for x, version in versions.items() if compat.version_of(x) != version]
+            written = [
+                x
+                for x, is_declared in zip(arguments, declared, strict=True)
+                if is_declared
+                or (isinstance(x, torch.Tensor) and compat.version_of(x) != versions[x])
+            ]
             return tensors_in((written, results))
 
         return call
