@@ -29,14 +29,17 @@ from torch_ethosu.quantizer.algorithms.widths import WidthGroup, by_group, find_
 from torch_ethosu.quantizer.calibrate import unquantized
 
 # By the worst target's SQNR so far: the dB that 1% more cycles must buy, and the most to spend.
-_TERMS = ((15.0, 0.1, 0.25), (25.0, 0.25, 0.08), (30.0, 0.5, 0.04), (math.inf, 2.0, 0.01))
+_TERMS = ((15.0, 0.1, 0.25), (25.0, 0.2, 0.08), (30.0, 0.5, 0.04), (math.inf, 2.0, 0.01))
 _MIN_GAIN_DB = 0.1
 # What 1% more SRAM, and 1% more flash, count as, in percent of the cycles.
 _SRAM_COST, _FLASH_COST = 0.3, 0.5
 _TABLE_BYTES = 2048
 _BYTES_PER_WEIGHT = 0.7
 _CYCLES_PER_OPERATOR = 200
-_ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar}
+#: A program with less flash than this counts as having this much: a table more does not matter.
+_SMALL_FLASH = 64 << 10
+_ARITHMETIC = {
+*(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar), *(aten.maximum.default, aten.minimum.default, aten.where.self),}
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class _Costs:
         self.order = {node: index for index, node in enumerate(model.graph.nodes)}
         calls = [n for n in model.graph.nodes if n in self.varying and n.op == "call_function"]
         self.cycles = sum(self._cycles(node, False) for node in calls) or 1.0
-        self.flash = 1000 + _BYTES_PER_WEIGHT * sum(map(self._weights, filter(has_weights, calls)))
+        weights = sum(map(self._weights, filter(has_weights, calls)))
+        self.flash = max(_BYTES_PER_WEIGHT * weights, _SMALL_FLASH)
         self.live = np.zeros(len(self.order))
         for q in (node for node in calls if node.target is QUANTIZE):
             self._add_lifetime(self.live, q, qparams_of(q)[-1].itemsize)
@@ -89,7 +93,8 @@ class _Costs:
         if not has_weights(node):
             if role is Role.DATA_MOVEMENT and not _copies(node):
                 return 0.0
-            size = max([size, *(_size(x) for x in node.all_input_nodes if x in self.varying)])
+            if role is not Role.DATA_MOVEMENT:
+                size = max([size, *(_size(x) for x in node.all_input_nodes if x in self.varying)])
             if _is_table(node):  # in 8 bits, it runs as part of the operator before it
                 return wide * (size * 256 / macs + _CYCLES_PER_OPERATOR)
             passes = 6 if role is Role.NORM or node.target is aten._softmax.default else 1

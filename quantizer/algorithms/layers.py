@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -64,15 +65,15 @@ class Layer:
     def is_per_channel(self) -> bool:
         return self.quantize.target is not QUANTIZE
 
-    @property
+    @functools.cached_property
     def groups(self) -> int:
         return arguments(self.node)[6] if self.node.target in _CONVOLUTIONS else 1
 
-    @property
+    @functools.cached_property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.weight.shape[1] == 1
 
-    @property
+    @functools.cached_property
     def axis(self) -> int:
         """The channel axis of its input and its output, counted from the end."""
         return 1 - self.weight.dim()
@@ -88,13 +89,6 @@ class Layer:
         """The float model's bias, or None if the operator cannot have one."""
         node = self._operand(2)
         return None if node is None else float_value(node).detach()
-
-    @property
-    def scales(self) -> Tensor:
-        """The weight's present scale for each output channel."""
-        scale = self.quantize.args[1]
-        scales = nodes.attribute(scale) if isinstance(scale, Node) else torch.tensor(scale)
-        return scales.float().expand(len(self.weight))
 
     def padding(self) -> list[tuple[int, int]]:
         """Returns the zeros before and after each spatial axis."""

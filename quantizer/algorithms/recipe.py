@@ -32,13 +32,15 @@ _MAX_LOSS_DB = 0.5
 # A result below this SQNR gives up at most this much for smaller weights.
 _GOOD_DB, _MAX_SPENT_DB = 30.0, 0.5
 _RESERVE_DB = 0.1
+# A share of a target's noise that is too small to measure.
+_NEGLIGIBLE = 0.02
 # Weights that are fitted to n samples add up to 1 + this / sqrt(n) times as much noise on real
 # data as on the held-out samples, which are more like the others.
 _DOUBT_OF_SAMPLES = 2.2
 # Noise estimates mean little for a target below this SQNR.
 _MIN_TRUSTED_DB = 8.0
 # A trial's noise varies with the rounding, most of all in small models, whose trials are quick.
-_TRIALS, _TRIALS_IF_SMALL, _SMALL_WEIGHTS = 3, 6, 10**6
+_TRIALS, _TRIALS_IF_SMALL, _SMALL_WEIGHTS = 3, 5, 10**6
 
 
 @dataclass(frozen=True)
@@ -178,41 +180,46 @@ class _Recipe:
                     group.set_width(True)
             extent += [_count(len(chosen), "layer")] * bool(chosen)
 
-    def _allowed_noise(self) -> np.ndarray:
-        """Returns the noise up to which each target can spare accuracy."""
+    def _allowed_noise(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the noise to aim for at each target, and the most that a trial may show.
+
+        They differ where the held-out samples measure the noise only roughly.
+        """
         gains, errors = self.noise.gains_over(self.plain)
         now, results = self.noise.by_target, self.noise.results
+        most_db = np.minimum(gains, np.maximum(-10 * np.log10(now) - _GOOD_DB, _MAX_SPENT_DB))
+        most_db[results:] = np.maximum(gains[results:], 0) + _MAX_LOSS_DB
+        # A result without a gain to spend is not the worst one, or nothing would be tried.
+        most = np.maximum(10 ** ((most_db - _RESERVE_DB) / 10) - 1, _NEGLIGIBLE)
         spare = 10 ** ((gains - 0.5 * errors) / 10) - 1
         spare /= 1 + _DOUBT_OF_SAMPLES / math.sqrt(self.simulation.fitted_calls)
-        limit_db = np.maximum(-10 * np.log10(now) - _GOOD_DB, _MAX_SPENT_DB - _RESERVE_DB)
-        spare[:results] = np.minimum(spare, 10 ** (limit_db / 10) - 1)[:results]
-        spare[results:] += 10 ** (_MAX_LOSS_DB / 10) - 1
-        return now * (1 + np.maximum(spare, 0.02))
+        spare[results:] = most[results:]
+        aim = now * (1 + spare.clip(_NEGLIGIBLE, most))
+        return aim, np.minimum(aim * 10 ** (errors / 10), now * (1 + most))
 
     def _spend(self, coarsening: Coarsening) -> None:
         """Searches for the coarsest weights that keep every target within what it can spare."""
-        now, allowed = self.noise.by_target, self._allowed_noise()
-        if (
-            now.max() > 10 ** (-_MIN_TRUSTED_DB / 10)
-            or (allowed / now)[: self.noise.results].max() < 1.03
-        ):
+        now, (aim, most) = self.noise.by_target, self._allowed_noise()
+        worst = now[: self.noise.results].argmax()
+        if self.noise.lowest_db < _MIN_TRUSTED_DB or aim[worst] < (1 + 2 * _NEGLIGIBLE) * now[worst]:
             return
         before, best, last = self.model.checkpoint(), None, self.noise
         # The targets are likely to get the new noise in proportion to what they have.
-        noise = 0.8 * float(now.sum()) * float(np.median(allowed / now - 1))
+        noise = 0.85 * float(now.sum()) * float(np.median(aim / now - 1))
         passed, failed = 0.0, math.inf
         trials = _TRIALS_IF_SMALL if coarsening.weights < _SMALL_WEIGHTS else _TRIALS
         for _ in _progress.track(range(trials), "Making weights smaller"):
             coarsening.apply(self.model, noise)
             last = self.simulation.measure()
-            used = float(((last.by_target - now) / (allowed - now)).max())
-            if used <= 1:
+            used = float(((last.by_target - now) / (aim - now)).max())
+            if fits := (last.by_target <= most).all():
                 best, passed = (self.model.checkpoint(), last), noise
             else:
                 failed = noise
-            if 0.75 < used <= 1 or passed >= coarsening.most_noise:
+            # Bytes follow the logarithm of the noise, so coming closer than this saves little.
+            if (fits and used > 0.6) or passed >= coarsening.most_noise:
                 break
-            noise *= min(max(0.9 / max(used, 1e-3), 0.1), 2.5)
+            noise *= min(max(0.9 / max(used, 1e-3), 0.1), 2.0)
             if not passed < noise < failed:
                 noise = math.sqrt(passed * failed)
         checkpoint, reached = best or (before, last)

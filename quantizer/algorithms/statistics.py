@@ -26,7 +26,7 @@ BINS = 1024
 _MIN_BACKWARD_PASSES = 12
 _MIN_ROWS, _MAX_ROWS, _ROWS_PER_INPUT = 2048, 8192, 4
 # Calls are run together until they have this many elements, so that small tensors cost less.
-_ELEMENTS_AT_ONCE = 2**20
+_ELEMENTS_AT_ONCE = 2**22
 _TAME = {
     aten.add.Tensor,
     aten.mul.Tensor,
