@@ -31,6 +31,7 @@ from torch_ethosu.quantizer.calibrate import unquantized
 # By the worst target's SQNR so far: the dB that 1% more cycles must buy, and the most to spend.
 _TERMS = ((15.0, 0.1, 0.25), (25.0, 0.2, 0.08), (30.0, 0.5, 0.04), (math.inf, 2.0, 0.01))
 _MIN_GAIN_DB = 0.1
+_MAX_SHORTFALL = 2.0
 # What 1% more SRAM, and 1% more flash, count as, in percent of the cycles.
 _SRAM_COST, _FLASH_COST = 0.3, 0.5
 _TABLE_BYTES = 2048
@@ -152,27 +153,29 @@ def choose(
     noise: Noise,
     hardware: Hardware,
     kept_narrow: Collection[Node],
-) -> dict[WidthGroup, list[Node]]:
+) -> tuple[dict[WidthGroup, list[Node]], float]:
     """Returns the groups that are worth widening, each with the operators next to it.
 
-    ``kept_narrow`` has the inputs and outputs whose type the user chose.
+    It also returns the gain in dB that they must show. ``kept_narrow`` has the inputs and outputs whose type the user chose.
     """
     gains = by_group(find_width_groups(model), noise_by_tensor)
     total = max(float(noise.by_target.sum()), sum(gains.values()))
+    # First-order estimates fall short where errors are correlated, as in an image's flat parts.
+    shortfall = min(total / max(sum(gains.values()), 1e-30), _MAX_SHORTFALL)
     narrow = set(map(unquantized, kept_narrow))
     gains = {
-        group: gain
+        group: gain * shortfall
         for group, gain in gains.items()
         if gain > 0.002 * total
         and all(map(model.has_plain_range, group.qparams))
         and narrow.isdisjoint(map(unquantized, group.qparams))
     }
     if not gains:
-        return {}
+        return {}, 0.0
 
     estimates = _Costs(model, hardware)
     costs = {group: estimates.of(group) + 1e-4 for group in gains}
-    chosen, spent, left = {}, 0.0, total
+    chosen, spent, left, owed_db = {}, 0.0, total, 0.0
     for group in sorted(gains, key=lambda group: costs[group] / gains[group]):
         after = max(left - gains[group], 0.01 * total)
         gain_db, reached_db = (10 * math.log10(x) for x in (left / after, total / left))
@@ -182,4 +185,5 @@ def choose(
             and spent + costs[group] <= budget
         ):
             chosen[group], spent, left = estimates.operators(group), spent + costs[group], after
-    return chosen
+            owed_db += 100 * price * costs[group]
+    return chosen, max(owed_db / 2, _MIN_GAIN_DB)

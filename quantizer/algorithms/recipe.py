@@ -103,8 +103,8 @@ class _Recipe:
         self.simulation = Simulation(model, segments)
         self.done = Improvement(held_out=self.simulation.held_calls)
 
-    def _is_better(self, noise: Noise, doubt: float) -> bool:
-        """Returns whether the targets gain, by more than ``doubt`` standard errors."""
+    def _is_better(self, noise: Noise, doubt: float, least_db: float) -> bool:
+        """Returns whether the targets gain ``least_db``, and ``doubt`` standard errors more."""
         gains, errors = noise.gains_over(self.noise)
         # Noisy targets count for more, but the results always count.
         weights = np.sqrt(self.noise.by_target)
@@ -112,14 +112,14 @@ class _Recipe:
         over_plain, margins = noise.gains_over(self.plain)
         matters = noise.by_target > 1e-3 * noise.by_target.max()
         return bool(
-            np.average(gains - doubt * errors, weights=weights) > 0.02
+            np.average(gains - doubt * errors, weights=weights) > least_db
             and ((over_plain + margins)[matters] > -_MAX_LOSS_DB).all()
             # Where a decision is noisier than the results, it is what the user will notice.
             and (noise.sqnr_db >= self.plain.sqnr_db or noise.lowest_db < noise.sqnr_db - 3)
         )
 
     @contextmanager
-    def _checked(self, name: str, doubt: float) -> Iterator[list[str]]:
+    def _checked(self, name: str, doubt: float, least_db: float = 0.02) -> Iterator[list[str]]:
         """Keeps the edits made in this context if they help. It yields a list for their extent."""
         checkpoint, extent = self.model.checkpoint(), list[str]()
         with _progress.stage(f"Trying {name}"):
@@ -127,7 +127,7 @@ class _Recipe:
             if not extent:
                 return
             noise = self.simulation.measure()
-        applied = self._is_better(noise, doubt)
+        applied = self._is_better(noise, doubt, least_db)
         self.done.steps.append(Step(name, applied, extent[0], self.noise.sqnr_db, noise.sqnr_db))
         if applied:
             self.noise = noise
@@ -164,10 +164,10 @@ class _Recipe:
         return Coarsening(rounders)
 
     def _widen(self, hardware: Hardware) -> None:
-        chosen = cheap_widening.choose(
+        chosen, least_gain_db = cheap_widening.choose(
             self.model, self.done.noise_by_tensor, self.noise, hardware, self.terms.kept_narrow
         )
-        with self._checked("16-bit tensors", doubt=0.0) as extent:
+        with self._checked("16-bit tensors", 0.0, least_gain_db) as extent:
             neighbours = {node for operators in chosen.values() for node in operators}
             for group in chosen:
                 group.set_width(True)
@@ -191,7 +191,7 @@ class _Recipe:
         most_db[results:] = np.maximum(gains[results:], 0) + _MAX_LOSS_DB
         # A result without a gain to spend is not the worst one, or nothing would be tried.
         most = np.maximum(10 ** ((most_db - _RESERVE_DB) / 10) - 1, _NEGLIGIBLE)
-        spare = 10 ** ((gains - 0.5 * errors) / 10) - 1
+        spare = np.minimum(10 ** ((gains - 0.5 * errors) / 10) - 1, most)
         spare /= 1 + _DOUBT_OF_SAMPLES / math.sqrt(self.simulation.fitted_calls)
         spare[results:] = most[results:]
         aim = now * (1 + spare.clip(_NEGLIGIBLE, most))
@@ -203,29 +203,21 @@ class _Recipe:
         worst = now[: self.noise.results].argmax()
         if self.noise.lowest_db < _MIN_TRUSTED_DB or aim[worst] < (1 + 2 * _NEGLIGIBLE) * now[worst]:
             return
-        before, best, last = self.model.checkpoint(), None, self.noise
-        # The targets are likely to get the new noise in proportion to what they have.
-        noise = 0.85 * float(now.sum()) * float(np.median(aim / now - 1))
-        passed, failed = 0.0, math.inf
+        before, fits = self.model.checkpoint(), False
+        # The targets are likely to get the new noise in proportion to what they have. The search
+        # only goes down from there: the estimate allows for new data, which the trials cannot.
+        noise = float(now.sum()) * float(np.median(aim / now - 1))
         trials = _TRIALS_IF_SMALL if coarsening.weights < _SMALL_WEIGHTS else _TRIALS
         for _ in _progress.track(range(trials), "Making weights smaller"):
             coarsening.apply(self.model, noise)
-            last = self.simulation.measure()
-            used = float(((last.by_target - now) / (aim - now)).max())
-            if fits := (last.by_target <= most).all():
-                best, passed = (self.model.checkpoint(), last), noise
-            else:
-                failed = noise
-            # Bytes follow the logarithm of the noise, so coming closer than this saves little.
-            if (fits and used > 0.6) or passed >= coarsening.most_noise:
+            reached, extent = self.simulation.measure(), coarsening.describe(noise)
+            if fits := bool((reached.by_target <= most).all()):
                 break
-            noise *= min(max(0.9 / max(used, 1e-3), 0.1), 2.0)
-            if not passed < noise < failed:
-                noise = math.sqrt(passed * failed)
-        checkpoint, reached = best or (before, last)
-        self.model.restore(checkpoint)
-        extent = coarsening.describe(passed or failed)
-        step = Step("coarser weights", bool(best), extent, self.noise.sqnr_db, reached.sqnr_db)
+            used = float(((reached.by_target - now) / (aim - now)).max())
+            noise *= min(max(0.9 / used, 0.1), 0.7)
+        if not fits:
+            self.model.restore(before)
+        step = Step("coarser weights", fits, extent, self.noise.sqnr_db, reached.sqnr_db)
         self.done.steps.append(step)
 
     def run(self) -> Improvement:

@@ -25,6 +25,9 @@ _LAZY_COLUMNS = 32
 _MIN_DAMPING = 0.05
 # Feedback must leave less than this share of the noise on held-out rows, or the layer goes without.
 _MAX_NOISE_LEFT = 0.95
+# The share of feedback's gain in dB that is expected to hold on data unlike the calibration data.
+# On new scenes, little of it does in the late layers of an image model.
+_TRUST, _TRUST_IN_IMAGES = 0.85, 0.4
 # Weights with so few different values in a channel were quantized or clustered already.
 _FEW_VALUES = 16
 # Weights of which more than this share is zero were pruned, and their zeros stay.
@@ -101,23 +104,18 @@ class Rounder:
         held, held_means = map(self._in_blocks, (held * shares.sqrt()[:, None], held_means))
         if self.limit <= _MAX_CLIPPED_LIMIT and layer.is_per_channel:
             self.finest = self._clipped_scales(rows.square().sum(2))
-        held, held_means = self._factor(
-            rows, held, held_means, 1 / float(importance.square().sum())
-        )
+        seen = self._factor(rows, held, held_means, 1 / float(importance.square().sum()))
+        without, left = (self._noise(statistics, *each) for each in ((held, held_means), seen))
+        trust = _TRUST_IN_IMAGES if layer.weight.dim() > 3 else _TRUST
+        self.sensitivity = left**trust * without ** (1 - trust)
 
+    def _noise(self, statistics: LayerStatistics, rows: Tensor, means: Tensor) -> Tensor:
+        """Returns each channel's noise at the targets, for a scale of one and these inputs."""
+        by_group = (x.square().sum((1, 2)).reshape(self.groups, -1).sum(1) for x in (rows, means))
+        separate, together = (x.repeat_interleave(len(self.weight) // self.groups) for x in by_group)
         # An error that is the same at all positions of a call adds up, if the output pools them.
-        separate, together = (
-            x.square()
-            .sum(2)
-            .sum(1)
-            .reshape(self.groups, -1)
-            .sum(1)
-            .repeat_interleave(len(self.weight) // self.groups)
-            for x in (held, held_means)
-        )
-        self.sensitivity = (
-            torch.maximum(statistics.squares * separate, statistics.squared_sums * together) / 12
-        ).double()
+        noise = torch.maximum(statistics.squares * separate, statistics.squared_sums * together)
+        return noise.double() / 12
 
     def _in_blocks(self, rows: Tensor) -> Tensor:
         """Returns [rows, groups * inputs] as [groups * blocks, inputs of a block, rows]."""
