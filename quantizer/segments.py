@@ -69,6 +69,45 @@ def _digest(sample: Sequence[Any]) -> bytes:
     return digest.digest()
 
 
+def _scenes(segments: Sequence[Segment]) -> list[list[int]] | None:
+    """Groups images that have similar colours, or returns None if the samples are no images.
+
+    Crops of one photo and frames of one video are so alike that a step which is fitted to one
+    seems to work on the others. No group has more than a quarter of the samples.
+    """
+    rows = []
+    for segment in segments:
+        images = [x for x in segment.samples[0] if isinstance(x, Tensor) and x.dim() == 4]
+        parts = [x.transpose(0, 1).flatten(1).float() for x in images if x.is_floating_point()]
+        if not parts:
+            return None
+        rows.append(torch.cat([y for x in parts for y in (x.mean(1), x.std(1, correction=0))]))
+    features = torch.stack(rows).nan_to_num(0, 0, 0)
+    distances, count = torch.cdist(features, features).flatten(), len(rows)
+    group_of = [[index] for index in range(count)]
+    for pair in distances.argsort(stable=True)[: count * count // 4].tolist():
+        a, b = (group_of[index] for index in divmod(pair, count))
+        if a is not b and len(a) + len(b) <= max(count // 4, 2):
+            a += b
+            for index in b:
+                group_of[index] = a
+    return list({id(group): group for group in group_of}.values())
+
+
+def _held_out(segments: Sequence[Segment], total: int, stateful: bool) -> set[int]:
+    """Returns the numbers of the calls to keep aside, which are about a quarter."""
+    if not stateful and (groups := _scenes(segments)):
+        held: set[int] = set()
+        # Large groups are typical of the data. Outliers stay in, as the ranges need them.
+        for group in sorted(groups, key=len, reverse=True):
+            if len(held) < max(total // 5, 2) and len(held) + len(group) <= max(total // 3, 2):
+                held.update(group)
+        if len(held) >= 2:
+            return held
+    run, period = min(max(total // 16, 1), _MAX_HELD_RUN), 4 if total >= 8 else 3
+    return {index for index in range(total) if index // run % period == period - 1}
+
+
 class SegmentSampler:
     """Picks segments that are spread evenly over data of unknown length."""
 
@@ -100,9 +139,7 @@ class SegmentSampler:
         total = sum(len(each.samples) for each in kept)
         if total < MIN_SAMPLES:
             return []
-        run = min(max(total // 16, 1), _MAX_HELD_RUN)
-        period = 4 if total >= 8 else 3
-        marks = (index // run % period == period - 1 for index in range(total))
+        marks = map(_held_out(kept, total, self._stateful).__contains__, range(total))
         for each in kept:
             each.held = [next(marks) for _ in each.samples]
         return kept

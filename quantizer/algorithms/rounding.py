@@ -27,7 +27,7 @@ _MIN_DAMPING = 0.05
 _MAX_NOISE_LEFT = 0.95
 # The share of feedback's gain in dB that is expected to hold on data unlike the calibration data.
 # On new scenes, little of it does in the late layers of an image model.
-_TRUST, _TRUST_IN_IMAGES = 0.85, 0.4
+_TRUST, _TRUST_IN_IMAGES = 0.85, 0.5
 # Weights with so few different values in a channel were quantized or clustered already.
 _FEW_VALUES = 16
 # Weights of which more than this share is zero were pruned, and their zeros stay.

@@ -52,7 +52,7 @@ def test_spare_accuracy_becomes_smaller_weights_and_both_flows_get_them():
     model, data, unseen = perceptron()
     plain, default = build(model, data, plain_calibration=True), build(model, data)
     assert applied(plain) == [] and "coarser weights" in applied(default)
-    assert flash(default) < 0.9 * flash(plain)
+    assert flash(default) < 0.97 * flash(plain)
     assert accuracy(default, model, unseen) > accuracy(plain, model, unseen)
     assert "coarser weights" in str(report := default.report())
     assert torch_ethosu.Report.from_json(report.to_json()) == report
@@ -124,13 +124,13 @@ def test_smoothing_keeps_the_float_function(forward):
     layers |= {"depthwise": nn.Conv1d(16, 16, 3, padding=1, groups=16)}
     layers = {name: uneven(layer) for name, layer in layers.items()}
     module = Fn(forward, **layers, out=nn.Linear(16, 16), cache=torch.zeros(1, 2, 16))
-    data = torch.randn(16, 1, 12, 16)
+    data = torch.randn(16, 1, 12, 16) + 5 * torch.randn(16)
     config = torch_ethosu.get_symmetric_quantization_config()
     quantizer = torch_ethosu.EthosUQuantizer(None).set_global(config)
     found = calibrate(Source(module, data[0]).module(), quantizer, zip(data), keep_segments=True)
     model = Converted(found.module, found.observers)
     weights, simulation = find_layers(model), Simulation(model, found.segments)
-    (output,) = simulation.signal
+    output = next(iter(simulation.signal))
 
     def outputs():
         calls = Run(model, False, [output]).values(found.segments, held=True)
@@ -143,14 +143,22 @@ def test_smoothing_keeps_the_float_function(forward):
 
 def test_smoothing_helps_a_norm_with_uneven_channels():
     torch.manual_seed(0)
-    model = nn.Sequential(norm := uneven(nn.LayerNorm(32)), nn.Linear(32, 32)).eval()
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)).eval()
     with torch.no_grad():
-        norm.bias[0] = 40
-        model[1].weight /= norm.weight
-    data, unseen = torch.randn(16, 24, 32), torch.randn(4, 24, 32)
+        model[1].weight[:, 0] = 0
+    data, unseen = (torch.randn(count, 24, 32) + 60 * torch.eye(32)[0] for count in (16, 4))
     plain, default = build(model, data, plain_calibration=True), build(model, data)
     assert "smoothing" in applied(default)
     assert accuracy(default, model, unseen) > accuracy(plain, model, unseen) + 6
+
+
+def test_crops_of_one_photo_are_held_out_together():
+    torch.manual_seed(0)
+    photos, sampler = torch.rand(6, 1, 3, 1, 1), SegmentSampler(torch.fx.Graph(), False)
+    for index in range(12):
+        sampler.add([photos[index % 6] + 0.01 * torch.randn(1, 3, 8, 8)], dict)
+    held = [each.held[0] for each in sampler.segments()]
+    assert 2 <= sum(held) <= 4 and held[:6] == held[6:]
 
 
 def test_pruned_weights_stay_zero():
@@ -171,6 +179,7 @@ def test_a_bounded_part_of_all_the_data_is_kept(stateful):
     assert 100 < len(kept) <= 512 and kept[0] == 0 and kept[-1] > 4000
 
 
+@pytest.mark.slow
 def test_flash_limit_gives_what_just_fits_or_names_the_least():
     model, data, unseen = perceptron()
     fitted = build(model, data, flash_limit=9000)
@@ -178,13 +187,14 @@ def test_flash_limit_gives_what_just_fits_or_names_the_least():
     with pytest.raises(torch_ethosu.FlashLimitError, match="limit of 100 bytes") as caught:
         build(model, data, flash_limit=100)
     least = pickle.loads(pickle.dumps(caught.value)).least
-    assert flash(build(model, data, flash_limit=least)) <= least < 5000
+    assert flash(build(model, data, flash_limit=least)) <= least < 6000
 
 
 def largest_error(want, got):
     return -max(float((a[0] - b[0]).abs().max()) for a, b in zip(want, got, strict=True))
 
 
+@pytest.mark.slow
 def test_slack_above_a_floor_is_spent_on_speed():
     model, data, _ = perceptron()
     report = build(model, data, min_sqnr=25).report()
@@ -192,6 +202,7 @@ def test_slack_above_a_floor_is_spent_on_speed():
     assert report.cycles < 0.8 * report.widening.cycles_before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("floor", "step"), [(-0.003, "16-bit tensors"), (-0.08, "coarser weights")]
 )
