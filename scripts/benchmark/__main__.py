@@ -15,7 +15,7 @@ import torch
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.scripts.benchmark import measure, present
-from torch_ethosu.scripts.benchmark.models import REGISTRY, tiny
+from torch_ethosu.scripts.benchmark.models import REGISTRY, pretrained, tiny
 
 
 def _silence() -> None:
@@ -40,7 +40,7 @@ def _has_tflite_file(model: str) -> bool:
 
 def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=__doc__, description="Cycles are Vela's estimates.")
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(REGISTRY)}; all by default")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(REGISTRY)}; by default all but {', '.join(pretrained.ON_REQUEST)}")
     parser.add_argument(
         "--target", action="append", help="ethos-u55-128 and ethos-u85-256 by default"
     )
@@ -68,7 +68,7 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
         ]
     except ValueError as error:
         parser.error(str(error))
-    options.models = options.models or available
+    options.models = options.models or [n for n in available if n not in pretrained.ON_REQUEST]
     options.route = options.route or list(measure.ROUTES)
     return options
 

@@ -24,7 +24,7 @@ from torch_ethosu._support.compat import delegate_info
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.runtime.commands import Commands
 from torch_ethosu.runtime.pte import read_pte
-from torch_ethosu.scripts.benchmark.models import Workload, load, tiny
+from torch_ethosu.scripts.benchmark.models import Workload, load, pretrained, tiny
 
 Record = dict[str, Any]
 ROUTES = ("ours", "one-call", "incumbent", "tflite")
@@ -171,5 +171,7 @@ def measure(model: str, target: str, route: str) -> Record:
         got = [program(*call) for call in work.evaluation]
     except (RuntimeError, ValueError) as error:
         return record | {"error": f"it does not run: {error}"}
+    if task := pretrained.MEASURES.get(model):
+        record["agreement"] = task(*(torch.stack([call[0] for call in x]) for x in (want, got)))
     pairs = zip(zip(*want, strict=True), zip(*got, strict=True), strict=True)
     return record | {"sqnr_db": min(sqnr_db(torch.stack(a), torch.stack(b)) for a, b in pairs)}

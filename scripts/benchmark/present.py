@@ -22,6 +22,8 @@ _COLUMNS = {
 def _cell(record: dict[str, Any], key: str) -> str:
     if "error" in record or key not in record:
         return "fails" if "error" in record else "-"
+    if key == "agreement":
+        return f"{record[key]:.1%}"
     if key in ("sqnr_db", "seconds"):
         return f"{record[key]:.1f}"
     number = record[key] / (1 if key == "commands" else 1000)
@@ -79,6 +81,13 @@ def _tables(target: str, models: dict[str, dict[str, dict[str, Any]]]) -> Iterat
                     for key in keys
                 ),
             )
+    judged = {n: r for n, r in models.items() if any("agreement" in x for x in r.values())}
+    if judged:
+        yield "\n" + _row("Agreement with float", "One call", "Three objects", "Incumbent")
+        yield _row("---", *["---:"] * 3)
+        for name, routes in judged.items():
+            found = (routes.get(route, {}) for route in ("one-call", "ours", "incumbent"))
+            yield _row(name, *(_cell(each, "agreement") for each in found))
     yield ""
 
 
