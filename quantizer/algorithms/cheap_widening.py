@@ -40,7 +40,9 @@ _CYCLES_PER_OPERATOR = 200
 #: A program with less flash than this counts as having this much: a table more does not matter.
 _SMALL_FLASH = 64 << 10
 _ARITHMETIC = {
-*(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar), *(aten.maximum.default, aten.minimum.default, aten.where.self),}
+    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar),
+    *(aten.maximum.default, aten.minimum.default, aten.where.self),
+}
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,8 @@ def choose(
 ) -> tuple[dict[WidthGroup, list[Node]], float]:
     """Returns the groups that are worth widening, each with the operators next to it.
 
-    It also returns the gain in dB that they must show. ``kept_narrow`` has the inputs and outputs whose type the user chose.
+    It also returns the gain in dB that they must show.
+    ``kept_narrow`` has the inputs and outputs whose type the user chose.
     """
     gains = by_group(find_width_groups(model), noise_by_tensor)
     total = max(float(noise.by_target.sum()), sum(gains.values()))

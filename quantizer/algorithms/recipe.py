@@ -201,7 +201,10 @@ class _Recipe:
         """Searches for the coarsest weights that keep every target within what it can spare."""
         now, (aim, most) = self.noise.by_target, self._allowed_noise()
         worst = now[: self.noise.results].argmax()
-        if self.noise.lowest_db < _MIN_TRUSTED_DB or aim[worst] < (1 + 2 * _NEGLIGIBLE) * now[worst]:
+        if (
+            self.noise.lowest_db < _MIN_TRUSTED_DB
+            or aim[worst] < (1 + 2 * _NEGLIGIBLE) * now[worst]
+        ):
             return
         before, fits = self.model.checkpoint(), False
         # The targets are likely to get the new noise in proportion to what they have. The search

@@ -112,7 +112,9 @@ class Rounder:
     def _noise(self, statistics: LayerStatistics, rows: Tensor, means: Tensor) -> Tensor:
         """Returns each channel's noise at the targets, for a scale of one and these inputs."""
         by_group = (x.square().sum((1, 2)).reshape(self.groups, -1).sum(1) for x in (rows, means))
-        separate, together = (x.repeat_interleave(len(self.weight) // self.groups) for x in by_group)
+        separate, together = (
+            x.repeat_interleave(len(self.weight) // self.groups) for x in by_group
+        )
         # An error that is the same at all positions of a call adds up, if the output pools them.
         noise = torch.maximum(statistics.squares * separate, statistics.squared_sums * together)
         return noise.double() / 12

@@ -40,7 +40,11 @@ def _has_tflite_file(model: str) -> bool:
 
 def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=__doc__, description="Cycles are Vela's estimates.")
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(REGISTRY)}; by default all but {', '.join(pretrained.ON_REQUEST)}")
+    parser.add_argument(
+        "models",
+        nargs="*",
+        help=f"of {', '.join(REGISTRY)}; by default all but {', '.join(pretrained.ON_REQUEST)}",
+    )
     parser.add_argument(
         "--target", action="append", help="ethos-u55-128 and ethos-u85-256 by default"
     )

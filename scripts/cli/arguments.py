@@ -14,6 +14,7 @@ _MODEL = (
     "a .pt2 exported program; FILE.py:FACTORY; a .py file with ModelUnderTest and ModelInputs; a "
     "module saved as .pt or .pth; or an example: digits, keyword_spotter"
 )
+_METRIC = "your own measure, of (float outputs, program outputs)"
 _DATA = "a .npy, .npz, .pt or CSV file, or a folder of those or of images"
 _LIBRARY_NAME = "what its files, functions and macros begin with (default: model)"
 #: Flags of ExecuTorch's aot_arm_compiler that have no counterpart.
@@ -192,8 +193,11 @@ def _compile(parser: argparse.ArgumentParser) -> None:
         "--min-sqnr",
         type=_number,
         metavar="DB",
-        help="raise layers to 16 bits until every output has this SQNR",
+        help="make the fastest program in which every output has this SQNR",
     )
+    add("--metric", metavar="FILE.py:FUNCTION", help=_METRIC)
+    add("--min-metric", type=_number, metavar="X", help="as --min-sqnr, for that metric")
+    add("--plain-calibration", action="store_true", help="only take ranges and round: quicker")
     add("--activation-bits", type=int, choices=[8, 16], help="16 is the 16x8 mode (default: 8)")
     add(
         "--weight-bits",
@@ -213,6 +217,7 @@ def _compile(parser: argparse.ArgumentParser) -> None:
 
     add = _Group(parser, "memory and system").add
     add("--sram-limit", type=byte_count, metavar="400K", help="make the fastest program that fits")
+    add("--flash-limit", type=byte_count, metavar="2M", help="make the most accurate one that fits")
     add(
         "--optimize",
         also=["--optimise"],
@@ -360,6 +365,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a class number for each sample (default: the data's own 'labels')",
     )
+    add("--metric", metavar="FILE.py:FUNCTION", help=_METRIC)
     add("--json", action="store_true", help="print JSON")
     _machine_options(parser)
     _model_options(parser)

@@ -55,16 +55,19 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
         from torch_ethosu import EthosUCompileSpec
         from torch_ethosu._api import compile
         from torch_ethosu.scripts.cli.loaders import data_files, model_files
+        from torch_ethosu.scripts.cli.loaders.metric_files import load_metric
 
     spec = EthosUCompileSpec(
         *(arguments.target, arguments.system_config, arguments.memory_mode),
         *(arguments.vela_flag, arguments.config),
         optimize=arguments.optimize,
         sram_limit=arguments.sram_limit,
+        flash_limit=arguments.flash_limit,
         weight_bits=arguments.weight_bits,
         fast_matmul=arguments.fast_matmul,
         self_check=not arguments.no_self_check,
     ).dump_intermediate_artifacts_to(arguments.intermediates)
+    metric = load_metric(arguments.metric)
     loaded = model_files.load(name, arguments)
     calibration = loaded.calibration
     if arguments.calibration:
@@ -80,7 +83,10 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
         calibration=calibration,
         # For aot_arm_compiler, a TOSA target with int16 asks for the 16x8 mode.
         activation_bits=arguments.activation_bits or (16 if "int16" in arguments.target else 8),
+        plain_calibration=arguments.plain_calibration,
         min_sqnr=arguments.min_sqnr,
+        metric=metric,
+        min_metric=arguments.min_metric,
         keep_on_cpu=[_operator_or_name(each) for each in arguments.keep_on_cpu],
         input_dtype=getattr(torch, arguments.input_dtype),
         output_dtype=getattr(torch, arguments.output_dtype),
@@ -100,6 +106,8 @@ def main(arguments: Namespace) -> None:
     target, name = load_system(arguments.target, *system).target, ModelName.parse(arguments.model)
     if arguments.calibration:
         Path(arguments.calibration).stat()
+    if arguments.min_metric is not None and not arguments.metric:
+        raise ValueError("--min-metric is a floor for --metric: give that too")
     for path in arguments.report:
         destinations.require_suffix(path, list(FORMS), "--report")
     program = _program_path(arguments.output, name, target)

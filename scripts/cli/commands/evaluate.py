@@ -50,23 +50,29 @@ def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
     """Compares the program with the model on the data, and returns the command's JSON."""
     from torch_ethosu._api.accuracy import output_accuracy
     from torch_ethosu._api.findings import OutputCheck
+    from torch_ethosu._api.metrics import MetricRecorder
     from torch_ethosu._api.samples import rows_in
     from torch_ethosu.scripts.cli.loaders import data_files, model_files
+    from torch_ethosu.scripts.cli.loaders.metric_files import load_metric
 
     program = load_program(arguments)
     labels = data_files.read_labels(arguments.labels, arguments) if arguments.labels else None
+    metric = load_metric(arguments.metric)
     loaded = model_files.load(name, arguments)
     reference, batch = loaded.source.reference(), loaded.signature.batch
     data = data_files.DataFiles([arguments.data], loaded.signature, arguments)
     outputs = [OutputCheck() for _ in program.summary.outputs]
     guesses: dict[str, list[int]] = {"float": [], "program": []}
-    samples = 0
+    recorder, samples = MetricRecorder(metric, batch) if metric else None, 0
     for sample, computed in program.run_each(_progress.track(data, "Evaluating")):
         results = {"float": reference(sample), "program": computed}
         if len(results["float"]) != len(outputs):
             raise ValueError(
                 f"the model has {len(results['float'])} outputs, and the program {len(outputs)}"
             )
+        if recorder:
+            recorder.keep(recorder.want, sample, results["float"])
+            recorder.keep(recorder.got, sample, computed)
         rows = rows_in(sample, batch)
         samples += rows
         for output, want, got in zip(outputs, *results.values(), strict=True):
@@ -80,12 +86,16 @@ def _evaluate(arguments: Namespace, name: ModelName) -> dict[str, Any]:
             warnings.warn(f"output {index} {problem}", stacklevel=1)
     if labels is None and guesses["float"] and data.labels:
         labels = data_files.class_numbers(data.labels, arguments.data)
+    notes: list[str] = []
+    score = recorder.score(notes) if recorder else None
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
     return {
         "format_version": FORMAT_VERSION,
         "samples": samples,
         "outputs": [asdict(output_accuracy(output.whole)) for output in outputs],
         "top_1": None if labels is None else _top_1(labels, guesses, bool(arguments.max_samples)),
-    }
+    } | ({"metric": score} if recorder else {})
 
 
 def main(arguments: Namespace) -> None:
@@ -103,4 +113,6 @@ def main(arguments: Namespace) -> None:
     if top := found["top_1"]:
         figures = f"float {top['float']:.2%}, program {top['program']:.2%}"
         rows.append(("Top-1", f"{figures}; they agree on {top['agreement']:.2%}"))
+    if found.get("metric") is not None:
+        rows.append(("Metric", f"{found['metric']:.6g}"))
     print("\n".join(words.columns(rows, "<<")))
