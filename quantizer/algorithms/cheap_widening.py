@@ -134,7 +134,7 @@ class _Costs:
         growth = np.minimum(added, self.live + added - self.peak / 2).max().clip(0) / self.peak
         if growth and not self.hardware.may_grow_sram:
             return math.inf
-        flash = _TABLE_BYTES * bool(tables) / self.flash
+        flash = _TABLE_BYTES / self.flash if tables else 0.0
         return cycles / self.cycles + _SRAM_COST * growth + _FLASH_COST * flash
 
 

@@ -86,7 +86,7 @@ class Improvement:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 class _Recipe:
@@ -155,12 +155,14 @@ class _Recipe:
         with self._checked("bias correction", doubt=0.0) as extent:
             for rounder in inexact:
                 rounder.apply(self.model, feedback=False)
-            extent += [_count(len(inexact), "layer")] * bool(inexact)
+            if inexact:
+                extent.append(_count(len(inexact), "layer"))
         with self._checked("error feedback", doubt=0.0) as extent:
             with_feedback = [each for each in rounders if each.has_feedback]
             for rounder in with_feedback:
                 rounder.apply(self.model)
-            extent += [_count(len(with_feedback), "layer")] * bool(with_feedback)
+            if with_feedback:
+                extent.append(_count(len(with_feedback), "layer"))
         return Coarsening(rounders)
 
     def _widen(self, hardware: Hardware) -> None:
@@ -178,7 +180,8 @@ class _Recipe:
                 chosen = {g: near for g, near in chosen.items() if refused.isdisjoint(near)}
                 for group in chosen:
                     group.set_width(True)
-            extent += [_count(len(chosen), "layer")] * bool(chosen)
+            if chosen:
+                extent.append(_count(len(chosen), "layer"))
 
     def _allowed_noise(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the noise to aim for at each target, and the most that a trial may show.

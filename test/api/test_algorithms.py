@@ -243,3 +243,45 @@ def test_the_u85_reads_compressed_weights_where_it_has_the_time():
     options = {"target": "ethos-u85-256", "weight_bits": 6}
     own_choice = build(model, data, extra_flags=["--optimise=Performance"], **options)
     assert flash(build(model, data, **options)) < 0.9 * flash(own_choice)
+
+
+def looped(self, x):
+    def step(count, y):
+        return count + 1, self.a(y).tanh()
+
+    start = (x > 0).sum().clamp(max=1)
+    return torch.while_loop(lambda count, _: count < 3, step, (start, x))[1]
+
+
+AWKWARD = {
+    "loop": looped,
+    "integer_output": lambda self, x: self.b(self.a(x).relu()).argmax(-1),
+    "bool_output": lambda self, x: self.a(x) > 0.1,
+    "step_function": lambda self, x: self.b(x) + self.a(x).floor().mean(),
+    "shared_weights": lambda self, x: self.a(self.a(x).relu()),
+    "float_layer": lambda self, x: self.b(self.a(x).relu()),
+    "root_of_zero": lambda self, x: self.b(self.a(x).relu().sqrt()),
+    "mask_in_a_bias": lambda self, x: (self.a(x) - 1e9 * (torch.arange(96) < 9)).softmax(-1),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_models_get_no_worse(name):
+    _, data, unseen = perceptron()
+    model = Fn(AWKWARD[name], a=nn.Linear(96, 96), b=nn.Linear(96, 8))
+
+    def error(**options):
+        if name == "float_layer":
+            config = torch_ethosu.get_symmetric_quantization_config()
+            quantizer = torch_ethosu.EthosUQuantizer(None).set_global(config)
+            options["quantizer"] = quantizer.set_module_name("b", None)
+        run = torch_ethosu.quantize(model, data[:1], calibration=data[:12], **options).module()
+        with torch.no_grad():
+            errors = [run(x[None])[0].float() - model(x[None]).float() for x in unseen]
+        errors = torch.stack(errors)
+        return errors.count_nonzero() if name.endswith("_output") else errors.square().mean()
+
+    plain = error(plain_calibration=True)
+    # A count of flipped decisions varies by about its square root.
+    assert error() <= (plain + 2 * (plain + 1).sqrt() if name.endswith("_output") else 1.15 * plain)
