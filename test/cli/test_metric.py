@@ -1,7 +1,9 @@
 import json
 from pathlib import Path
 
-METRIC = "def samples(want, got):\n    assert want[0][0].shape == got[0][0].shape\n    return len(got)\n"
+METRIC = (
+    "def samples(want, got):\n    assert want[0][0].shape == got[0][0].shape\n    return len(got)\n"
+)
 
 
 def test_compile_and_evaluate_take_a_metric(cli, project):
