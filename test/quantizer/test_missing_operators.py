@@ -141,6 +141,7 @@ without_kernel.register_fake(torch.empty_like)
 
 REFUSED = {
     "no_kernel": (lambda x: x[:, :3].inverse(), f"inverse.*{HERE}.*no CPU kernel"),
+    "complex_result": (lambda x: torch.fft.fft(x, dim=0), f"fft_fft.*{HERE}.*view_as_real"),
     "custom": (without_kernel, f"without_kernel.*{HERE}.*no out variant"),
     "mask": (lambda x: x[x > 0] * 2, f"aten.index.Tensor{HERE}.*shape depends on the data"),
     "nonzero": (lambda x: x.nonzero(), f"aten.nonzero.*{HERE}.*shape depends on the data"),
