@@ -190,3 +190,27 @@ def choose(
             chosen[group], spent, left = estimates.operators(group), spent + costs[group], after
             owed_db += 100 * price * costs[group]
     return chosen, max(owed_db / 2, _MIN_GAIN_DB)
+
+
+def choose_inputs(
+    model: Converted, noise: Noise, hardware: Hardware, kept_narrow: Collection[Node]
+) -> tuple[dict[WidthGroup, list[Node]], float]:
+    """Returns what ``choose`` does for the model's inputs, if they are cheap enough to try.
+
+    Estimates say little of them: neighbouring pixels and samples round the same way.
+    """
+    groups = {
+        group
+        for q, group in find_width_groups(model).items()
+        if unquantized(q).op == "placeholder"
+        and unquantized(q) not in kept_narrow
+        and all(map(model.has_plain_range, group.qparams))
+    }
+    if not groups or noise.lowest_db >= _TERMS[-2][0]:
+        return {}, 0.0
+    estimates = _Costs(model, hardware)
+    _, price, budget = next(t for t in _TERMS if noise.lowest_db < t[0])
+    if (cost := math.fsum(map(estimates.of, groups))) > budget:
+        return {}, 0.0
+    chosen = {group: estimates.operators(group) for group in groups}
+    return chosen, max(100 * price * cost / 2, 2 * _MIN_GAIN_DB)

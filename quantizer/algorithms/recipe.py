@@ -23,6 +23,7 @@ from torch_ethosu.quantizer.algorithms.rounding import Rounder
 from torch_ethosu.quantizer.algorithms.simulation import Noise, Simulation
 from torch_ethosu.quantizer.algorithms.smoothing import Recalibration, Smoother
 from torch_ethosu.quantizer.algorithms.statistics import Statistics
+from torch_ethosu.quantizer.algorithms.widths import WidthGroup
 from torch_ethosu.quantizer.segments import MIN_SAMPLES, Segment
 
 # Beyond this SQNR, only smaller weights are worth working for.
@@ -36,7 +37,7 @@ _RESERVE_DB = 0.1
 _NEGLIGIBLE = 0.02
 # Weights that are fitted to n samples add up to 1 + this / sqrt(n) times as much noise on real
 # data as on the held-out samples, which are more like the others.
-_DOUBT_OF_SAMPLES = 2.2
+_DOUBT_OF_SAMPLES = 3.2
 # Noise estimates mean little for a target below this SQNR.
 _MIN_TRUSTED_DB = 8.0
 # A trial's noise varies with the rounding, most of all in small models, whose trials are quick.
@@ -165,11 +166,8 @@ class _Recipe:
                 extent.append(_count(len(with_feedback), "layer"))
         return Coarsening(rounders)
 
-    def _widen(self, hardware: Hardware) -> None:
-        chosen, least_gain_db = cheap_widening.choose(
-            self.model, self.done.noise_by_tensor, self.noise, hardware, self.terms.kept_narrow
-        )
-        with self._checked("16-bit tensors", 0.0, least_gain_db) as extent:
+    def _widen(self, name: str, chosen: dict[WidthGroup, list[Node]], least_db: float) -> None:
+        with self._checked(name, 0.0, least_db) as extent:
             neighbours = {node for operators in chosen.values() for node in operators}
             for group in chosen:
                 group.set_width(True)
@@ -241,8 +239,13 @@ class _Recipe:
             if changed := weighted_clipping.clip(self.simulation, statistics):
                 extent.append(_count(changed, "tensor"))
         self.done.noise_by_tensor = weighted_clipping.noise_by_tensor(statistics)
-        if self.terms.hardware:
-            self._widen(self.terms.hardware)
+        if hardware := self.terms.hardware:
+            model, narrow, noises = self.model, self.terms.kept_narrow, self.done.noise_by_tensor
+            # Inputs first, as their noise can hide what other tensors gain.
+            chosen = cheap_widening.choose_inputs(model, self.noise, hardware, narrow)
+            self._widen("16-bit inputs", *chosen)
+            chosen = cheap_widening.choose(model, noises, self.noise, hardware, narrow)
+            self._widen("16-bit tensors", *chosen)
         if self.terms.spend and coarsening.weights >= MIN_WEIGHTS:
             self._spend(coarsening)
         return self.done
