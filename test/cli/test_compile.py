@@ -127,7 +127,7 @@ def test_a_failure_is_short_and_keeps_the_old_file(cli, project, words, status, 
             "net.py",
             "import torch\nclass ModelUnderTest(torch.nn.Module):\n def forward(self, x):\n"
             "  return x if x.sum() > 0 else -x\nModelInputs = torch.ones(3)",
-            "net.py:4: return x if",
+            "net.py:4 (return x if",
         ),
     ],
 )
