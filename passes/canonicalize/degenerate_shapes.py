@@ -45,6 +45,8 @@ def _scalar_operands(node: Node) -> list[int]:
     op = node.target
     if not isinstance(op, OpOverload) or op.namespace != "aten" or not is_pure(op):
         return []
+    if op is aten.select_scatter.default:  # its source has one axis less than the result
+        return []
     names = [argument.name for argument in schema_of(op).arguments]
     if op.is_view or torch.Tag.view_copy in op.tags or not {"dim", "dims"} & set(names):
         return []

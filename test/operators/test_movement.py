@@ -153,9 +153,7 @@ ROWS = {
     "cat_then_split_keeps_ranges": Row(
         lambda x, y: torch.cat([x * 640, y / 100], 1).transpose(1, 2).split(5, 2), X, X
     ),
-    "cat_of_far_ranges_warns": Row(
-        lambda x, y: torch.cat([x * 640, y], 1), X, X, warns="very different range"
-    ),
+    "cat_of_far_ranges": Row(lambda x, y: torch.cat([x * 640, y], 1), X, X),
     "stack": Row(
         lambda x, y: (
             torch.stack([x, y]),

@@ -24,6 +24,8 @@ def split_draws(module, draw, quantizer):
     extremes = {}  # (observer, sign) -> (the largest of sign * value, the index of its draw)
 
     def observe(observer, tensor):
+        if not isinstance(tensor, torch.Tensor):  # the taps that find masks also see tuples
+            return tensor
         finite = tensor[tensor.isfinite()].double()
         for sign in (1, -1) if finite.numel() else ():
             value = float((sign * finite).max())
