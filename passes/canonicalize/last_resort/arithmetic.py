@@ -27,6 +27,12 @@ def _float(x: Tensor) -> torch.dtype:
     return x.dtype if x.is_floating_point() else torch.float32
 
 
+@in_float(aten.erfc.default)
+def erfc(x: Tensor) -> Tensor:
+    """Decomposes ``erfc`` in float64, where the subtraction keeps more of its tail."""
+    return (1 - x.double().erf()).to(_float(x))
+
+
 @in_float(aten._log_softmax.default)
 def log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
     """Decomposes ``log_softmax`` for float64, which its kernel lacks."""

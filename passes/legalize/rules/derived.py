@@ -30,11 +30,10 @@ _SPECIAL = """
     modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
     scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0
 """
-pointwise(aten.digamma, aten.polygamma)
+pointwise(aten.digamma, aten.polygamma, aten.erfc)  # 1 - erf(x) would lose the tail of erfc
 pointwise(*(getattr(aten, f"special_{name}") for name in _SPECIAL.split()))
 
 expands(aten.exp2)(lambda x: torch.exp(x * math.log(2)))
-expands(aten.erfc)(lambda x: 1 - x.erf())
 expands(aten.signbit)(lambda x: x < 0)
 expands(aten.round.decimals)(lambda x, decimals: (x * 10**decimals).round() / 10**decimals)
 expands(aten.square)(lambda x: NotImplemented if x.is_floating_point() else x**2)
