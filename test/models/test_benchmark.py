@@ -31,9 +31,18 @@ def test_whole_models_run_on_the_npu_and_stay_accurate(model, target):
 
 
 def test_the_benchmark_measures_a_model(tmp_path, capsys):
-    main(["tcn", "--target=u85-256", "--route=ours", f"--json={tmp_path / 'results.json'}"])
-    record = json.loads((tmp_path / "results.json").read_text())["ethos-u85-256"]["tcn"]["ours"]
-    assert not regressions(record, read_baselines()["ethos-u85-256"]["tcn"])
+    main(
+        [
+            "tcn",
+            "--target=u85-256",
+            "--route=ours",
+            "--route=one-call",
+            f"--json={tmp_path / 'results.json'}",
+        ]
+    )
+    routes = json.loads((tmp_path / "results.json").read_text())["ethos-u85-256"]["tcn"]
+    record = routes["ours"]
+    assert not regressions(routes["one-call"], read_baselines()["ethos-u85-256"]["tcn"])
     assert (
         f"| tcn | {record['cycles'] / 1000:.1f} / - | {record['commands']} / - |"
         in capsys.readouterr().out
