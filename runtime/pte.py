@@ -41,7 +41,8 @@ _DTYPES: dict[
     "HALF": ("float16", 2),
     "BFLOAT16": ("bfloat16", 2),
     "FLOAT": ("float32", 4),
-    "9": ("complex64", 8),  # ExecuTorch writes it, although its schema has no name for it
+    "9": ("complex64", 8),  # ExecuTorch writes these two, although its schema has no names for them
+    "10": ("complex128", 16),
     "DOUBLE": ("float64", 8),
 }
 _ELEMENT_SIZES = dict(_DTYPES.values())

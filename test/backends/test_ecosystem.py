@@ -113,6 +113,7 @@ def test_plain_tosa_is_written_for_other_tools(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
+@pytest.mark.slow
 def test_xnnpack_lowers_what_we_leave_to_the_same_bytes():
     model, x = with_scalars(), torch.randn(4, 8)
     only_ours = quantizer(None).set_module_name(

@@ -192,9 +192,12 @@ CASES = {
     "rnn_cell": lambda: (nn.RNNCell(4, 8), [torch.randn(2, 4), torch.randn(2, 8)], 30, 42),
 }
 SETTINGS = [(U55, 8), (U85, 16), (U85, 8), (U55, 16)]
+LONG = ("lstm_stacked_both_ways", "lstm_projected", "gru_both_ways")  # unrolled to many nodes
 EVERY = [
     pytest.param(
-        name, *setting, marks=() if (row - column) % (2 * len(SETTINGS)) == 0 else pytest.mark.slow
+        name,
+        *setting,
+        marks=pytest.mark.slow if name in LONG or (row - column) % (2 * len(SETTINGS)) else (),
     )
     for row, name in enumerate(CASES)
     for column, setting in enumerate(SETTINGS)

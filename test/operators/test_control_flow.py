@@ -83,7 +83,7 @@ def refine(m, x, times):
     return torch.while_loop(lambda left, _: left > 0, body, (times, torch.zeros_like(x)))[1]
 
 
-LOOP_FLOWS = ["three-object", "compile"]
+LOOP_FLOWS = [pytest.param("three-object", marks=pytest.mark.slow), "compile"]
 GROWING = [(torch.linspace(0, top, 16), torch.full((16,), 0.25)) for top in (0.5, 3.0, 8.0, 20.0)]
 
 
@@ -106,7 +106,7 @@ def test_a_loop_runs_as_often_as_its_data_says(bits, flow):
     ("bits", "flow", "fold_quantize"),
     [
         (8, "three-object", True),
-        (16, "three-object", False),
+        pytest.param(16, "three-object", False, marks=pytest.mark.slow),
         (8, "compile", True),
     ],
 )
