@@ -169,8 +169,11 @@ def _resolve(editor: Editor, node: Node) -> bool:
         _substitute(editor, node, value)
         return True
     args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-    with editor.fake_mode:
-        node.meta["val"] = value = node.target(*args, **kwargs)  # type: ignore[operator]
+    try:
+        with editor.fake_mode:
+            node.meta["val"] = value = node.target(*args, **kwargs)  # type: ignore[operator]
+    except RuntimeError:  # it reads a tensor's values to find its result's shape
+        return False
     if _is_symbolic(node):
         return False
     if isinstance(value, int | float):

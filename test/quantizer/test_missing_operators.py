@@ -145,6 +145,10 @@ REFUSED = {
     "custom": (without_kernel, f"without_kernel.*{HERE}.*no out variant"),
     "mask": (lambda x: x[x > 0] * 2, f"aten.index.Tensor{HERE}.*shape depends on the data"),
     "nonzero": (lambda x: x.nonzero(), f"aten.nonzero.*{HERE}.*shape depends on the data"),
+    "split_at_a_tensor": (
+        lambda x: x.tensor_split(x[0, :2].long())[0],
+        f"tensor_split.*{HERE}.*shape depends on the data",
+    ),
     "item": (lambda x: x / x.max().item(), f"aten.item.*{HERE}.*keep the value as a tensor"),
     "branch": (lambda x: x if x.sum() > 0 else -x, f"exported{HERE}.*torch.cond"),
     "equal": (lambda x: x * x.equal(x), f"exported{HERE}.*in equal"),
