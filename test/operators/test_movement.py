@@ -287,8 +287,9 @@ ROWS = {
         X,
         longs(0, 3, 3, 5, 2),
     ),
-    "gather_large": Row(
-        lambda x, i: x.gather(1, i), (2, 3000), longs(0, 2999, 2, 9), u55_cpu=["gather.default"]
+    "gather_large": Row(lambda x, i: x.gather(1, i), (2, 3000), longs(0, 2999, 2, 9)),
+    "gather_beyond_the_u55": Row(
+        lambda x, i: x.gather(1, i), (1, 33000), longs(0, 32999, 1, 60), u55_cpu=["gather.default"]
     ),
     "take": Row(torch.take, X, longs(0, 119, 3, 4)),
     "index_put": Row(

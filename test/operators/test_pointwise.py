@@ -26,6 +26,11 @@ def off_the_steps():
     return torch.randint(-9, 9, (4, 16)) / 2 + torch.empty(4, 16).uniform_(0.15, 0.35)
 
 
+def off_zero():
+    values = torch.randn(X)
+    return values + 0.1 * values.sign()
+
+
 def in_place(*functions):
     return lambda x, *others: [function(x * 1.5, *others) for function in functions]
 
@@ -109,7 +114,7 @@ ROWS = {
     "asinh": Row(each(torch.asinh, torch.acosh), between(1.1, 6, 3, 17)),
     "atan2": Row(
         lambda y, x: (torch.atan2(y, x), torch.atan2(y, torch.tensor(2.0))),
-        X,
+        off_zero,  # where x is negative, the angle jumps by a full turn as y passes zero
         X,
         cpu=["atan2.default"],
     ),
