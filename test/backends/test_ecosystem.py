@@ -142,6 +142,7 @@ def test_xnnpack_lowers_what_we_leave_to_the_same_bytes():
 
 
 @pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
+@pytest.mark.slow
 def test_sharing_a_program_with_xnnpack_in_one_call():
     model, x = with_scalars(), torch.randn(4, 8)
     program = quantized(model, [x], quantizer().set_module_name("rest", None))

@@ -190,6 +190,7 @@ def test_help_inspect_and_quick_errors_do_not_import_torch(project):
     subprocess.run([sys.executable, "-c", script, project.pte], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_the_installed_command_prints_none_of_the_dependencies_warnings(tmp_path):
     command = [Path(sys.executable).with_name("torch-ethosu"), "compile", "keyword_spotter"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

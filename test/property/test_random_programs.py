@@ -16,7 +16,7 @@ def batches(first, last, *marks):
     return [pytest.param(range(at, at + _BATCH), id=str(at), marks=marks) for at in starts]
 
 
-@pytest.mark.parametrize("seeds", batches(0, 40) + batches(40, 2000, pytest.mark.slow))
+@pytest.mark.parametrize("seeds", batches(0, 20) + batches(20, 2000, pytest.mark.slow))
 def test_no_crash_and_no_wrong_result(seeds):
     counts, failures = flow.sweep(seeds)
     assert not failures, "\n".join(failures)

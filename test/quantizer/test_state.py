@@ -114,7 +114,8 @@ def test_calibrating_by_hand_without_no_grad():
         assert all(sqnr_db(model(*call), program(*call)[0]) > 30 for call in calls)
 
 
-@pytest.mark.parametrize("target", [pytest.param(U55, marks=pytest.mark.slow), U85])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [U55, U85])
 def test_hugging_faces_static_cache(target):
     transformers = pytest.importorskip("transformers")
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache

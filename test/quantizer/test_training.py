@@ -47,6 +47,7 @@ def many_kinds():
     )
 
 
+@pytest.mark.slow
 def test_every_parameter_is_trained_and_the_npu_runs_what_was_trained():
     model, x = many_kinds(), torch.randn(4, 3, 4, 4)
     trained = prepared(model, x)
