@@ -27,7 +27,10 @@ COMPARISONS = {
     aten.ge.Tensor: np.greater_equal,
 }
 # These become one lookup table, so a comparison inside them (sinc's test for zero) is harmless.
-_TABLES_WITH_COMPARISONS = (aten.sinc, aten.nan_to_num, aten.isnan, aten.isinf, aten.isfinite)
+_TABLES_WITH_COMPARISONS = (
+    *(aten.sinc, aten.special_entr),
+    *(aten.nan_to_num, aten.isnan, aten.isinf, aten.isfinite),
+)
 _INT8_VALUES = tables.all_values(DType.INT8)
 
 
