@@ -13,6 +13,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch_ethosu.backends.settings import DUMP_KEY, SETTINGS_KEY, Settings
 from torch_ethosu.backends.vela.chips import Chip, load_system
 from torch_ethosu.backends.vela.ini import BUNDLED_INI
+from torch_ethosu.passes.ir.target import Profile
 
 
 class EthosUCompileSpec:
@@ -20,8 +21,8 @@ class EthosUCompileSpec:
 
     Args:
         target: an NPU, such as ``ethos-u55-128`` or ``u85-256``; a chip, such as ``himax-we2``,
-            which also sets the system; or ``TOSA-1.0+INT``, for which the delegates hold TOSA for
-            other tools and cannot be run. ``torch-ethosu targets`` lists them.
+            which also sets the system; or ``TOSA-1.0+INT`` or ``TOSA-1.0+FP``, for which the
+            delegates hold TOSA. ``torch-ethosu targets`` lists them.
         system_config, memory_mode: sections of ``config_ini``. Each NPU family has a default, and
             a file's only section needs no name.
         extra_flags: Vela's own flags, such as ``--disable-cascading``.
@@ -72,6 +73,8 @@ class EthosUCompileSpec:
         )
         if flash_limit is not None and vela is None:
             raise ValueError("flash_limit needs an NPU as the target: Vela compresses the weights")
+        if weight_bits != 8 and npu.profile is Profile.FP:
+            raise ValueError(f"weight_bits needs quantized weights, and {npu.name} has float ones")
         budget = self._chip.sram[0] if self._chip and self._chip.sram else None
         self._settings = Settings(
             npu,

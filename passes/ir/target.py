@@ -6,12 +6,17 @@ Throughout, "the U55" includes the U65, which has the same instruction set.
 
 from __future__ import annotations
 
-import re
+import enum
 from dataclasses import dataclass
 
 from torch_ethosu.passes.ir.graph import DType
 
-PLAIN_TOSA = "TOSA-1.0+INT"
+PLAIN_TOSA, FLOAT_TOSA = "TOSA-1.0+INT", "TOSA-1.0+FP"
+#: What may follow a profile in a target's name: TOSA 1.0's extensions, and its level.
+_TOSA_SUFFIXES = {
+    "int": {"int16", "int4", "var", "cf", "8k"},
+    "fp": {"bf16", "fp8e4m3", "fp8e5m2", "fft", "var", "cf", "8k"},
+}
 _MAC_COUNTS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 
 # Tensors.
@@ -106,9 +111,29 @@ CYCLES_TO_START_OPERATION = 100
 U55_TRANSPOSE_MAC_CYCLES = 1024
 
 
+class Profile(enum.Enum):
+    """TOSA's two profiles. Every NPU has the integer one."""
+
+    INT = enum.auto()
+    FP = enum.auto()
+
+
+def _tosa_family(text: str) -> str | None:
+    """Returns the family for a lower-case name such as ``tosa-1.0+int+int16``, if it is one.
+
+    What is written for one profile is valid where both are declared, so FP stands for both.
+    """
+    version, *parts = text.split("+")
+    profiles = _TOSA_SUFFIXES.keys() & parts
+    known = profiles.union(*(_TOSA_SUFFIXES[each] for each in profiles))
+    if version not in ("tosa-1.0", "tosa-1.0.0") or not profiles or not known.issuperset(parts):
+        return None
+    return "tosa-fp" if "fp" in profiles else "tosa"
+
+
 @dataclass(frozen=True)
 class Target:
-    """An NPU, or plain TOSA, which has the capabilities of the U85."""
+    """An NPU, or a profile of plain TOSA, which has the capabilities of the U85."""
 
     family: str
     macs: int = 0
@@ -117,21 +142,27 @@ class Target:
     def named(name: str) -> Target:
         """Returns the target with this name. ``Ethos-U55-128`` and ``u55-128`` are the same."""
         text = str(name).strip().lower().replace("_", "-")
-        if re.fullmatch(r"tosa-1\.0\+int(\+(int16|int4|cf))*", text):
-            return Target("tosa")
+        if family := _tosa_family(text):
+            return Target(family)
         for target in NPUS:
             if text in (target.name, target.name.removeprefix("ethos-")):
                 return target
-        known = ", ".join([*(target.name for target in NPUS), PLAIN_TOSA])
+        known = ", ".join([*(target.name for target in NPUS), PLAIN_TOSA, FLOAT_TOSA])
         raise ValueError(f"unknown target {name!r}; the targets are {known}")
 
     @property
     def name(self) -> str:
-        return f"ethos-{self.family}-{self.macs}" if self.is_npu else PLAIN_TOSA
+        if self.is_npu:
+            return f"ethos-{self.family}-{self.macs}"
+        return FLOAT_TOSA if self.profile is Profile.FP else PLAIN_TOSA
+
+    @property
+    def profile(self) -> Profile:
+        return Profile.FP if self.family == "tosa-fp" else Profile.INT
 
     @property
     def is_npu(self) -> bool:
-        return self.family != "tosa"
+        return self.family in _MAC_COUNTS
 
     @property
     def is_u55(self) -> bool:
