@@ -15,6 +15,7 @@ from torch_ethosu.passes.legalize.registry import VALUE
 def find_constants(editor: Editor) -> None:
     """Fills ``editor.constants`` with unwritten attributes and all that is computed from them."""
     written = set(map(state.destination_of, state.writes(editor.graph)))
+    written.update(state.shared_reads(editor.graph))
     written |= {node.args[0] for node in editor.graph.nodes if is_batch_counter(node)}
     for node in editor.graph.nodes:
         if node.op == "get_attr" and node not in written and isinstance(attribute(node), Tensor):

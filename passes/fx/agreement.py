@@ -30,6 +30,17 @@ _TOLERANCE = 1e-4
 _NOISE, _NOISY_RUNS, _NOISE_MARGIN = 2e-5, 12, 4
 
 
+class Resumed(list[Any]):
+    """The flat arguments of a call that starts from a given state, which other methods have left.
+
+    The state must hold every attribute that the call writes. It follows the call's results.
+    """
+
+    def __init__(self, arguments: Iterable[Any], state: dict[str, Tensor]) -> None:
+        super().__init__(arguments)
+        self.state = state
+
+
 @contextlib.contextmanager
 def repeatably(seed: int = 0) -> Iterator[None]:
     """Runs the block without gradients and from a fixed seed, and restores the generator."""
@@ -98,8 +109,16 @@ class FrozenGraph:
                     del values[operand]
         return args
 
+    def _resume(self, call: Resumed, watch: Watcher | None) -> list[Tensor]:
+        stored = self._stored | {name: x.clone() for name, x in call.state.items()}
+        with repeatably():
+            results = call_with_copies(lambda *xs: self._call(stored, watch, *xs), call)
+        return results + [stored[name] for name in call.state]
+
     def run(self, calls: Calls, watch: Watcher | None = None) -> Results:
         """Makes the calls in order, from the initial state. ``watch`` sees each node's value."""
+        if resumed := [each for each in calls if isinstance(each, Resumed)]:
+            return [self._resume(each, watch) for each in resumed]
         stored = self._initial_state()
         with repeatably():
             return [call_with_copies(lambda *xs: self._call(stored, watch, *xs), c) for c in calls]

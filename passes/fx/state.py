@@ -2,9 +2,14 @@
 
 After canonicalization, the only write in a graph is one ``aten.copy_(destination, value)`` for
 each tensor that the model changes. No other module looks for that operator.
+
+State that several methods share is recognised by its name, as a method may only read it, and as
+only a buffer's name lasts through all of ExecuTorch's passes.
 """
 
 from __future__ import annotations
+
+import re
 
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
@@ -13,6 +18,22 @@ from torch_ethosu.passes.fx.edit import add_call, meta_of
 from torch_ethosu.passes.fx.nodes import aten, mark_as_conversion
 
 WRITE = aten.copy_.default
+_SHARED_PREFIX = "ethosu_shared_"
+
+
+def shared_name(index: int, path: str) -> str:
+    """Returns the name for the state at a dotted path, in each method that shares it."""
+    return f"{_SHARED_PREFIX}{index}_{re.sub('[^0-9a-z]', '_', path.lower())}_state"
+
+
+def is_shared(name: object) -> bool:
+    """Returns whether an attribute or a program's buffer is state that several methods share."""
+    return isinstance(name, str) and name.startswith(_SHARED_PREFIX)
+
+
+def shared_reads(graph: Graph) -> list[Node]:
+    """Returns the nodes of a module's graph that read the attributes of shared state."""
+    return [node for node in graph.find_nodes(op="get_attr") if is_shared(node.target)]
 
 
 def is_write(node: Node) -> bool:
@@ -78,8 +99,8 @@ def copy_stored_values(graph: Graph) -> None:
 
 
 def written_attributes(module: GraphModule) -> set[str]:
-    """Returns the names of the attributes that a module's graph writes."""
-    destinations = map(destination_of, writes(module.graph))
+    """Returns the names of the attributes that a module's graph, or another method, writes."""
+    destinations = [*map(destination_of, writes(module.graph)), *shared_reads(module.graph)]
     return {str(node.target) for node in destinations if node.op == "get_attr"}
 
 
@@ -93,8 +114,12 @@ def written_inputs(module: GraphModule) -> list[int]:
 
 
 def written_buffers(program: ExportedProgram) -> set[str]:
-    """Returns the names of the buffers that a program writes, functionalized or not."""
+    """Returns the names of the buffers that a program, or another method, writes.
+
+    The program may be functionalized or not.
+    """
     signature = program.graph_signature
     destinations = map(destination_of, writes(program.graph))
     in_place = {signature.inputs_to_buffers.get(node.name) for node in destinations}
+    in_place.update(filter(is_shared, signature.buffers))
     return set(signature.buffers_to_mutate.values()) | {name for name in in_place if name}

@@ -6,6 +6,9 @@ product with another channel that takes the inverse. Any other reader fixes it.
 
 Every channel of the graph has a number, and each tensor on the way is described by a tensor of
 those numbers. So reshapes, heads and fused projections need no patterns of their own.
+
+Where several methods call one layer, its channels have the same numbers in all of them. So they
+are changed in the same way, and the layer keeps one set of weights.
 """
 
 from __future__ import annotations
@@ -16,10 +19,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx import methods, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE, arguments, aten
 from torch_ethosu.quantizer.algorithms.converted import (
     Converted,
+    nearest_quantizers,
     qparams_of,
     shape_of,
     varying_nodes,
@@ -100,12 +104,29 @@ def _path_to_softmax(node: Node) -> list[Node] | None:
     return None
 
 
+def _is_only_zeroed(buffer: Node, varying: set[Node]) -> bool:
+    """Returns whether a method does nothing with a buffer but fill it with zeros."""
+    writes = [user for user in buffer.users if state.writes_to(user, buffer)]
+    if len(writes) != 1 or (value := state.value_of(writes[0])).target is not aten.copy.default:
+        return False
+    constant = value.all_input_nodes[-1]
+    while constant.target is aten.clone.default:
+        constant = constant.all_input_nodes[0]
+    is_constant = constant.op == "get_attr" and constant not in varying
+    return is_constant and len(buffer.users) == 2 and not nodes.attribute(constant).any()
+
+
 class Channels:
     """The channels of one graph. Number 0 stands for any value that cannot be changed."""
 
     def __init__(self, model: Converted, weights: Sequence[Sequence[Layer]]) -> None:
         self._model, self._varying = model, varying_nodes(model.module)
-        self._layers = {group[0].node: group[0] for group in weights if len(group) == 1}
+        owners = methods.owners(model.graph)
+        weights = [each for each in weights if len({owners[x.node] for x in each}) == len(each)]
+        self._layers = {layer.node: layer for group in weights for layer in group}
+        self._first_call = {layer.node: group[0].node for group in weights for layer in group}
+        #: By a layer's first call, the numbers of its outputs, and of the norm that it reads.
+        self._started: dict[tuple[Node, bool], Tensor] = {}
         self.count = 1
         self.numbers: dict[Node, Tensor] = {}
         #: Where channels start: a layer, or the quantize node after a norm.
@@ -126,6 +147,20 @@ class Channels:
         for node in model.graph.nodes:
             if node in self._varying and node.op in ("call_function", "output"):
                 self._visit(node)
+        self._fix_what_methods_disagree_on(weights)
+
+    def _fix_what_methods_disagree_on(self, weights: Sequence[Sequence[Layer]]) -> None:
+        """Fixes the channels that a layer or a buffer takes in one method and not in another."""
+        read = {layer.node: numbers for layer, numbers in self.readers}
+        uses = [[read.get(layer.node) for layer in group] for group in weights]
+        buffers: dict[object, list[Tensor | None]] = {}
+        for node in state.shared_reads(self._model.graph):
+            if not _is_only_zeroed(node, self._varying):
+                buffers.setdefault(node.target, []).append(self.state.get(node))
+        for seen in (*uses, *buffers.values()):
+            known = [numbers for numbers in seen if numbers is not None]
+            if len(known) < len(seen) or not all(torch.equal(known[0], x) for x in known[1:]):
+                self._fixed += known
 
     def _mask(self, parts: Sequence[Tensor]) -> Tensor:
         mask = torch.zeros(self.count, dtype=torch.bool)
@@ -142,8 +177,16 @@ class Channels:
         return self._mask(self._unshifted)
 
     def _start(self, source: Layer | Node, axis: int, node: Node) -> Tensor:
-        numbers = torch.arange(self.count, self.count + shape_of(node)[axis])
-        self.count += len(numbers)
+        size, is_norm = shape_of(node)[axis], isinstance(source, Node)
+        calls = nearest_quantizers(node, self._varying, downstream=True)[1] if is_norm else [node]
+        keys = [(self._first_call[x], is_norm) for x in calls if x in self._layers]
+        # Only another method's channels count: in one method, two norms may lead to one layer.
+        earlier = (self._started.get(key) for key in keys if key[0] not in calls)
+        numbers = next((x for x in earlier if x is not None and len(x) == size), None)
+        if numbers is None:
+            numbers = torch.arange(self.count, self.count + size)
+            self.count += size
+        self._started |= dict.fromkeys(keys, numbers)
         self.sources.append((source, numbers))
         return _along(numbers, axis, shape_of(node))
 

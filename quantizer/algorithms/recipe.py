@@ -150,7 +150,9 @@ class _Recipe:
                     recalibration.observe(held=True)
 
     def _round(self, statistics: Statistics) -> Coarsening:
-        rounders = [Rounder(*pair) for pair in zip(self.weights, statistics.layers, strict=True)]
+        # A method that calibration calls only once or twice has no call to check a rounding on.
+        pairs = zip(self.weights, statistics.layers, strict=True)
+        rounders = [Rounder(group, seen if seen.held.values else None) for group, seen in pairs]
         statistics.layers.clear()
         inexact = [each for each in rounders if not each.is_exact]
         with self._checked("bias correction", doubt=0.0) as extent:

@@ -21,7 +21,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torch_ethosu._support.compat import tree_leaves
-from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx import methods, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, DEQUANTIZERS, QUANTIZE, QUANTIZERS, aten
 from torch_ethosu.passes.legalize.registry import Role, role_of
 from torch_ethosu.quantizer.algorithms.converted import (
@@ -198,7 +198,8 @@ def _caller(node: Node, source: Callable[[Node], Node]) -> Callable[[dict[Node, 
 class Run:
     """The graph as it is now, ready to run. Its constants are computed once.
 
-    ``watched`` has the nodes whose values are passed to a watcher.
+    ``watched`` has the nodes whose values are passed to a watcher. In the merged graph of
+    several methods, a call runs only the nodes of its own method.
     """
 
     def __init__(self, model: Converted, rounded: bool, watched: Collection[Node]) -> None:
@@ -208,7 +209,8 @@ class Run:
         self.buffers = [n for n in model.graph.find_nodes(op="get_attr") if n in varying]
         #: For a node that only hands a value on, the node that computes it.
         self._sources: dict[Node, Node] = {}
-        self._written: dict[Any, Node] = {}
+        self._written: dict[Node, Node] = {}
+        self._owners = methods.owners(model.graph)
         constants, last_reader = dict[Node, Any](), dict[Node, Node]()
         steps = []
         for node in model.graph.nodes:
@@ -244,7 +246,7 @@ class Run:
         if state.is_write(node):
             old, new = map(self._source, (state.destination_of(node), state.value_of(node)))
             if old.op == "get_attr":
-                self._written[old.target] = node
+                self._written[old] = node
             return lambda env: env[new].to(env[old].dtype).expand_as(env[old])
         if node.target not in (QUANTIZE, DEQUANTIZE, aten.detach.default):
             return _caller(node, self._source)
@@ -259,21 +261,32 @@ class Run:
         self._sources[node] = x
         return None
 
+    def _method(self, name: str | None) -> tuple[list[Node], list[Node], list[Any]]:
+        """Returns the inputs, the buffers and the steps of one method, or for None all of them."""
+        if name is None:
+            return self.inputs, self.buffers, self._steps
+        return (
+            [node for node in self.inputs if self._owners[node] == name],
+            [node for node in self.buffers if self._owners[node] == name],
+            [step for step in self._steps if self._owners[step[0]] == name],
+        )
+
     def calls(self, segment: Segment, watcher: Watcher) -> Iterator[bool]:
         """Runs a segment. After each call, it yields whether that was a held-out one."""
         scales = self.model.state_scales
         buffers = {k: x / scales[k] if k in scales else x for k, x in segment.state.items()}
         for sample, held in zip(segment.samples, segment.held, strict=True):
-            env = self._constants | dict(zip(self.inputs, sample, strict=True))
-            env |= {node: buffers[node.target] for node in self.buffers}
-            for node in (*self.inputs, *self.buffers):
+            inputs, reads, steps = self._method(methods.method_of(sample))
+            env = self._constants | dict(zip(inputs, sample, strict=True))
+            env |= {node: buffers[node.target] for node in reads}
+            for node in (*inputs, *reads):
                 if node in self.watched:
                     env[node] = watcher(node, env[node])
-            for node, step, is_watched, unused in self._steps:
+            for node, step, is_watched, unused in steps:
                 env[node] = watcher(node, step(env)) if is_watched else step(env)
                 for x in unused:
                     del env[x]
-            buffers |= {name: env[write] for name, write in self._written.items()}
+            buffers |= {x.target: env[write] for x, write in self._written.items() if write in env}
             yield held
 
     def values(self, segments: Sequence[Segment], held: bool) -> Iterator[dict[Node, Tensor]]:
@@ -315,7 +328,7 @@ class Simulation:
         for segment in self.held_out:
             for held in run.calls(segment, found.setdefault):
                 self.expected.append(dict(found))
-                for x in candidates if held else ():
+                for x in powers.keys() & found.keys() if held else ():
                     powers[x] += float(found[x].nan_to_num(0, 0, 0).double().square().sum())
                 found.clear()
         #: Each target's power, summed over the held-out calls.
@@ -338,7 +351,8 @@ class Simulation:
         if self.held_calls * shape_of(output).numel() >= _FEW_PROBABILITIES:
             return output
         logits, axis = softmax.all_input_nodes[0], nodes.arguments(softmax)[1]
-        p = torch.stack([call[output].movedim(axis, -1) for call in self.expected]).double()
+        seen = (call[output].movedim(axis, -1) for call in self.expected if output in call)
+        p = torch.stack(list(seen)).double()
         squares = p.square()
         slope = float((squares * (1 - 2 * p + squares.sum(-1, keepdim=True))).mean())
         self.signal[logits] = self.signal.pop(output) / max(slope, 1e-4 / p.shape[-1])
@@ -371,6 +385,7 @@ class Simulation:
             for held in run.calls(segment, compare):
                 index += 1
                 if held:
-                    rows.append([errors[x] for x in self.signal])
+                    rows.append([errors.get(x, 0.0) for x in self.signal])
+                errors.clear()
         by_call = np.nan_to_num(np.array(rows), nan=1e30, posinf=1e30)
         return Noise(by_call + _NOISE_FLOOR / len(rows), self.results)

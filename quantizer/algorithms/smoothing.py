@@ -134,6 +134,8 @@ class Smoother:
         for q, numbers in self._quantizers.items():
             if qparams_of(q)[-1].itemsize > 1:
                 continue
+            for ends, other in (halves, halves[::-1]):  # a method may be called in one half only
+                ends.setdefault(q, other.get(q) or ends[q])
             present, places = compact(numbers).unique(return_inverse=True)
             places = places.expand(numbers.shape)
             lows, highs = (
@@ -233,9 +235,8 @@ class Smoother:
         for layer, numbers in channels.readers:
             if chosen[numbers].any():
                 _multiply_back(model, layer, scales[numbers], shifts[numbers])
-        for buffer, numbers in channels.state.items():
-            earlier = model.state_scales.get(buffer.target, 1.0)
-            model.state_scales[buffer.target] = scales[compact(numbers)] * earlier
+        for name, numbers in {x.target: each for x, each in channels.state.items()}.items():
+            model.state_scales[name] = scales[compact(numbers)] * model.state_scales.get(name, 1.0)
         changed = [q for q, numbers in self._quantizers.items() if chosen[compact(numbers)].any()]
         return changed + [q for q, keys in channels.scores if shifts[compact(keys)].any()]
 

@@ -7,7 +7,7 @@ order, an error ``e`` in a tensor then adds ``sum((g * e) ** 2)`` to the targets
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_ethosu._support import progress as _progress
+from torch_ethosu.passes.fx import methods
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.quantizer.algorithms.converted import Activation, has_weights
 from torch_ethosu.quantizer.algorithms.converted import activations as activation_nodes
@@ -139,6 +140,13 @@ class Statistics:
             [*self._rounding, *(use[0].node for use in self._uses)]
         )
         self._guarded = set(filter(_may_spoil_gradient, activation_nodes(simulation.model.module)))
+        self._owners = methods.owners(simulation.model.graph)
+        #: The number of calls, by their method and by whether they are held out.
+        self._calls = Counter(
+            pair
+            for each in simulation.segments
+            for pair in zip(map(methods.method_of, each.samples), each.held, strict=True)
+        )
 
         if self._differentiated:
             self._gather()
@@ -155,7 +163,7 @@ class Statistics:
     def _gather(self) -> None:
         """Runs all calls, and differentiates them a few at a time."""
         values: dict[Node, list[Tensor]] = defaultdict(list)
-        held: list[bool] = []
+        held: dict[str | None, list[bool]] = defaultdict(list)
         elements = 0
 
         def record(node: Node, x: Tensor) -> Tensor:
@@ -177,11 +185,15 @@ class Statistics:
         )
         for segment in _progress.track(simulation.segments, "Measuring sensitivities"):
             with torch.enable_grad():
-                held += run.calls(segment, record)
+                for sample, is_held in zip(
+                    segment.samples, run.calls(segment, record), strict=True
+                ):
+                    held[methods.method_of(sample)].append(is_held)
             if elements >= _ELEMENTS_AT_ONCE or segment is simulation.segments[-1]:
                 self._differentiate(values, held)
                 values.clear()
-                held, elements = [], 0
+                held.clear()
+                elements = 0
 
     def _gradients(self, values: _ByNode, keep_graph: bool) -> _ByNode:
         """Returns the gradients of one random sum of the targets."""
@@ -200,18 +212,27 @@ class Statistics:
         )
         return {node: [next(gradients) for _ in values[node]] for node in self._differentiated}
 
-    def _differentiate(self, values: _ByNode, held: Sequence[bool]) -> None:
-        """Adds the statistics of some calls. ``values`` has each watched node's value in each."""
-        fitted = [index for index, is_held in enumerate(held) if not is_held]
-        aside = [index for index, is_held in enumerate(held) if is_held]
-        passes = -(-_MIN_BACKWARD_PASSES // self._simulation.fitted_calls) if fitted else 1
+    def _differentiate(self, values: _ByNode, held: dict[str | None, list[bool]]) -> None:
+        """Adds the statistics of some calls.
+
+        ``values`` has each watched node's value in each call of its method, and ``held`` says of
+        each call of a method whether it is held out.
+        """
+
+        def calls_of(node: Node, are_held: bool) -> list[int]:
+            return [i for i, each in enumerate(held[self._owners[node]]) if each == are_held]
+
+        any_fitted = not all(map(all, held.values()))
+        passes = -(-_MIN_BACKWARD_PASSES // self._simulation.fitted_calls) if any_fitted else 1
         share = 1 / (passes * self._simulation.fitted_calls)
         for remaining in reversed(range(passes)):
             gradients = self._gradients(values, keep_graph=bool(remaining))
-            for q, histogram in self._rounding.items() if fitted else ():
-                weights = _stacked(gradients[q], fitted).square().mul_(share)
-                histogram.add(_stacked(values[q], fitted), weights)
+            for q, histogram in self._rounding.items():
+                if fitted := calls_of(q, False):
+                    weights = _stacked(gradients[q], fitted).square().mul_(share)
+                    histogram.add(_stacked(values[q], fitted), weights)
             for layer, found, uses in self._uses:
+                fitted, aside = calls_of(layer.node, False), calls_of(layer.node, True)
                 for calls in filter(None, (fitted, [] if remaining else aside)):
                     g = _finite(_stacked(gradients[layer.node], calls))
                     places = g.shape[layer.axis :][1:].numel()
@@ -228,8 +249,7 @@ class Statistics:
         self, layer: Layer, found: LayerStatistics, uses: int, x: Tensor, g2: Tensor, held: bool
     ) -> None:
         """Keeps some rows of a layer's inputs ``x``, whose squared gradients are ``g2``."""
-        simulation = self._simulation
-        total = 4 * simulation.held_calls if held else simulation.fitted_calls
+        total = self._calls[self._owners[layer.node], held] * (4 if held else 1)
         positions = self._positions(layer, len(x), len(x) / (total * uses))
         # Rows that no output depends on, such as a padded token's, count for nothing.
         energy = g2.sum(2).flatten(1)

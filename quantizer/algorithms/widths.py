@@ -79,12 +79,16 @@ def find_width_groups(model: Converted) -> dict[Node, WidthGroup]:
         group_of[q] = (group_of.get(before[0]) if follows else None) or WidthGroup()
         group_of[q].qparams[q] = qparams_of(q), _wide(model, q)
     # A buffer is stored with one scale, so its readers and its writer are widened together.
+    shared, first_writer = state.shared_reads(model.graph), dict[object, Node]()
     for write in state.writes(model.graph):
         buffer, value = state.destination_of(write), state.value_of(write)
         writer = group_of.get(value.all_input_nodes[0]) if value.target is DEQUANTIZE else None
         if writer is None:
             continue
-        for reader in [group_of[q] for q in buffer.users if q in group_of]:
+        reads = [node for node in shared if node.target == buffer.target] or [buffer]
+        tied = [q for node in reads for q in node.users]
+        tied.append(first_writer.setdefault(buffer.target, value.all_input_nodes[0]))
+        for reader in [group_of[q] for q in tied if q in group_of]:
             writer.qparams |= reader.qparams
             group_of |= dict.fromkeys(reader.qparams, writer)
     return group_of
