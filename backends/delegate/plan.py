@@ -19,7 +19,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu.backends.delegate.dry_run import check_compilable
-from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.nodes import BOUNDARY_TYPES, Constants, dtype_of, origin_of
 from torch_ethosu.passes.fx.unpredictable import is_random
 from torch_ethosu.passes.ir import Origin, ops
@@ -154,6 +154,8 @@ def _why_not_quantized(node: Node) -> Refusal:
 
 def _check_support(group: Group, constants: Constants, target: Target, veto: Veto) -> None:
     """Sets ``group.lowered`` if the NPU can run the group, and ``group.refusals`` if not."""
+    if any(map(state.is_in_place, group.nodes)):
+        return
     operators = group.operators
     refusals = {}
     for node in operators:

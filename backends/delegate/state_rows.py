@@ -109,7 +109,9 @@ def history_of(write: Node) -> History | None:
 def can_rewrite(program: ExportedProgram) -> bool:
     """Returns whether the program's tensors are contiguous, as ``index_put_`` needs them."""
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    has_channels_last = any(isinstance(x, torch.Tensor) and nodes.is_channels_last(x) for x in values)
+    has_channels_last = any(
+        isinstance(x, torch.Tensor) and nodes.is_channels_last(x) for x in values
+    )
     return can_outline(program.graph) and not has_channels_last
 
 
@@ -236,9 +238,13 @@ class _Rewriter:
             indices = [*[None] * (axis % len(shape)), self._constant(positions)]
         else:
             _, given, rows, _ = nodes.arguments(node)
-            indices = [x and self._positions(node, x, n) for x, n in zip(given, shape, strict=False)]
+            indices = [
+                x and self._positions(node, x, n) for x, n in zip(given, shape, strict=False)
+            ]
         axes = _indexed_axes(indices)
-        if len(axes) == 1:  # the in-place kernel takes one list of positions, and broadcasts nothing
+        if (
+            len(axes) == 1
+        ):  # the in-place kernel takes one list of positions, and broadcasts nothing
             axis, index = axes[0], indices[axes[0]]
             assert index is not None
             before, picked, after = shape[:axis], index.meta["val"].shape, shape[axis + 1 :]

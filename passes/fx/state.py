@@ -18,6 +18,7 @@ from torch_ethosu.passes.fx.edit import add_call, meta_of
 from torch_ethosu.passes.fx.nodes import aten, mark_as_conversion
 
 WRITE = aten.copy_.default
+_IN_PLACE = "torch_ethosu_in_place"  # a key of ``node.meta["custom"]``
 _SHARED_PREFIX = "ethosu_shared_"
 
 
@@ -45,6 +46,17 @@ def is_assignment(node: Node) -> bool:
     """Returns whether export added this write, as it does at the end for ``self.buffer = new``."""
     # Only its name tells it from a call of ``copy_`` in the model.
     return is_write(node) and node.name.startswith("copy__default") and not node.users
+
+
+def mark_as_in_place(node: Node) -> None:
+    """Marks a call that updates quantized state where it lies. It runs on the CPU, as no fallback."""
+    mark_as_conversion(node)
+    node.meta["custom"][_IN_PLACE] = True
+
+
+def is_in_place(node: Node) -> bool:
+    """Returns whether the node was given to ``mark_as_in_place``."""
+    return _IN_PLACE in node.meta.get("custom", {})
 
 
 def writes_to(node: Node, tensor: Node) -> bool:
