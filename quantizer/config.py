@@ -12,6 +12,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec
 from torch_ethosu._support import compat
 from torch_ethosu.quantizer.observers import (
     ActivationFakeQuantize,
+    ActivationObserver,
     MovingRangeObserver,
     RangeObserver,
     TensorInfo,
@@ -48,7 +49,8 @@ def is_qat(config: QuantizationConfig) -> bool:
 def with_tensor_info(spec: QuantizationSpec, info: TensorInfo) -> QuantizationSpec:
     """Returns the spec with ``info`` passed to its observer, unless that is the user's own."""
     constructor, keywords = _constructor(spec)
-    if keywords.get("observer", constructor) not in (RangeObserver, MovingRangeObserver):
+    observer = keywords.get("observer", constructor)
+    if not (isinstance(observer, type) and issubclass(observer, ActivationObserver)):
         return spec
     return replace(spec, observer_or_fake_quant_ctr=constructor.with_args(**keywords, info=info))
 

@@ -10,7 +10,7 @@ from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.ir.target import MAX_MATMUL_DEPTH, Target
-from torch_ethosu.passes.legalize import arithmetic, reciprocal
+from torch_ethosu.passes.legalize import arithmetic, byte_rows, reciprocal
 from torch_ethosu.passes.legalize.registry import Context, expands, is_constant, lowers
 from torch_ethosu.passes.legalize.rules.softmax import Softmax
 from torch_ethosu.passes.legalize.tensors import (
@@ -122,7 +122,8 @@ def addmm(
     if isinstance(y, Const) and isinstance(bias, Const) and alpha > 0 and not isinstance(x, Const):
         offsets = bias.compact()
         if offsets.tensor.numel() == (offsets.shape or (1,))[-1]:
-            result = project(x, y.permute((1, 0)), offsets.data * beta / alpha)
+            weights, offset = y.permute((1, 0)), offsets.data * beta / alpha
+            result = byte_rows.project(context.target, x, weights, offset)
             return result if alpha == 1 else affine(result, alpha)
     if isinstance(x, Const) and isinstance(y, Const):
         return affine(bias, beta, alpha * (x.data @ y.data)).expand(context.shape)
@@ -130,9 +131,9 @@ def addmm(
 
 
 @lowers(aten.linear, weights=lambda _: {1: 0})
-def linear(_: Context, x: Real, weight: Const, bias: Const | None) -> Real:
+def linear(context: Context, x: Real, weight: Const, bias: Const | None) -> Real:
     """Lowers a linear layer to a 1x1 convolution."""
-    return project(x, weight, 0.0 if bias is None else bias.data)
+    return byte_rows.project(context.target, x, weight, 0.0 if bias is None else bias.data)
 
 
 @expands(aten.linear)
