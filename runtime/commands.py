@@ -11,26 +11,28 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from .library import check, library
+from .library import buffer, check, library
 
 _COMMAND = np.dtype([("offset", "u4"), ("code", "u4"), ("value", "u8")])
 _ACCESS = np.dtype(
     [("offset", "u4"), ("region", "u2"), ("writes", "u2"), ("start", "i8"), ("end", "i8")]
 )
-_WORK = ("CONV", "DEPTHWISE", "POOL", "ELEMENTWISE", "RESIZE", "DMA_START")
+WORK = ("CONV", "DEPTHWISE", "POOL", "ELEMENTWISE", "RESIZE", "DMA_START")
 _WORD = 4
 _MOST_COP1_WORDS = 2**24 - 1
 
 
 @functools.cache
-def _code(name: str) -> int:
+def code_of(name: str) -> int:
+    """Returns the number that tells a command from the others."""
     code: int = library().torch_ethosu_command_code(name.encode())
     if code < 0:
         raise ValueError(f"no command is named {name}")
     return code
 
 
-def _encode(code: int, value: int) -> bytes:
+def encode_code(code: int, value: int) -> bytes:
+    """Returns the command with this code, which need not have a name."""
     words = (ctypes.c_uint32 * 2)()
     count = library().torch_ethosu_encode_command(code, value, words)
     if not count:
@@ -40,7 +42,7 @@ def _encode(code: int, value: int) -> bytes:
 
 def encode(name: str, value: int = 0) -> bytes:
     """Returns the command that starts this action, or sets this register."""
-    return _encode(_code(name), value)
+    return encode_code(code_of(name), value)
 
 
 def _rows(decode: Callable[..., int], data: bytes, dtype: np.dtype) -> np.ndarray:
@@ -68,9 +70,13 @@ class Commands:
     def first_offset(self) -> int:
         return int(self._rows["offset"][0])
 
+    def listed(self) -> list[tuple[int, int, int]]:
+        """Returns the offset, the code and the value of each command."""
+        return list(self._rows.tolist())
+
     def _named(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         if name not in self._by_name:
-            rows = self._rows[self._rows["code"] == _code(name)]
+            rows = self._rows[self._rows["code"] == code_of(name)]
             self._by_name[name] = rows["offset"].astype(np.int64), rows["value"]
         return self._by_name[name]
 
@@ -80,7 +86,7 @@ class Commands:
 
     def work(self) -> list[int]:
         """Returns where the kernels and DMAs are, as opposed to register writes and waits."""
-        return self.offsets(*_WORK)
+        return self.offsets(*WORK)
 
     def register(self, name: str, offset: int) -> int | None:
         """Returns what was last written to a register before ``offset``, if anything was."""
@@ -113,8 +119,20 @@ class Commands:
         waits: dict[int, bytes] = {}
         rows = _rows(library().torch_ethosu_find_missing_waits, self.data, _COMMAND)
         for offset, code, value in rows.tolist():
-            waits[offset] = waits.get(offset, b"") + _encode(code, value)
+            waits[offset] = waits.get(offset, b"") + encode_code(code, value)
         return waits
+
+    def weight_hashes(self, constants: bytes, channels: int) -> list[int]:
+        """Returns a hash of the weights of each of the convolutions' ``channels`` output channels.
+
+        Raises:
+            ExecutionError: The weights are not in region 0, which is ``constants``, or are corrupt.
+        """
+        hashes, count = np.empty(channels, np.uint64), ctypes.c_size_t()
+        region = buffer(np.frombuffer(constants, np.uint8))
+        hash_weights = library().torch_ethosu_hash_weights
+        check(hash_weights(self.data, len(self.data), region, hashes.ctypes.data, channels, count))
+        return list(hashes[: count.value].tolist())
 
     def action(self, offset: int) -> bytes:
         """Returns the one word of the action at ``offset``."""
@@ -131,7 +149,11 @@ class Commands:
         for offset in sorted(actions):
             pieces += [data[done:offset], actions[offset]]
             done = offset + _WORD
-        body = b"".join([*pieces, data[done:]])
+        return self.with_body(b"".join([*pieces, data[done:]]))
+
+    def with_body(self, body: bytes) -> bytes:
+        """Returns the container with these commands in place of all its own."""
+        first = self.first_offset
         added = first + len(body) - len(self.data)
         header = np.frombuffer(self.data[:first], "<u4").tolist()
         if self.data.startswith(b"COP2"):

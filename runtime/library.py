@@ -53,6 +53,7 @@ _FUNCTIONS = {  # the result, then the arguments
     "encode_command": (c_int, c_uint32, c_uint64, POINTER(c_uint32)),
     "decode_commands": (c_int, *_BYTES, c_void_p, c_size_t, POINTER(c_size_t)),
     "find_missing_waits": (c_int, *_BYTES, c_void_p, c_size_t, POINTER(c_size_t)),
+    "hash_weights": (c_int, *_BYTES, Buffer, c_void_p, c_size_t, POINTER(c_size_t)),
     "decode_accesses": (c_int, *_BYTES, c_void_p, c_size_t, POINTER(c_size_t)),
 }
 

@@ -266,7 +266,7 @@ class _Rewriter:
 
 
 def _can_repeat(node: Node) -> bool:
-    """Returns whether the node is one that ties its readers into one delegate, and can be copied."""
+    """Returns whether the node ties its readers into one delegate, and can be copied."""
     if node.op != "call_function" or nodes.dtype_of(node) in (None, *nodes.BOUNDARY_TYPES):
         return False
     has_rule = node.target in nodes.DEQUANTIZERS or rule_of(nodes.operator_of(node)) is not None
@@ -300,7 +300,7 @@ def _separate_stages(graph: Graph) -> None:
 def with_rows_written_on_cpu(
     program: ExportedProgram, layouts: Mapping[str, Layout]
 ) -> ExportedProgram:
-    """Returns a program in which the CPU writes the rows of each cache. The argument is not changed.
+    """Returns a program in which the CPU writes each cache's rows. The argument is not changed.
 
     ``layouts`` has, by name, the buffers whose axes are to be stored in another order. The writes
     stay functional until ``write_rows_in_place``.

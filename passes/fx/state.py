@@ -49,7 +49,7 @@ def is_assignment(node: Node) -> bool:
 
 
 def mark_as_in_place(node: Node) -> None:
-    """Marks a call that updates quantized state where it lies. It runs on the CPU, as no fallback."""
+    """Marks a call with which the CPU updates quantized state. It is no fallback."""
     mark_as_conversion(node)
     node.meta["custom"][_IN_PLACE] = True
 

@@ -42,12 +42,14 @@ enum class Reg16 : uint16_t {
   kIfmZeroPoint = 0x109,
   kIfmWidth0 = 0x10a,
   kIfmHeight0 = 0x10b,
+  kIfmBufferEnd = 0x10d,  // U55, U65
   kIfmRegion = 0x10f,
   kOfmWidth = 0x111,
   kOfmHeight = 0x112,
   kOfmDepth = 0x113,
   kOfmPrecision = 0x114,
   kOfmBlockWidth = 0x115,
+  kOfmBlockHeight = 0x116,
   kOfmBlockDepth = 0x117,
   kOfmZeroPoint = 0x118,
   kOfmWidth0 = 0x11a,
@@ -68,6 +70,8 @@ enum class Reg16 : uint16_t {
   kResizeOffsetX = 0x12c,
   kResizeOffsetY = 0x12d,
   kWeightFormat = 0x12e,
+  kAccumulatorStart = 0x12d,  // U55, U65
+  kBlockDependency = 0x12f,
   kDmaSourceRegion = 0x130,
   kDmaDestinationRegion = 0x131,
   kDmaSize0 = 0x132,

@@ -19,6 +19,11 @@ struct EncodedWeights {
   }
 };
 
+// Decodes one decoder's `count` weights through `listed` into a zeroed WeightMatrix. Returns null,
+// or what is wrong with the stream.
+const char* decode_weights(const EncodedWeights& encoded, int decoder, int16_t* listed,
+                           size_t count, int16_t* matrix);
+
 class WeightCache {
  public:
   WeightCache(Allocator& allocator, size_t max_bytes)

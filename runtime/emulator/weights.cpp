@@ -12,19 +12,6 @@ int stream_of(const WeightOrder& order, int decoder) {
   return order.codec == WeightOrder::Codec::kFast ? 0 : decoder;
 }
 
-const char* decode(const EncodedWeights& encoded, int decoder, int16_t* listed, size_t count,
-                   int16_t* matrix) {
-  const WeightOrder& order = encoded.order;
-  const uint8_t* stream = encoded.streams[stream_of(order, decoder)];
-  const size_t bytes = encoded.lengths[stream_of(order, decoder)];
-  const char* problem = order.codec == WeightOrder::Codec::kFast
-                            ? decode_fast_weights(stream, bytes, decoder, order.decoders,
-                                                  order.fast_turn(), listed, count)
-                            : decode_standard_weights(stream, bytes, listed, count);
-  if (problem != nullptr) return problem;
-  return place_weights(order, decoder, listed, matrix) ? nullptr : "a padding weight is not zero";
-}
-
 const int16_t* decode_into_cache(Machine& machine, const EncodedWeights& encoded) {
   const WeightOrder& order = encoded.order;
   // Counting first keeps a short stream from claiming a huge matrix.
@@ -51,7 +38,7 @@ const int16_t* decode_into_cache(Machine& machine, const EncodedWeights& encoded
     return nullptr;
   }
   for (int decoder = 0; decoder < order.decoders; ++decoder) {
-    if (const char* problem = decode(encoded, decoder, listed, counts[decoder], matrix)) {
+    if (const char* problem = decode_weights(encoded, decoder, listed, counts[decoder], matrix)) {
       cache.clear();
       corrupt(machine, decoder, problem);
       return nullptr;
@@ -61,6 +48,19 @@ const int16_t* decode_into_cache(Machine& machine, const EncodedWeights& encoded
 }
 
 }  // namespace
+
+const char* decode_weights(const EncodedWeights& encoded, int decoder, int16_t* listed,
+                           size_t count, int16_t* matrix) {
+  const WeightOrder& order = encoded.order;
+  const uint8_t* stream = encoded.streams[stream_of(order, decoder)];
+  const size_t bytes = encoded.lengths[stream_of(order, decoder)];
+  const char* problem = order.codec == WeightOrder::Codec::kFast
+                            ? decode_fast_weights(stream, bytes, decoder, order.decoders,
+                                                  order.fast_turn(), listed, count)
+                            : decode_standard_weights(stream, bytes, listed, count);
+  if (problem != nullptr) return problem;
+  return place_weights(order, decoder, listed, matrix) ? nullptr : "a padding weight is not zero";
+}
 
 const int16_t* load_weights(Machine& machine, const Weights& weights) {
   EncodedWeights encoded{weights.order};

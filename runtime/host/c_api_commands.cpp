@@ -1,8 +1,11 @@
 // The part of the C API that reads and writes commands without running them.
 #include <cstring>
+#include <vector>
 
 #include "runtime/core/cop.h"
 #include "runtime/emulator/hazards.h"
+#include "runtime/emulator/weight_cache.h"
+#include "runtime/emulator/weight_codec.h"
 #include "runtime/host/c_api_errors.h"
 #include "runtime/host/torch_ethosu.h"
 
@@ -41,6 +44,24 @@ constexpr Name kNames[] = {
     {"IFM_REGION", Reg16::kIfmRegion},
     {"IFM_BASE0", Reg48::kIfmBase0},
     {"IFM_DEPTH_M1", Reg16::kIfmDepth},
+    {"IFM_BASE2", Reg48::kIfmBase2},
+    {"IFM_PRECISION", Reg16::kIfmPrecision},
+    {"IFM_STRIDE_C", Reg48::kIfmStrideC},
+    {"IFM_BROADCAST", Reg16::kIfmBroadcast},
+    {"IFM_UPSCALE", Reg16::kIfmUpscale},
+    {"IFM_IB_END", Reg16::kIfmBufferEnd},
+    {"IFM2_REGION", Reg16::kIfm2Region},
+    {"IFM2_BASE0", Reg48::kIfm2Base0},
+    {"IFM2_BASE2", Reg48::kIfm2Base2},
+    {"IFM2_PRECISION", Reg16::kIfm2Precision},
+    {"IFM2_STRIDE_C", Reg48::kIfm2StrideC},
+    {"IFM2_BROADCAST", Reg16::kIfm2Broadcast},
+    {"OFM_REGION", Reg16::kOfmRegion},
+    {"OFM_BASE0", Reg48::kOfmBase0},
+    {"OFM_BASE2", Reg48::kOfmBase2},
+    {"OFM_PRECISION", Reg16::kOfmPrecision},
+    {"OFM_STRIDE_C", Reg48::kOfmStrideC},
+    {"OFM_BLK_HEIGHT_M1", Reg16::kOfmBlockHeight},
     {"OFM_HEIGHT_M1", Reg16::kOfmHeight},
     {"OFM_WIDTH_M1", Reg16::kOfmWidth},
     {"OFM_DEPTH_M1", Reg16::kOfmDepth},
@@ -48,12 +69,23 @@ constexpr Name kNames[] = {
     {"OFM_STRIDE_Y", Reg48::kOfmStrideY},
     {"OFM_BLK_WIDTH_M1", Reg16::kOfmBlockWidth},
     {"OFM_BLK_DEPTH_M1", Reg16::kOfmBlockDepth},
+    {"KERNEL_WIDTH_M1", Reg16::kKernelWidth},
+    {"KERNEL_HEIGHT_M1", Reg16::kKernelHeight},
+    {"ACC_FORMAT", Reg16::kAccFormat},
+    {"ACTIVATION", Reg16::kActivation},
+    {"AB_START", Reg16::kAccumulatorStart},
+    {"BLOCKDEP", Reg16::kBlockDependency},
+    {"WEIGHT_FORMAT", Reg16::kWeightFormat},
     {"KERNEL_STRIDE", Reg16::kKernelStride},
     {"WEIGHT_REGION", Reg16::kWeightRegion},
     {"WEIGHT_BASE", Reg48::kWeightBase},
     {"WEIGHT_LENGTH", Reg48::kWeightLength},
     {"WEIGHT1_BASE", Reg48::kWeight1Base},
     {"WEIGHT1_LENGTH", Reg48::kWeight1Length},
+    {"WEIGHT2_BASE", Reg48::kWeight2Base},
+    {"WEIGHT2_LENGTH", Reg48::kWeight2Length},
+    {"WEIGHT3_BASE", Reg48::kWeight3Base},
+    {"WEIGHT3_LENGTH", Reg48::kWeight3Length},
     {"SCALE_REGION", Reg16::kScaleRegion},
     {"SCALE_BASE", Reg48::kScaleBase},
     {"SCALE_LENGTH", Reg48::kScaleLength},
@@ -63,6 +95,8 @@ constexpr Name kNames[] = {
     {"DMA0_SRC", Reg48::kDmaSource},
     {"DMA0_DST_REGION", Reg16::kDmaDestinationRegion},
     {"DMA0_DST", Reg48::kDmaDestination},
+    {"DMA0_IDX_REGION", Reg16::kDmaIndexRegion},
+    {"DMA0_IDX", Reg48::kDmaIndex},
     {"DMA0_LEN", Reg48::kDmaLength},
 };
 
@@ -111,6 +145,49 @@ struct Listing {
     ++count;
   }
 };
+
+// Decodes weights that lie in `constants` to a WeightMatrix. Returns null, or what is wrong.
+const char* decode_matrix(const emulator::Weights& weights, Bytes constants,
+                          std::vector<int16_t>& matrix) {
+  const emulator::WeightOrder& order = weights.order;
+  emulator::EncodedWeights encoded{order};
+  for (int i = 0; i < order.stream_count(); ++i) {
+    const emulator::ByteRange& range = weights.streams[i];
+    if (range.length == 0) continue;
+    if (range.region != 0 || static_cast<uint64_t>(range.offset + range.length) > constants.size) {
+      return "the weights are not among the constants";
+    }
+    encoded.streams[i] = constants.data + range.offset;
+    encoded.lengths[i] = range.length;
+  }
+  // Counting first keeps a short stream from claiming a huge matrix.
+  const uint64_t limit = encoded.total_length() * emulator::kMaxWeightsPerByte;
+  uint64_t counts[emulator::kMaxWeightStreams] = {};
+  for (int decoder = 0; decoder < order.decoders; ++decoder) {
+    counts[decoder] = count_weights(order, decoder, limit);
+    if (counts[decoder] > limit) return "the stream is too short for the operation";
+  }
+  matrix.assign(emulator::WeightMatrix::of(order).size(), 0);
+  for (int decoder = 0; decoder < order.decoders; ++decoder) {
+    std::vector<int16_t> listed(counts[decoder]);
+    const char* problem =
+        decode_weights(encoded, decoder, listed.data(), listed.size(), matrix.data());
+    if (problem != nullptr) return problem;
+  }
+  return nullptr;
+}
+
+uint64_t hash_channel(const emulator::WeightOrder& order, const int16_t* matrix, int channel) {
+  const int64_t columns = emulator::WeightMatrix::of(order).columns;
+  const bool by_tap = order.traversal == emulator::Traversal::kDepthwise;
+  const int16_t* weight = matrix + (by_tap ? channel : channel * columns);
+  uint64_t hash = 0;
+  for (int64_t i = int64_t{order.height} * order.width * order.inputs; i > 0; --i) {
+    hash = (hash ^ hash >> 32 ^ static_cast<uint16_t>(*weight)) * 0x9e3779b97f4a7c15 + 1;
+    if (i > 1) weight += by_tap ? columns : 1;
+  }
+  return hash;
+}
 
 }  // namespace
 
@@ -175,6 +252,28 @@ int torch_ethosu_find_missing_waits(const void* command_data, size_t size,
       }
       return true;
     });
+  };
+  return for_each_command(command_data, size, list);
+}
+
+int torch_ethosu_hash_weights(const void* command_data, size_t size, torch_ethosu_buffer constants,
+                              uint64_t* hashes, size_t capacity, size_t* count) {
+  Listing<uint64_t> listing{hashes, capacity, *count = 0};
+  std::vector<int16_t> matrix;
+  const auto list = [&](auto&, auto& reader, const Command& command, uint32_t, Fault& fault) {
+    emulator::Operation op;
+    if (!command.is_kernel()) return true;
+    if (!reader.decode(command, op)) return false;
+    using emulator::Kernel;
+    if (op.kernel != Kernel::kConvolution && op.kernel != Kernel::kDepthwise) return true;
+    const Bytes stored{static_cast<const uint8_t*>(constants.data), constants.size};
+    if (const char* problem = decode_matrix(op.weights, stored, matrix)) {
+      return fault.raise(emulator::Error::kCorruptWeights, "%s", problem);
+    }
+    for (int channel = 0; channel < op.weights.order.outputs; ++channel) {
+      listing.add(hash_channel(op.weights.order, matrix.data(), channel));
+    }
+    return true;
   };
   return for_each_command(command_data, size, list);
 }

@@ -107,6 +107,12 @@ TORCH_ETHOSU_API int torch_ethosu_find_missing_waits(const void* command_data, s
                                                      torch_ethosu_command* waits, size_t capacity,
                                                      size_t* count);
 
+// Likewise lists a hash of the decoded weights of each output channel of each convolution. Their
+// weights must lie in region 0, which is `constants`.
+TORCH_ETHOSU_API int torch_ethosu_hash_weights(const void* command_data, size_t size,
+                                               torch_ethosu_buffer constants, uint64_t* hashes,
+                                               size_t capacity, size_t* count);
+
 #ifdef __cplusplus
 }
 #endif
