@@ -14,6 +14,8 @@ from torch_ethosu.passes.ir.target import Target
 SETTINGS_KEY, SETTINGS_VERSION = "torch_ethosu", 1
 #: The key of the dump folder. The backend removes it, so that no local path is stored.
 DUMP_KEY = "torch_ethosu_dump"
+#: The key of the flags that make Vela print. The backend removes it too.
+PRINT_KEY = "torch_ethosu_print"
 #: The key under which the backend tells the runtime the size of the fast scratch.
 FAST_SCRATCH_KEY = "fast_scratch_size"
 
@@ -32,12 +34,13 @@ class Settings:
     #: The SRAM that a chip has for the NPU. Unlike ``sram_limit``, exceeding it is no error.
     sram_budget: int | None = None
     flash_limit: int | None = None
+    max_scratch_size: int | None = None
 
     def encode(self) -> bytes:
         """Returns the settings as JSON."""
         fields: dict[str, Any] = {"version": SETTINGS_VERSION, **asdict(self)}
         # Keys that were added within this version are written only where they are set.
-        for key in ("fast_matmul", "sram_budget", "flash_limit"):
+        for key in ("fast_matmul", "sram_budget", "flash_limit", "max_scratch_size"):
             if not fields[key]:
                 del fields[key]
         if self.vela and not self.vela.memory_mode_ini:

@@ -22,17 +22,33 @@ from torch_ethosu.passes.legalize.registry import HINT, Role, rule_of
 from torch_ethosu.passes.legalize.rules.compare import COMPARISONS
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer import usage_tracker
-from torch_ethosu.quantizer.config import QuantizationConfig
 from torch_ethosu.quantizer.observers import Int32Guard, TensorInfo
 from torch_ethosu.quantizer.precision import SOFTMAX, PrecisionAnalysis, role_if_selected
 
 #: The key of ``node.meta`` in which torchao looks for a node's specs.
 ANNOTATION = "quantization_annotation"
+#: The key of ``node.meta`` that holds the spec that the user chose for an input or the outputs.
+IO_SPEC = "torch_ethosu_io_spec"
 _EdgeOrNode = Node | tuple[Node, Node]
 
 
-def _same_type(a: QuantizationSpec, b: QuantizationSpec) -> bool:
-    return (a.dtype, a.quant_min, a.quant_max) == (b.dtype, b.quant_min, b.quant_max)
+def is_annotated(node: Node) -> bool:
+    """Returns whether a quantizer has finished with the node, so that no other may annotate it."""
+    return ANNOTATION in node.meta and compat.is_finished(node.meta[ANNOTATION])
+
+
+def mark_as_annotated(node: Node) -> None:
+    """Keeps other quantizers from annotating the node. It keeps any specs that it has."""
+    old = node.meta.get(ANNOTATION)
+    specs = (old.input_qspec_map, old.output_qspec) if old else ({}, None)
+    node.meta[ANNOTATION] = compat.new_annotation(*specs)
+
+
+def _serves(given: QuantizationSpec, wanted: QuantizationSpec) -> bool:
+    """Returns whether a tensor that is quantized with one spec can stand for one with another."""
+    if configs.is_fixed(wanted):
+        return given == wanted
+    return all(getattr(given, x) == getattr(wanted, x) for x in ("dtype", "quant_min", "quant_max"))
 
 
 @dataclass(eq=False)
@@ -61,7 +77,8 @@ class _ObserverGroup:
 
     def merge_into(self, other: _ObserverGroup) -> None:
         """Shares the other group's observer, if both have the same quantized type."""
-        if self.root is not other.root and _same_type(self.root.spec, other.root.spec):
+        ours, theirs = self.root.spec, other.root.spec
+        if self.root is not other.root and _serves(ours, theirs) and _serves(theirs, ours):
             other.require_values(torch.tensor(self.root.info.required_range))
             for flag in ("is_compared", "is_thresholded", "must_be_exact", "is_logits"):
                 if getattr(self.root.info, flag):
@@ -88,8 +105,8 @@ def _describe(node: Node) -> str:
 class _Annotator:
     """Assigns the tensors of one graph to observer groups, and then writes the annotations."""
 
-    def __init__(self, editor: Editor, io: QuantizationConfig | None) -> None:
-        self.editor, self.io, self.precision = editor, io, PrecisionAnalysis(editor)
+    def __init__(self, editor: Editor) -> None:
+        self.editor, self.precision = editor, PrecisionAnalysis(editor)
         self.is_loop_body = SUBGRAPH in editor.module.meta
         #: The nodes to annotate, in order.
         self.roles = {node: role for node in editor.graph.nodes if (role := self._role(node))}
@@ -101,7 +118,7 @@ class _Annotator:
         self.results: dict[Node, _ObserverGroup] = {}
         self.edges: dict[tuple[Node, Node], _ObserverGroup] = {}
         #: The group of a tensor that is read in a quantized type that its producer does not give.
-        self.conversions: dict[tuple[Node, torch.dtype], _ObserverGroup] = {}
+        self.conversions: dict[tuple[Node, object], _ObserverGroup] = {}
         #: The group for each ``shared`` key that a decomposition gave to ``hint``.
         self.hinted_groups: dict[object, _ObserverGroup] = {}
 
@@ -194,7 +211,8 @@ class _Annotator:
         return varying == [node.args[0]] and node not in self.precision.combined_scores
 
     def _new_group(self, node: Node, spec: QuantizationSpec, *, may_widen: bool) -> _ObserverGroup:
-        if may_widen and node in self.precision.needs_int16 and spec.dtype is not torch.int16:
+        may_widen = may_widen and spec.dtype is not torch.int16 and not configs.is_fixed(spec)
+        if may_widen and node in self.precision.needs_int16:
             spec = configs.int16_activation(self.editor.is_qat)
         info = TensorInfo(
             _describe(node),
@@ -216,12 +234,13 @@ class _Annotator:
             return None
         if produced is not None:
             takes_int16 = produced.spec.dtype is torch.int16 and not exact_type
-            if takes_int16 or _same_type(produced.spec, spec):
+            if (takes_int16 and not configs.is_fixed(spec)) or _serves(produced.spec, spec):
                 if x not in self.unobserved:
                     self.edges[x, reader] = produced
                 return produced
         new = self._new_group(x, spec, may_widen=not exact_type and produced is None)
-        self.edges[x, reader] = self.conversions.setdefault((x, new.spec.dtype), new)
+        kind = new.spec if configs.is_fixed(new.spec) else new.spec.dtype
+        self.edges[x, reader] = self.conversions.setdefault((x, kind), new)
         return self.edges[x, reader]
 
     def _plan_node(self, node: Node, role: Role) -> None:
@@ -281,9 +300,9 @@ class _Annotator:
     def plan(self) -> None:
         """Fills ``results`` and ``edges``."""
         graph = self.editor.graph
-        if self.io and self.io.input_activation:
-            for x in filter(is_float, graph.find_nodes(op="placeholder")):
-                self.results[x] = self._new_group(x, self.io.input_activation, may_widen=False)
+        for x in filter(is_float, graph.find_nodes(op="placeholder")):
+            if spec := x.meta.get(IO_SPEC):
+                self.results[x] = self._new_group(x, spec, may_widen=False)
         carried = self._loop_carried()
         for before, after in carried:
             self._widen_carried(before, after)
@@ -294,10 +313,10 @@ class _Annotator:
                 self.results[after].merge_into(self.results[before])
         for write in state.writes(graph):
             self._plan_state(write)
-        if self.io and self.io.output_activation:
-            output = graph.output_node()
+        output = graph.output_node()
+        if spec := output.meta.get(IO_SPEC):
             for x in self.precision.operands(output):
-                self._plan_operand(x, output, self.io.output_activation, exact_type=True)
+                self._plan_operand(x, output, spec, exact_type=True)
 
     def _weight_specs(self, node: Node) -> dict[Node, QuantizationSpec]:
         rule, spec = rule_of(node.target), node.meta[CONFIG].weight
@@ -332,9 +351,9 @@ class _Annotator:
                 node.meta[ANNOTATION] = compat.new_annotation(inputs, output)
 
 
-def annotate(editor: Editor, io: QuantizationConfig | None) -> None:
-    """Annotates a canonicalized graph. ``io`` is the config of its inputs and outputs, if any."""
-    annotator = _Annotator(editor, io)
+def annotate(editor: Editor) -> None:
+    """Annotates a canonicalized graph."""
+    annotator = _Annotator(editor)
     annotator.plan()
     annotator.write_annotations()
     observed = {x for x, _ in annotator.edges} | (annotator.results.keys() - annotator.unobserved)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torchao.quantization.pt2e import FakeQuantize, MinMaxObserver, PerChannelMinMaxObserver
-from torchao.quantization.pt2e.quantizer import QuantizationSpec
+from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec, QuantizationSpec
 
 from torch_ethosu._support import compat
+from torch_ethosu.arm.bases.quantizer import QspecGetters
 from torch_ethosu.quantizer.observers import (
     ActivationFakeQuantize,
     ActivationObserver,
@@ -22,7 +23,7 @@ _EPS = 2.0**-32
 
 
 @dataclass(frozen=True)
-class QuantizationConfig:
+class QuantizationConfig(QspecGetters):
     """The torchao specs with which an operator is quantized.
 
     ``bias`` is not used: a bias is quantized when it is lowered, where it is known to fit.
@@ -34,6 +35,15 @@ class QuantizationConfig:
     bias: Any = None
     label: str | None = None
 
+    #: Whether ``set_io`` takes ``output_activation`` for the model's inputs, as the result of a
+    #: placeholder, and ``input_activation`` for its outputs.
+    describes_io_nodes: ClassVar[bool] = False
+
+
+def is_fixed(spec: Any) -> bool:
+    """Returns whether a spec gives its own scale and zero point, and so has no observer."""
+    return isinstance(spec, FixedQParamsQuantizationSpec)
+
 
 def _constructor(spec: QuantizationSpec) -> tuple[Any, dict[str, Any]]:
     """Returns the class of a spec's observer or fake quantizer, and the arguments bound to it."""
@@ -43,11 +53,14 @@ def _constructor(spec: QuantizationSpec) -> tuple[Any, dict[str, Any]]:
 def is_qat(config: QuantizationConfig) -> bool:
     """Returns whether the config is for quantization-aware training."""
     specs = (config.input_activation, config.output_activation, config.weight)
-    return any("FakeQuantize" in _constructor(spec)[0].__name__ for spec in specs if spec)
+    observed = (spec for spec in specs if spec and not is_fixed(spec))
+    return any("FakeQuantize" in _constructor(spec)[0].__name__ for spec in observed)
 
 
 def with_tensor_info(spec: QuantizationSpec, info: TensorInfo) -> QuantizationSpec:
     """Returns the spec with ``info`` passed to its observer, unless that is the user's own."""
+    if is_fixed(spec):
+        return spec
     constructor, keywords = _constructor(spec)
     observer = keywords.get("observer", constructor)
     if not (isinstance(observer, type) and issubclass(observer, ActivationObserver)):

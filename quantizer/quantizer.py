@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from torch_ethosu._support import compat
+from torch_ethosu.arm.bases.quantizer import QuantizerAttributes
 from torch_ethosu.passes.canonicalize import batch_size
 from torch_ethosu.passes.canonicalize.constants import find_constants
 from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SPECULATIVE, SUBGRAPH, Editor
@@ -20,125 +19,88 @@ from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.module_paths import restore_module_paths
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
-from torch_ethosu.quantizer import inference_mode, usage_tracker
-from torch_ethosu.quantizer.annotate import ANNOTATION, annotate
+from torch_ethosu.quantizer import inference_mode, selection, usage_tracker
+from torch_ethosu.quantizer.annotate import IO_SPEC, annotate, is_annotated
 from torch_ethosu.quantizer.batch_norm_repair import restore_batch_norms
-from torch_ethosu.quantizer.config import QuantizationConfig, is_qat, refuse_dynamic
+from torch_ethosu.quantizer.config import QuantizationConfig, is_qat
 from torch_ethosu.quantizer.dynamic_range import widen_dynamic_range
+from torch_ethosu.quantizer.selection import NodeFinder, Selection
 from torch_ethosu.quantizer.symmetric_inputs import observe_symmetrically
 
 _Config = QuantizationConfig | None
 
 
-class NodeFinder(Protocol):
-    """What ``set_node_finder`` takes."""
-
-    def find_nodes(self, model: GraphModule) -> Iterable[Node]: ...
-
-
-class _Selection(NamedTuple):
-    """Some of a model's nodes, and the config that the user chose for them."""
-
-    find_nodes: Callable[[GraphModule], Iterable[Node]]
-    config: _Config
-    #: What to name in the warning if no node matches. Without it, there is no warning.
-    description: str = ""
-
-
-def _checked(config: _Config) -> _Config:
-    """Returns the config, or raises if the NPU cannot use it."""
-    if config is None:
-        return None
-    if not all(
-        hasattr(config, name) for name in ("input_activation", "output_activation", "weight")
-    ):
-        raise TypeError(f"expected a quantization config or None, not {config!r}")
-    for spec in (config.input_activation, config.output_activation):
-        refuse_dynamic(spec is not None and spec.is_dynamic)
-    if None in (config.input_activation, config.output_activation):
-        raise ValueError("the NPU computes only on integers: a config needs both activation specs")
-    return config
-
-
-def _calls(model: GraphModule) -> list[Node]:
-    """Returns the calls in a model and in all its subgraphs."""
-    graphs = [module.graph for module in model.modules() if isinstance(module, GraphModule)]
-    return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
-
-
 def _remove_working_meta(module: GraphModule) -> None:
     """Removes the entries of ``node.meta`` that only canonicalization and annotation need."""
     for node in module.graph.nodes:
-        for key in (CONFIG, HINT, SPECULATIVE, VALUE):
+        for key in (CONFIG, HINT, IO_SPEC, SPECULATIVE, VALUE):
             node.meta.pop(key, None)
 
 
-class EthosUQuantizer(Quantizer):
+class EthosUQuantizer(Quantizer, QuantizerAttributes):
     """Annotates a model for an Ethos-U.
 
     A config of ``None`` keeps operators in float, on the CPU. Where selections overlap, the later
-    one wins, and every one wins over ``set_global``.
+    one wins, and every one wins over ``set_global``. A selection takes one name, type or operator,
+    or a list of them.
     """
 
     def __init__(self, compile_spec: Any, use_composable_quantizer: bool = True) -> None:
-        """``use_composable_quantizer`` is accepted for compatibility: selections always compose."""
+        """Without ``use_composable_quantizer``, a module's name always wins over a type."""
         super().__init__()
         self.compile_spec = compile_spec
+        self.use_composable_quantizer = use_composable_quantizer
         self._global: _Config = None
         self._io: _Config = None
-        self._selections: list[_Selection] = []
+        self._selections: list[Selection] = []
         self._others: list[Quantizer] = []
 
     def set_global(self, quantization_config: _Config) -> EthosUQuantizer:
         """Sets the config of every operator that no other selection matches."""
-        self._global = _checked(quantization_config)
+        self._global = selection.checked(quantization_config)
         return self
 
     def set_io(self, quantization_config: _Config) -> EthosUQuantizer:
         """Sets the types in which the model's inputs and outputs pass to and from the NPU."""
-        self._io = _checked(quantization_config)
+        self._replace_selections("io", {})
+        self._selections.append(selection.of_io(quantization_config))
+        self._io = quantization_config
         return self
 
-    def _select(
-        self, test: Callable[[Node], bool], config: _Config, description: str = ""
-    ) -> EthosUQuantizer:
-        self._selections.append(
-            _Selection(lambda model: filter(test, _calls(model)), _checked(config), description)
-        )
+    def _select(self, kind: str, keys: Any, config: _Config) -> EthosUQuantizer:
+        self._selections += selection.of_each(kind, keys, config)
         return self
 
-    def set_module_name(self, module_name: str, quantization_config: _Config) -> EthosUQuantizer:
+    def _selected(self, kind: str) -> dict[Any, _Config]:
+        return {each.key: each.config for each in self._selections if each.kind == kind}
+
+    def _replace_selections(self, kind: str, configs: Mapping[Any, _Config]) -> None:
+        if not isinstance(configs, Mapping):
+            raise TypeError(f"expected a dict with a config for each {kind}, not {configs!r}")
+        new = [each for item in configs.items() for each in selection.of_each(kind, *item)]
+        self._selections = [each for each in self._selections if each.kind != kind] + new
+
+    def set_module_name(self, module_name: Any, quantization_config: _Config) -> EthosUQuantizer:
         """Sets the config of a module, named as in ``named_modules()``, and of all inside it."""
-        return self._select(
-            lambda node: nodes.is_in_module(node, module_name),
-            quantization_config,
-            f"module {module_name!r}",
-        )
+        return self._select("module name", module_name, quantization_config)
 
-    def set_module_type(self, module_type: type, quantization_config: _Config) -> EthosUQuantizer:
+    def set_module_type(self, module_type: Any, quantization_config: _Config) -> EthosUQuantizer:
         """Sets the config of every module of this class."""
-        return self._select(
-            lambda node: nodes.is_in_module_type(node, module_type), quantization_config
-        )
+        return self._select("module type", module_type, quantization_config)
 
-    def set_node_name(self, node_name: str, quantization_config: _Config) -> EthosUQuantizer:
-        """Sets the config of one node of the exported graph."""
-        return self._select(
-            lambda node: node.name == node_name, quantization_config, f"node {node_name!r}"
-        )
+    def set_node_name(self, node_name: Any, quantization_config: _Config) -> EthosUQuantizer:
+        """Sets the config of a node of the exported graph."""
+        return self._select("node name", node_name, quantization_config)
 
     def set_node_target(self, node_target: Any, quantization_config: _Config) -> EthosUQuantizer:
         """Sets the config of every call of this ATen operator."""
-        return self._select(
-            lambda node: nodes.calls_operator(node, node_target), quantization_config
-        )
+        return self._select("operator", node_target, quantization_config)
 
     def set_node_finder(
         self, quantization_config: _Config, node_finder: NodeFinder
     ) -> EthosUQuantizer:
         """Sets the config of the nodes that ``node_finder.find_nodes(model)`` yields."""
-        self._selections.append(_Selection(node_finder.find_nodes, _checked(quantization_config)))
-        return self
+        return self._select("node finder", node_finder, quantization_config)
 
     def add_quantizer(self, quantizer: Quantizer) -> EthosUQuantizer:
         """Lets another quantizer annotate first. The nodes that it annotates are left to it."""
@@ -146,7 +108,7 @@ class EthosUQuantizer(Quantizer):
         return self
 
     def _editor(self, model: GraphModule) -> Editor:
-        configs = [self._global, *(selection.config for selection in self._selections)]
+        configs = [self._global, *(each.config for each in self._selections if each.kind != "io")]
         return Editor(model, is_qat=any(config and is_qat(config) for config in configs))
 
     def _assign_configs(self, model: GraphModule) -> None:
@@ -155,18 +117,16 @@ class EthosUQuantizer(Quantizer):
             raise ValueError(
                 "the quantizer has no config: call set_global(get_symmetric_quantization_config())"
             )
-        chosen = dict.fromkeys(_calls(model), self._global)
-        for find_nodes, config, description in self._selections:
-            found = list(find_nodes(model))
-            if description and not found:
-                warnings.warn(
-                    f"the quantizer's selection of {description} matches nothing", stacklevel=4
-                )
-            chosen |= dict.fromkeys(found, config)
+        selections = self._selections
+        if not self.use_composable_quantizer:
+            selections = sorted(selections, key=lambda each: each.kind == "module name")
+        chosen = selection.configs_of_calls(model, self._global, selections)
+        for node, spec in selection.specs_of_io(model, selections).items():
+            node.meta[IO_SPEC] = spec
         for other in self._others:
             other.annotate(model)
         for node, config in chosen.items():
-            taken = ANNOTATION in node.meta and compat.is_finished(node.meta[ANNOTATION])
+            taken = is_annotated(node)
             node.meta[CONFIG] = None if taken else config
             if not nodes.is_getitem(node):
                 nodes.remember_operator(node)
@@ -198,7 +158,7 @@ class EthosUQuantizer(Quantizer):
         editor = self._editor(model)
         find_constants(editor)
         widen_dynamic_range(editor)
-        annotate(editor, None if SUBGRAPH in model.meta else self._io)
+        annotate(editor)
         if getattr(self.compile_spec, "fast_matmul", False) and SUBGRAPH not in model.meta:
             observe_symmetrically(model.graph)
         batch_size.free_batch_size(editor)

@@ -15,6 +15,7 @@ from torch_ethosu.backends.compiler.autotune import choose_alternatives
 from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
 from torch_ethosu.backends.compiler.fast_matmul import compile_with_fast_products
 from torch_ethosu.backends.compiler.pass_check import check_passes
+from torch_ethosu.backends.compiler.scratch_limit import compile_within_scratch
 from torch_ethosu.backends.compiler.weight_decoder import with_best_decoder
 from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.stream.compiled import Compiled, build_stream
@@ -44,6 +45,8 @@ def compile_graph(
     ``checks`` has an evaluator for each set of inputs that the result is checked on, by default a
     seeded one. ``on_graph`` is given each graph that is ready for Vela, to show if that fails.
     """
+    if settings.max_scratch_size:
+        return compile_within_scratch(settings, lambda x: compile_graph(graph, x, checks, on_graph))
     if settings.fast_matmul:
         plain = dataclasses.replace(settings, fast_matmul=False)
         return compile_with_fast_products(

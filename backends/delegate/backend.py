@@ -22,9 +22,10 @@ from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compiler.evaluator import evaluators
 from torch_ethosu.backends.compiler.pipeline import compile_graph
 from torch_ethosu.backends.delegate import outline, real_inputs
-from torch_ethosu.backends.settings import DUMP_KEY, FAST_SCRATCH_KEY, Settings
+from torch_ethosu.backends.settings import DUMP_KEY, FAST_SCRATCH_KEY, PRINT_KEY, Settings
 from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.backends.vela.verbose import print_velas_output
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Graph, to_text
@@ -79,11 +80,11 @@ def _dump_failure(folder: Path, graphs: list[Graph], settings: Settings, error: 
 
 
 def _update_for_runtime(specs: list[CompileSpec], compiled: Compiled) -> None:
-    """Removes the dump folder from a delegate's specs, and adds the size of its fast scratch.
+    """Removes what only the compile needs from a delegate's specs, and adds its fast scratch.
 
     Each partition has its own list, which ExecuTorch stores after ``preprocess`` returns.
     """
-    specs[:] = [spec for spec in specs if spec.key not in (DUMP_KEY, FAST_SCRATCH_KEY)]
+    specs[:] = [spec for spec in specs if spec.key not in (DUMP_KEY, PRINT_KEY, FAST_SCRATCH_KEY)]
     if compiled.stream:
         specs.append(CompileSpec(FAST_SCRATCH_KEY, str(compiled.stream.fast_scratch).encode()))
 
@@ -142,5 +143,8 @@ class TorchEthosUBackend(BackendDetails):
             raise
         for folder in folders:
             _dump(folder, _artifacts(compiled.graph, compiled.tosa, compiled.config))
+        for spec in compile_specs:
+            if spec.key == PRINT_KEY and compiled.config:
+                print_velas_output(compiled.tosa, compiled.config, spec.value.decode().split())
         _update_for_runtime(compile_specs, compiled)
         return compat.preprocess_result(compiled.payload, compiled)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
+from torch_ethosu.backends.vela.flags import FEATURES, SYSTEM, parse_flags
 from torch_ethosu.backends.vela.ini import (
     AREAS,
     BUNDLED_INI,
@@ -24,47 +23,6 @@ _DEFAULTS = {
     "u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
     "u85": ("Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
 }
-_FEATURES = {
-    "chaining": "Grouping",
-    "fwd": "FWD",
-    "cascading": "Cascading",
-    "buffering": "WeightBuffering",
-    "ifm-reuse": "ReuseIFM",
-}
-# Accepted so that existing flag lists carry over. None of them changes the command stream.
-_WITHOUT_EFFECT = (
-    "--verbose-",
-    "--show-",
-    "--timing",
-    "--enable-debug-db",
-    "--debug-force-regor",
-    "--output-format=raw",
-    "--output-dir=",
-)
-
-
-class _Flags(argparse.ArgumentParser):
-    """Parses the flags of Vela's command line that change the command stream."""
-
-    def __init__(self) -> None:
-        super().__init__(add_help=False, allow_abbrev=False)
-        self.add_argument("--optimise", type=str.capitalize, choices=["Performance", "Size"])
-        self.add_argument("--arena-cache-size", type=int)
-        self.add_argument("--tensor-allocator", choices=["HillClimb", "Greedy", "LinearAlloc"])
-        self.add_argument("--cpu-tensor-alignment", type=int, choices=[16 << n for n in range(9)])
-        self.add_argument("--cop-format", choices=["COP1", "COP2"])
-        for feature in _FEATURES:
-            self.add_argument(f"--disable-{feature}", action="store_true", default=None)
-
-    def error(self, message: str) -> NoReturn:
-        known = ", ".join(flag for action in self._actions for flag in action.option_strings)
-        raise ValueError(f"extra_flags: {message}. The Vela flags that can be set are {known}")
-
-
-def _parse_flags(flags: Sequence[str]) -> dict[str, str | int | bool]:
-    words = [word for flag in flags for word in flag.split()]
-    parsed = _Flags().parse_args([w for w in words if not w.startswith(_WITHOUT_EFFECT)])
-    return {key.replace("_", "-"): v for key, v in vars(parsed).items() if v is not None}
 
 
 @dataclass(frozen=True)
@@ -102,7 +60,7 @@ class VelaConfig:
             if key not in system | memory:
                 section = memory_mode if key in AREAS else system_config
                 raise ValueError(f"{file.name}: {section} does not set {key}")
-        options = _parse_flags([flags] if isinstance(flags, str) else flags)
+        options, _, named, _ = parse_flags(flags)
         config = VelaConfig(target, file.name, system_config, memory_mode, system, memory, options)
         if modes is not file:
             config = replace(config, memory_mode_ini=modes.name)
@@ -112,6 +70,14 @@ class VelaConfig:
                 f"activations in {config.memory_of('arena')}, and their cache in "
                 f"{config.memory_of('cache')}"
             )
+        # A flag list that was copied from a command line may repeat the system, but not change it.
+        chosen = parse_flags(config.command_line()).system if named else {}
+        for flag, values in named.items():
+            if other := [value for value in values if value not in chosen[flag]]:
+                raise ValueError(
+                    f"extra_flags: --{flag}={other[0]} differs from the {chosen[flag][0]} that is "
+                    f"chosen. Give it as {SYSTEM[flag]}"
+                )
         return config
 
     def memory_of(self, area: str) -> str:
@@ -162,6 +128,15 @@ class VelaConfig:
             *(f"--{key}" if v is True else f"--{key}={v}" for key, v in self.options.items()),
         ]
 
+    def ini_text(self) -> str:
+        """Returns an ini file with only this system config and this memory mode."""
+        return _as_ini(
+            {
+                f"System_Config.{self.system_config}": self.system,
+                f"Memory_Mode.{self.memory_mode}": self.memory,
+            }
+        )
+
     def core_arguments(self) -> tuple[str, str, str]:
         """Returns the architecture, system text and options text for ``ethosu.regor.compile``."""
         system = _as_ini(
@@ -176,7 +151,7 @@ class VelaConfig:
         get = self.options.get
         address_space = 1 << self.target.address_bits
         arena = get("arena-cache-size", self.memory.get("arena_cache_size", address_space))
-        disabled = [name for flag, name in _FEATURES.items() if get(f"disable-{flag}")]
+        disabled = [name for flag, name in FEATURES.items() if get(f"disable-{flag}")]
         compiler = {"output_format": "Raw", "cop_format": get("cop-format", "COP1")}
         scheduler = {
             "optimize": get("optimise", "Performance"),

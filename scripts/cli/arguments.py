@@ -219,6 +219,12 @@ def _compile(parser: argparse.ArgumentParser) -> None:
     add("--sram-limit", type=byte_count, metavar="400K", help="make the fastest program that fits")
     add("--flash-limit", type=byte_count, metavar="2M", help="make the most accurate one that fits")
     add(
+        "--max-scratch-size",
+        type=byte_count,
+        metavar="2M",
+        help="as --sram-limit, for the scratch in whichever memory holds it",
+    )
+    add(
         "--optimize",
         also=["--optimise"],
         type=str.lower,

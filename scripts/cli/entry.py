@@ -18,6 +18,7 @@ from typing import Any
 
 import torch_ethosu
 from torch_ethosu._support.warnings import UnmatchedSelectionWarning
+from torch_ethosu.arm.bases.no_effect import NoEffectWarning
 from torch_ethosu.scripts.cli.arguments import parse
 
 _MOST_LINES, _LONGEST_LINE = 12, 500
@@ -26,6 +27,7 @@ _NOT_THE_USERS = (_PACKAGE, "<", *(sysconfig.get_path(k) for k in ("stdlib", "pu
 #: The arguments that the library's messages name, with their flags. This changes only spelling.
 _FLAGS = {
     "sram_limit": "--sram-limit",
+    "max_scratch_size": "--max-scratch-size",
     "extra_flags": "--vela-flag",
     "keep_on_cpu:": "--keep-on-cpu:",
 }
@@ -69,7 +71,7 @@ def _only_our_warnings() -> Iterator[None]:
     def show(message: Any, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
         ours = category is UserWarning and filename.startswith(_PACKAGE)
         # The report has all else that our own categories say.
-        if ours or issubclass(category, UnmatchedSelectionWarning):
+        if ours or issubclass(category, UnmatchedSelectionWarning | NoEffectWarning):
             shown.setdefault(str(message))
 
     shown: dict[str, None] = {}

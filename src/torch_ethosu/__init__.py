@@ -1,12 +1,17 @@
 """An ExecuTorch backend for Arm Ethos-U55, U65 and U85 NPUs.
 
 Names load on first use, so that the command line and the runtime start without importing torch.
+The names in ``torch_ethosu.arm``, for scripts that were written for ExecuTorch's Arm backend, can
+be imported from here too.
 """
 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from torch_ethosu import arm
 
 if TYPE_CHECKING:
     from torch_ethosu._api.compile import compile, quantize
@@ -82,6 +87,8 @@ __all__ = [
     "shield_batch_norms",
 ]
 
+sys.meta_path.append(arm.ModulePaths)
+
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
@@ -89,8 +96,10 @@ def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    if name in arm.__all__ or name in arm.LEFT_OUT:
+        return getattr(arm, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+    return [*__all__, *_SUBMODULES, *arm.__all__]

@@ -60,6 +60,7 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
     spec = EthosUCompileSpec(
         *(arguments.target, arguments.system_config, arguments.memory_mode),
         *(arguments.vela_flag, arguments.config),
+        max_scratch_size=arguments.max_scratch_size,
         optimize=arguments.optimize,
         sram_limit=arguments.sram_limit,
         flash_limit=arguments.flash_limit,

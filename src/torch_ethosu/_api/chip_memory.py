@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch.fx import GraphModule
 
 from torch_ethosu._report.fit import sram_left_for_scratch
-from torch_ethosu.backends.compile_spec import chip_of, dump_folder_of, settings_of, with_settings
+from torch_ethosu.backends.compile_spec import chip_of, settings_of, with_settings, without_output
 from torch_ethosu.backends.delegate.build import Build, Options, build, build_quietly
 from torch_ethosu.runtime.summary import summarize
 
@@ -21,11 +21,11 @@ def build_for_chip(module: GraphModule, options: Options) -> Build:
     chip, config = chip_of(options.spec), settings_of(options.spec).vela
     if not (chip and chip.sram and config):
         return build(module, options)
-    # Only the last build may dump its files.
-    without_dump = with_settings(options.spec).dump_intermediate_artifacts_to(None)
-    built = build(module, replace(options, spec=without_dump))
+    # Only the last build may dump its files and print.
+    quiet = without_output(options.spec)
+    built = build(module, replace(options, spec=quiet))
     left = sram_left_for_scratch(summarize(built.pte), config, chip.sram)
     if 0 < left < max((each.sram for each in built.delegates), default=0) <= chip.sram[0]:
         spec = with_settings(options.spec, sram_budget=left)
         return build_quietly(module, replace(options, spec=spec))
-    return build_quietly(module, options) if dump_folder_of(options.spec) else built
+    return build_quietly(module, options) if quiet != options.spec else built

@@ -72,7 +72,8 @@ def _with_program(
         error.compiled = _build(source, quantized, options, cortex_m)
     except SramLimitError as too_large:
         quantized = replace(quantized, caveats=[*quantized.caveats, str(too_large)])
-        options = replace(options, spec=with_settings(options.spec, sram_limit=None))
+        unlimited = with_settings(options.spec, sram_limit=None, max_scratch_size=None)
+        options = replace(options, spec=unlimited)
         error.compiled = _build(source, quantized, options, cortex_m)
     error.pte = error.compiled.pte
     return error
