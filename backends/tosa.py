@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tosa_serializer as ts
 
+from torch_ethosu.backends.tosa_file import BlockWriter, flatbuffer_of
 from torch_ethosu.passes.ir import DType, Graph, Shape, Value, ops
 
 _PROPAGATE = ts.NanPropagationMode.PROPAGATE
@@ -21,18 +22,18 @@ _PROPAGATE = ts.NanPropagationMode.PROPAGATE
 class _Block:
     """Writes one graph as the only block of a TOSA region."""
 
-    def __init__(self, serializer: Any, name: str, graph: Graph) -> None:
-        self.name, self.block = name, serializer.currRegion.currBasicBlock
+    def __init__(self, name: str, graph: Graph) -> None:
+        self.name, self.block = name, BlockWriter(name)
         self.counter = itertools.count()
         self.names: dict[Value, list[str]] = {}
+        #: The names of the zero points, shifts and shapes so far, which operators share.
+        self.shared: dict[Any, str] = {}
         self.regions: list[tuple[str, Graph]] = []
         self.sources: list[Value | None] = []
         for value in graph.values():
             self.names[value] = self.write(value)
-        for value in graph.inputs:
-            self.block.addInput(self.names[value][0])
-        for value in graph.outputs:
-            self.block.addOutput(self.names[value][0])
+        self.block.inputs += [self.names[value][0] for value in graph.inputs]
+        self.block.outputs += [self.names[value][0] for value in graph.outputs]
 
     def new_name(self) -> str:
         return f"{self.name}_{next(self.counter)}"
@@ -40,12 +41,12 @@ class _Block:
     def emit(self, op: str, inputs: list[str], outputs: list[str], *attributes: Any) -> None:
         attribute = ts.TosaSerializerAttribute()
         attribute.setAttribute(getattr(ts.Op, op), *attributes)
-        self.block.addOperator(getattr(ts.Op, op), inputs, outputs, attribute)
+        self.block.add_operator(getattr(ts.Op, op), inputs, outputs, attribute)
         self.sources.append(None)
 
     def tensor(self, shape: Shape, dtype: DType, data: np.ndarray | None = None) -> str:
         name = self.new_name()
-        self.block.addTensor(name, list(shape), getattr(ts.DType, dtype.name), data)
+        self.block.add_tensor(name, list(shape), getattr(ts.DType, dtype.name), data)
         return name
 
     def const(self, data: Any, dtype: DType) -> str:
@@ -54,11 +55,18 @@ class _Block:
         self.emit("CONST", [], [name])
         return name
 
+    def numbers(self, numbers: Sequence[int], dtype: DType) -> str:
+        """Returns a constant that stands for an attribute. Equal ones are written once."""
+        if (key := (dtype, *numbers)) not in self.shared:
+            self.shared[key] = self.const(numbers, dtype)
+        return self.shared[key]
+
     def shape(self, numbers: Sequence[int]) -> str:
-        name = self.new_name()
-        self.block.addShape(name, len(numbers), np.array(numbers, np.int64))
-        self.emit("CONST_SHAPE", [], [name])
-        return name
+        if (key := tuple(numbers)) not in self.shared:
+            self.shared[key] = name = self.new_name()
+            self.block.add_shape(name, numbers)
+            self.emit("CONST_SHAPE", [], [name])
+        return self.shared[key]
 
     def region(self, graph: Graph) -> str:
         """Queues a subgraph to be written as a region, and returns the region's name."""
@@ -88,34 +96,35 @@ class _Block:
         match v.op:
             case ops.CONV2D | ops.CONV3D | ops.DEPTHWISE_CONV2D | ops.TRANSPOSE_CONV2D:
                 zero_points = [
-                    self.const([v.input_zp], x.dtype),
-                    self.const([0], v.inputs[1].dtype),
+                    self.numbers([v.input_zp], x.dtype),
+                    self.numbers([0], v.inputs[1].dtype),
                 ]
                 window = [
                     list(v.attrs[key]) for key in ("pad", "stride", "dilation") if key in v.attrs
                 ]
                 return zero_points, [*window, False, getattr(ts.DType, v.dtype.name)]
             case ops.AVG_POOL2D:
-                zero_points = [self.const([zp], v.dtype) for zp in (v.input_zp, v.output_zp)]
+                zero_points = [self.numbers([zp], v.dtype) for zp in (v.input_zp, v.output_zp)]
                 return zero_points, [list(v.kernel), list(v.stride), list(v.pad), ts.DType.INT32]
             case ops.MAX_POOL2D:
                 return [], [list(v.kernel), list(v.stride), list(v.pad), _PROPAGATE]
             case ops.MATMUL:
-                return [self.const([zp], x.dtype) for zp in (v.a_zp, v.b_zp)], []
+                return [self.numbers([zp], x.dtype) for zp in (v.a_zp, v.b_zp)], []
             case ops.NEGATE:
-                return [self.const([zp], x.dtype) for zp in (v.input_zp, v.output_zp)], []
+                return [self.numbers([zp], x.dtype) for zp in (v.input_zp, v.output_zp)], []
             case ops.RESCALE:
                 scale32 = x.dtype is not DType.INT48
+                per_channel = len(v.shift) > 1
+                write = self.const if per_channel else self.numbers
                 operands = [
-                    self.const(v.multiplier, DType.INT32 if scale32 else DType.INT16),
-                    self.const(v.shift, DType.INT8),
-                    self.const([v.input_zp], x.dtype),
-                    self.const([v.output_zp], v.dtype),
+                    write(v.multiplier, DType.INT32 if scale32 else DType.INT16),
+                    write(v.shift, DType.INT8),
+                    self.numbers([v.input_zp], x.dtype),
+                    self.numbers([v.output_zp], v.dtype),
                 ]
                 mode = getattr(
                     ts.RoundingMode, "DOUBLE_ROUND" if v.double_round else "SINGLE_ROUND"
                 )
-                per_channel = len(v.shift) > 1
                 return operands, [scale32, mode, per_channel, v.input_unsigned, v.output_unsigned]
             case ops.CLAMP:
                 bounds = [list(np.array(n, v.dtype.numpy).tobytes()) for n in (v.low, v.high)]
@@ -123,7 +132,7 @@ class _Block:
             case ops.TABLE:
                 return [self.const(v.table, x.dtype)], []
             case ops.MUL:
-                return [self.const([v.shift], DType.INT8)], []
+                return [self.numbers([v.shift], DType.INT8)], []
             case ops.ARITHMETIC_RIGHT_SHIFT:
                 return [], [v.round]
             case ops.MAXIMUM | ops.MINIMUM:
@@ -155,15 +164,10 @@ class _Block:
 
 def serialize_with_sources(graph: Graph) -> tuple[bytes, list[Value | None]]:
     """Returns the TOSA flatbuffer, and the IR value behind each operator of its main block."""
-    serializer = ts.TosaSerializer("", targetMajor=1, targetMinor=0, targetDraft=False)
-    main = _Block(serializer, "main", graph)
-    waiting = main.regions
-    while waiting:
-        name, region = waiting.pop(0)
-        serializer.startRegion(name)
-        serializer.currRegion.addBasicBlock(name)
-        waiting += _Block(serializer, name, region).regions
-    return bytes(serializer.serialize()), main.sources
+    blocks = [_Block("main", graph)]
+    for block in blocks:  # which grows by each block's own regions
+        blocks += [_Block(name, region) for name, region in block.regions]
+    return flatbuffer_of([each.block for each in blocks]), blocks[0].sources
 
 
 def serialize(graph: Graph) -> bytes:

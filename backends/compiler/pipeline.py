@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from torch_ethosu import runtime
 from torch_ethosu._support.errors import FlashLimitError
 from torch_ethosu.backends import tosa
-from torch_ethosu.backends.compiler import self_check, sram_search
+from torch_ethosu.backends.compiler import headroom, self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
 from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
 from torch_ethosu.backends.compiler.fast_matmul import compile_with_fast_products
@@ -78,7 +78,10 @@ def _compile_to_stream(
     on_graph(tuned)
 
     # The stages after Vela are part of ``build_stream``, so the search compares final bytes.
-    fastest = with_best_decoder(tuned, config, _run_vela, settings.flash_limit is not None)
+    # Vela's own search for a small arena is worth its time where the least SRAM is asked for.
+    is_hurried = settings.optimize != "size" and headroom.is_slow_to_allocate(tuned, config)
+    run_vela = functools.partial(headroom.with_headroom, _run_vela) if is_hurried else _run_vela
+    fastest = with_best_decoder(tuned, config, run_vela, settings.flash_limit is not None)
     return _fit_sram(fastest, graph, settings, fastest.config or config)
 
 

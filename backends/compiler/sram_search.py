@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch_ethosu.backends.compiler.headroom import is_slow_to_allocate
 from torch_ethosu.backends.stream.compiled import Compiled, build_streams
 from torch_ethosu.backends.stream.cost import corrected_cycles
 from torch_ethosu.backends.vela.config import VelaConfig
@@ -21,6 +22,8 @@ _COST_TOLERANCE_FOR_HALF, _CYCLE_TOLERANCE_FOR_HALF = 1.05, 1.015
 _MIN_SRAM_TO_SHRINK = 48 << 10
 #: With more flash than this, a run of Vela is slow, so fewer shares are tried.
 _LARGE_FLASH = 5 << 20
+#: With more than this, none is.
+_HUGE_FLASH = 32 << 20
 #: With more, Vela's allocator is several times slower, and their packing cannot be cascaded.
 _MAX_CONVOLVED_PRODUCTS = 4
 #: The endings of Vela's names for the operators that it can cascade, stripe by stripe.
@@ -83,7 +86,9 @@ def shrink_at_same_speed(fastest: Compiled) -> Compiled:
     set_by_flags = config.options.keys() & {"optimise", "arena-cache-size"}
     if set_by_flags or "arena_cache_size" in config.memory or fastest.sram < _MIN_SRAM_TO_SHRINK:
         return fastest
-    if fastest.convolved_products > _MAX_CONVOLVED_PRODUCTS:
+    if fastest.convolved_products > _MAX_CONVOLVED_PRODUCTS or stream.flash > _HUGE_FLASH:
+        return fastest
+    if is_slow_to_allocate(fastest.graph, config):
         return fastest
     whole = [x for x in stream.layers if x.cycles and not x.operator.endswith(_CASCADABLE)]
     if any(layer.sram >= fastest.sram for layer in whole):

@@ -18,6 +18,8 @@ _MIN_WEIGHTS = 8192
 # The standard decoder may cost this share of the cycles whatever it saves. Beyond that, and up to
 # the maximum, each 1% of the cycles must save this many percent of the flash.
 _NEGLIGIBLE_COST, _MAX_COST, _EXCHANGE_RATE = 0.01, 0.08, 3.0
+# Where it would cost this share, it is not tried.
+_HOPELESS_COST = 0.4
 
 
 def _convolutions(graph: Graph) -> list[tuple[int, int]]:
@@ -36,6 +38,13 @@ def _decoding_cycles(graph: Graph, config: VelaConfig) -> float:
     )
 
 
+def _least_cycles(graph: Graph, config: VelaConfig) -> float:
+    """Returns the cycles that the convolutions take for their MACs, or to read their weights."""
+    macs, bandwidth = config.target.macs, config.bytes_per_cycle(config.memory_of("const"))
+    layers = _convolutions(graph)
+    return sum(weights * max(positions / macs, 1 / bandwidth) for weights, positions in layers)
+
+
 def with_best_decoder(
     graph: Graph,
     config: VelaConfig,
@@ -49,11 +58,15 @@ def with_best_decoder(
     is_chosen = config.target.family != "u85" or config.options.keys() & {"optimise", "disable-fwd"}
     if is_chosen or sum(weights for weights, _ in _convolutions(graph)) < _MIN_WEIGHTS:
         return run_vela(graph, config)
+    waiting, fast = _decoding_cycles(graph, config), None
+    if not least_flash and waiting > _HOPELESS_COST * _least_cycles(graph, config):
+        fast = run_vela(graph, config)
+        if waiting > _HOPELESS_COST * fast.cycles:
+            return fast
     small = run_vela(graph, config.with_options({"disable-fwd": True}))
-    waiting = _decoding_cycles(graph, config)
     if least_flash or waiting <= _NEGLIGIBLE_COST * small.cycles:
         return small
-    fast = run_vela(graph, config)
+    fast = fast or run_vela(graph, config)
     assert small.stream is not None and fast.stream is not None
     cost, saving = (
         (small.cycles + waiting) / fast.cycles - 1,

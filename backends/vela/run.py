@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from torch_ethosu.backends.vela.config import VelaConfig
 
 TIME_LIMIT_SECONDS = 1800
 CONSTANTS_REGION, SCRATCH_REGION = 0, 1
+#: A row of Vela's table of allocations: the times, the first and last address, and the size.
+_ALLOCATION = re.compile(r"^ *(\d+) - +(\d+): +(0x\w+) - +0x\w+: +(\d+):", re.MULTILINE)
 
 
 class VelaError(RuntimeError):
@@ -36,6 +39,14 @@ class Port(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.element_size
+
+
+class LiveRange(NamedTuple):
+    """The first and last time at which a tensor needs its place in the arena, and its bytes."""
+
+    start: int
+    end: int
+    size: int
 
 
 class Layer(NamedTuple):
@@ -79,38 +90,50 @@ def _stream(answer: dict[str, Any]) -> Stream:
     return Stream(**(answer | typed))
 
 
-def _run_worker(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | VelaError]:
-    """Runs jobs in one child process. A crash ends the results, with an error for its job."""
-    command = [sys.executable, "-S", os.fspath(Path(__file__).with_name("worker.py"))]
-    request = pickle.dumps([(tosa, *config.core_arguments()) for tosa, config in jobs])
-    try:
-        child = subprocess.run(
-            command + sys.path, input=request, capture_output=True, timeout=TIME_LIMIT_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise VelaError(f"Vela did not finish within {TIME_LIMIT_SECONDS} seconds") from None
+def _run_worker(jobs: Sequence[tuple[Any, ...]]) -> tuple[list[Stream | VelaError], str]:
+    """Runs jobs in one child process, and returns their results and what Vela printed.
+
+    A crash ends the results, with an error for its job.
+    """
+    command = [sys.executable, "-S", os.fspath(Path(__file__).with_name("worker.py")), *sys.path]
     results: list[Stream | VelaError] = []
-    answers = io.BytesIO(child.stdout)
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        for _ in jobs:
-            answer = pickle.load(answers)
-            if isinstance(answer, str):
-                results.append(VelaError(f"Vela refused the graph: {' '.join(answer.split())}"))
-            else:
-                results.append(_stream(answer))
+    # Pipes would take several more copies of the weights.
+    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as answers:
+        pickle.dump(jobs, request)
+        request.seek(0)
+        try:
+            child = subprocess.run(
+                command,
+                stdin=request,
+                stdout=answers,
+                stderr=subprocess.PIPE,
+                timeout=TIME_LIMIT_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise VelaError(f"Vela did not finish within {TIME_LIMIT_SECONDS} seconds") from None
+        answers.seek(0)
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            for _ in jobs:
+                answer = pickle.load(answers)
+                if isinstance(answer, str):
+                    results.append(VelaError(f"Vela refused the graph: {' '.join(answer.split())}"))
+                else:
+                    results.append(_stream(answer))
+    printed = child.stderr.decode(errors="replace")
     if len(results) < len(jobs):
         status = child.returncode
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        last_line = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        last_line = printed.strip().splitlines()[-1:]
         results.append(VelaError(": ".join([f"Vela crashed with {how}", *last_line])))
-    return results
+    return results, printed
 
 
 def compile_each(jobs: Sequence[tuple[bytes, VelaConfig]]) -> list[Stream | VelaError]:
     """Returns a result for each (flatbuffer, config). A failure does not affect the other jobs."""
     results: list[Stream | VelaError] = []
+    arguments = [(tosa, *config.core_arguments()) for tosa, config in jobs]
     while len(results) < len(jobs):
-        results += _run_worker(jobs[len(results) :])
+        results += _run_worker(arguments[len(results) :])[0]
     return results
 
 
@@ -120,3 +143,21 @@ def compile_tosa(tosa: bytes, config: VelaConfig) -> Stream:
     if isinstance(result, VelaError):
         raise result
     return result
+
+
+def live_ranges(tosa: bytes, config: VelaConfig) -> list[LiveRange]:
+    """Returns what Vela has to place in the arena for a flatbuffer, or raises ``VelaError``."""
+    linear = config.with_options({"tensor-allocator": "LinearAlloc"})
+    architecture, system, options = linear.core_arguments()
+    options = options.replace("[scheduler]\n", "[scheduler]\nverbose_allocation=true\n")
+    (result,), printed = _run_worker([(tosa, architecture, system, options)])
+    if isinstance(result, VelaError):
+        raise result
+    # The arena's table comes first. Tensors that share their memory are listed at one address.
+    rows = _ALLOCATION.findall(printed.partition("Allocation Peak")[0])
+    alignment = int(config.options.get("cpu-tensor-alignment", 16))
+    by_address = {
+        address: LiveRange(int(start), int(end), math.ceil(int(size) / alignment) * alignment)
+        for start, end, address, size in rows
+    }
+    return list(by_address.values())

@@ -10,6 +10,7 @@ import torch
 from torch_ethosu._support.compat import OpOverload, tree_leaves, tree_map, tree_map_only
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, DEQUANTIZE_CHANNELS
 from torch_ethosu.passes.legalize.calls import Call
+from torch_ethosu.passes.legalize.dequantized import Dequantized
 from torch_ethosu.passes.legalize.registry import Role, rule_of
 from torch_ethosu.passes.legalize.tensors import Const, Real
 
@@ -34,11 +35,18 @@ def fold(call: Call, args: Any, kwargs: Any) -> Any:
             keywords = keywords | {"device": "cpu"}
         return call.op(*positional, **keywords)
 
-    result = run(lambda x: x.tensor)
     if call.op in (DEQUANTIZE, DEQUANTIZE_CHANNELS):
-        scale = torch.as_tensor(args[1] if call.op is DEQUANTIZE else args[1].tensor).float()
-        shape = [-1 if scale.dim() and axis == args[3] else 1 for axis in range(result.dim())]
-        return Const(result, scale.reshape(shape).expand(result.shape))
+        integers, scale, zero_point = (
+            x.tensor if isinstance(x, Const) else torch.as_tensor(x or 0) for x in args[:3]
+        )
+        shape = [-1 if scale.dim() and axis == args[3] else 1 for axis in range(integers.dim())]
+        scales = scale.float().reshape(shape).expand(integers.shape)
+        is_weight = integers.dtype is torch.int8 and integers.numel() and not zero_point.any()
+        is_plain = kwargs.get("out_dtype") is None and ((scale > 0) & scale.isfinite()).all()
+        if is_weight and is_plain:
+            return Dequantized(integers, scales)
+        return Const(run(lambda x: x.tensor), scales)
+    result = run(lambda x: x.tensor)
     rule, first = rule_of(call.op), args[0] if args else None
     is_data_movement = rule is not None and rule.role_of(call.node) is Role.DATA_MOVEMENT
     if is_data_movement and isinstance(first, Const) and first.scales is not None:

@@ -12,6 +12,7 @@ import numpy as np
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.ir.target import BIAS_BITS, MAX_AXIS, MAX_WEIGHT_SUM
+from torch_ethosu.passes.legalize.dequantized import Rows
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import (
     Const,
@@ -27,20 +28,6 @@ _PART = MAX_AXIS // 2
 _NEGLIGIBLE = 1 / 16
 
 
-def _weight_scales(weights: Const, rows: np.ndarray) -> np.ndarray:
-    """Returns the scale of each output channel: the quantizer's, or else the smallest that fits."""
-    if weights.scales is not None:
-        given = weights.scales.reshape(len(rows), -1).numpy()
-        scales = given.max(1).astype(np.float64)
-        if (np.abs(rows).max(1) < 127.5 * scales).all() and (
-            (given == scales[:, None]) | (rows == 0)
-        ).all():
-            return scales
-    largest = np.abs(rows).max(1)
-    whole = (rows == np.rint(rows)).all(1) & (largest <= 127) & (np.count_nonzero(rows, 1) > 1)
-    return np.where(whole, 1.0, largest / 127)
-
-
 def convolve(
     x: Real, weights: Const, bias: Any = 0.0, depthwise: bool = False, **window: Sequence[int]
 ) -> Deferred:
@@ -50,19 +37,19 @@ def convolve(
     """
     source = x.materialized(DType.INT8 if x.dtype is DType.INT8 else DType.INT16)
     channels = weights.shape[0]
-    rows = weights.data.reshape(channels, -1)
+    rows, depth = Rows(weights), math.prod(weights.shape[1:])
     offsets = np.broadcast_to(np.asarray(bias, np.float64).ravel(), channels)
-    if not np.isfinite(rows).all() or np.isnan(offsets).any():
+    if not np.isfinite(rows.magnitudes).all() or np.isnan(offsets).any():
         raise Unsupported(Reason.ARGUMENTS, "its weights hold an infinity")
     if max(channels, x.shape[-1]) > MAX_AXIS:
         raise Unsupported(Reason.SIZE_LIMIT, f"it has more than {MAX_AXIS} channels")
-    input_scale, weight_scales = source.qparams.scale, _weight_scales(weights, rows)
-    largest_sums = np.abs(rows).sum(1) * max_magnitude(source)
+    input_scale, weight_scales = source.qparams.scale, rows.scales
+    largest_sums = rows.magnitudes * max_magnitude(source)
     extent = float((largest_sums + np.abs(np.where(np.isinf(offsets), 0, offsets))).max())
 
     def accumulate(scales: np.ndarray, offsets: np.ndarray) -> Value:
-        quantized = np.rint(rows / scales[:, None]).astype(np.int8)
-        if np.abs(quantized).sum(1, dtype=np.int64).max() > MAX_WEIGHT_SUM:
+        quantized, largest_sum = rows.quantized(scales)
+        if largest_sum > MAX_WEIGHT_SUM:
             raise Unsupported(Reason.SIZE_LIMIT, "its sums could overflow the NPU's accumulator")
         kernel = quantized.reshape(weights.shape)
         if depthwise:
@@ -83,7 +70,7 @@ def convolve(
         # A channel whose weights are nearly zero gets a larger scale, so that its bias still fits.
         fitting = np.abs(clipped) / input_scale / 2 ** BIAS_BITS[source.dtype]
         scales = np.maximum(weight_scales, fitting)
-        floor = _NEGLIGIBLE * qparams.scale / (max_magnitude(source) * math.sqrt(rows.shape[1]))
+        floor = _NEGLIGIBLE * qparams.scale / (max_magnitude(source) * math.sqrt(depth))
         # Requantizing adds a second rounding, so it is for channels far below the floor alone.
         scales = np.where(scales < floor / 8, floor, scales)
         factors = scales * input_scale / qparams.scale

@@ -20,7 +20,7 @@ Rewrite = Callable[[Value, "Sweep"], Value | None]
 Readers = Mapping[Value, Sequence[Value | None]]
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 _SPARE_SWEEPS = 32
-_digests: weakref.WeakKeyDictionary[Value, Hashable] = weakref.WeakKeyDictionary()
+_digests: weakref.WeakKeyDictionary[Value, Any] = weakref.WeakKeyDictionary()
 _error_bounds: dict[Callable[..., Any], Callable[[Value], int]] = {}
 
 
@@ -106,13 +106,17 @@ def _hashable(attribute: Any) -> Hashable:
     return attribute
 
 
+def attributes_key(value: Value) -> tuple[tuple[str, Hashable], ...]:
+    """Returns a value's attributes by name, with a digest in place of each array."""
+    if (key := _digests.get(value)) is None:
+        key = tuple((name, _hashable(item)) for name, item in sorted(value.attrs.items()))
+        _digests[value] = key
+    return key
+
+
 def _key(value: Value) -> Hashable:
     """Returns a key that is equal for values with the same operator, operands and attributes."""
-    if value not in _digests:
-        _digests[value] = tuple(
-            (name, _hashable(item)) for name, item in sorted(value.attrs.items())
-        )
-    return value if value.op is ops.INPUT else (value.op, value.inputs, _digests[value])
+    return value if value.op is ops.INPUT else (value.op, value.inputs, attributes_key(value))
 
 
 class Sweep:

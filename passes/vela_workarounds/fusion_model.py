@@ -15,6 +15,7 @@ import numpy as np
 from torch_ethosu.passes.ir import DType, Graph, Layout, Op, Value, build, ops
 from torch_ethosu.passes.ir.target import ADD_MULTIPLIER, INT16_TABLE_STEP, MAX_AXIS, Target
 from torch_ethosu.passes.optimize.predicates import ACTIVATIONS, CONVOLUTIONS, NARROW, is_widening
+from torch_ethosu.passes.optimize.rewrite import attributes_key
 
 U55, U85, BOTH = ("u55",), ("u85",), ("u55", "u85")  # "u55" stands for the U65 as well
 OPERATORS = frozenset(op for op in vars(ops).values() if isinstance(op, Op))
@@ -79,7 +80,7 @@ class FusionModel:
                 _, weights, bias = v.inputs
                 after = self.only_use(v)
                 scales = build.factors(after) if after and after.op is ops.RESCALE else [1.0]
-                key = (v.op, weights.shape, weights.data.tobytes(), *np.unique(scales))
+                key = (v.op, dict(attributes_key(weights))["data"], *np.unique(scales))
                 known = biases.setdefault(key, {})
                 numbers[v] = known.setdefault(bias.data.astype(np.int64).tobytes(), len(known))
         return numbers
