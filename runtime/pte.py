@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import math
 import os
 import struct
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from .flatbuffer import Schema, Table
+from .flatbuffer import Table, executorch_schema
 from .payload import Payload, read_payload
 
 BACKEND_ID = "EthosUBackend"
@@ -25,10 +24,15 @@ DEQUANTIZE_OPERATORS = (
     "quantized_decomposed::dequantize_per_tensor.out",
     "cortex_m::dequantize_per_tensor.out",
 )
+PROGRAM_SCHEMA = "schema/program.fbs"
+BUNDLE_SCHEMA = "devtools/bundled_program/schema/bundled_program_schema.fbs"
 
-_DTYPES: dict[
-    str | int, tuple[str, int]
-] = {  # the schema's name: torch's name, and the bytes of an element
+#: The optional extended header, which is outside the schema: its magic, its length, the
+#: flatbuffer's size, and the offset of the first segment.
+_HEADER, _HEADER_OFFSET, _HEADER_MAGIC = struct.Struct("<4sIQQ"), 8, b"eh00"
+
+#: By the schema's name for a type: torch's name, and the bytes of an element.
+DTYPES = {
     "BOOL": ("bool", 1),
     "BYTE": ("uint8", 1),
     "CHAR": ("int8", 1),
@@ -45,7 +49,7 @@ _DTYPES: dict[
     "10": ("complex128", 16),
     "DOUBLE": ("float64", 8),
 }
-_ELEMENT_SIZES = dict(_DTYPES.values())
+_ELEMENT_SIZES = dict(DTYPES.values())
 _SCALAR_FIELDS = {"Int": "int_val", "Bool": "bool_val", "Double": "double_val"}
 
 _T = TypeVar("_T")
@@ -200,25 +204,32 @@ class Pte:
 
 
 def read_pte(source: str | os.PathLike[str] | bytes) -> Pte:
-    """Reads a path or a file's bytes. Raises ValueError if it is no .pte file, or a damaged one."""
+    """Reads a path or a file's bytes: a ``.pte``, or the program in a ``.bpte``.
+
+    Raises ValueError if the file is neither, or is damaged.
+    """
     if isinstance(source, str | os.PathLike):
         name, data = os.fspath(source), Path(source).read_bytes()
     else:
         name, data = "the program", bytes(memoryview(source))
-    if data[4:8] != b"ET12":
+    is_bundle = executorch_schema(BUNDLE_SCHEMA).identifies(data)
+    if not (is_bundle or executorch_schema(PROGRAM_SCHEMA).identifies(data)):
         raise ValueError(f"{name} is not a .pte file")
     try:
+        if is_bundle:
+            data = executorch_schema(BUNDLE_SCHEMA).read(data)["program"]
         methods = _Reader(data).methods()
     except (ValueError, struct.error) as error:
         raise ValueError(f"{name} is truncated or corrupt: {error}") from None
     return Pte(data, {method.name: method for method in methods})
 
 
-@functools.cache
-def _schema() -> Schema:
-    locate = importlib.metadata.distribution("executorch").locate_file
-    paths = (locate(f"executorch/schema/{name}.fbs") for name in ("scalar_type", "program"))
-    return Schema("\n".join(Path(str(path)).read_text(encoding="utf-8") for path in paths))
+def _segment_base(data: bytes) -> int:
+    """Returns the offset of the large data that follows the flatbuffer."""
+    if data.startswith(_HEADER_MAGIC, _HEADER_OFFSET):
+        *_, base = _HEADER.unpack_from(data, _HEADER_OFFSET)
+        return base
+    return 0
 
 
 def _at(items: Sequence[_T], index: int) -> _T:
@@ -229,9 +240,8 @@ def _at(items: Sequence[_T], index: int) -> _T:
 
 class _Reader:
     def __init__(self, data: bytes) -> None:
-        self._program = _schema().root(data, "Program")
-        # Large data follows the flatbuffer, at an offset that an optional header gives.
-        base = struct.unpack_from("<Q", data, 24)[0] if data[8:12] == b"eh00" else 0
+        self._program = executorch_schema(PROGRAM_SCHEMA).read(data)
+        base = _segment_base(data)
         spans = [(base + each["offset"], each["size"]) for each in self._program["segments"]]
         if any(size and start + size > len(data) for start, size in spans):
             raise ValueError("a segment runs past the end of the file")
@@ -296,7 +306,7 @@ class _Reader:
         if sorted(dim_order) != list(range(len(shape))) or min(shape, default=0) < 0:
             raise ValueError(f"a tensor has the shape {shape} and dim order {dim_order}")
         scalar_type = table["scalar_type"]
-        dtype, element_size = _DTYPES.get(scalar_type, (f"scalar type {scalar_type}", 0))
+        dtype, element_size = DTYPES.get(scalar_type, (f"scalar type {scalar_type}", 0))
         address = None
         if info := table.get("allocation_info"):
             offset = info["memory_offset_low"] | info["memory_offset_high"] << 32
