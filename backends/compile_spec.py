@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, SupportsIndex
 
+import torch_ethosu._support.dependencies
+
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from torch_ethosu.arm.bases.compile_spec import ArmCompileSpec

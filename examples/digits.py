@@ -3,12 +3,13 @@
 python examples/digits.py [TARGET]
 """
 
-import logging
 import sys
 
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+
+import torch_ethosu
 
 EPOCHS, BATCH, CALIBRATION_SAMPLES = 12, 64, 200
 
@@ -46,9 +47,6 @@ def load() -> tuple[nn.Module, tuple[Tensor], Tensor]:
 
 
 def main(target: str = "ethos-u55-128") -> None:
-    logging.disable(logging.WARNING)  # torchao lists the GPU kernels that it cannot load
-    import torch_ethosu
-
     model, example, calibration = load()
     compiled = torch_ethosu.compile(model, example, target, calibration=calibration, progress=True)
 

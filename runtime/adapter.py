@@ -16,11 +16,12 @@ import shlex
 import shutil
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_void_p
 from pathlib import Path
+
+from torch_ethosu._support.warnings import without_import_noise
 
 from .cache import SOURCES, BuildError, build_step, cached, source_digest
 from .errors import EmulatorUnavailable, ExecutionError
@@ -66,10 +67,9 @@ def register() -> None:
     Raises:
         EmulatorUnavailable: The delegate cannot be built, loaded or registered.
     """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This API is experimental")
+    with without_import_noise():
         importlib.import_module("executorch.runtime")
-    importlib.import_module("executorch.kernels.quantized")  # hides its own load errors
+        importlib.import_module("executorch.kernels.quantized")  # hides its own load errors
     quantize = getattr(sys.modules["torch"].ops.quantized_decomposed, "quantize_per_tensor", None)
     if not hasattr(quantize, "out"):
         raise EmulatorUnavailable("ExecuTorch's quantized kernels did not load; reinstall it")

@@ -29,11 +29,13 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
 fi
 
 pip=(.venv/bin/python -m pip --disable-pip-version-check install --quiet)
+# The oldest supported pair. ExecuTorch 1.6 would replace this torch, even a CPU build, with 2.15.
+torch=torch==2.13.0 executorch=executorch==1.5.1
 # On its own first, or pip downloads one torch after another to suit ExecuTorch and torchao.
 echo "== Installing PyTorch (a few GB, the first time)"
-"${pip[@]}" torch==2.13.0
+"${pip[@]}" "$torch"
 echo "== Building and installing torch-ethosu"
-"${pip[@]}" --editable ".[$extras]"
+"${pip[@]}" "$torch" "$executorch" --editable ".[$extras]"
 
 if [[ $extras == examples ]]; then
   echo "== Training, compiling and running examples/digits.py"

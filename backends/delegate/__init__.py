@@ -3,3 +3,5 @@
 May import: _support, passes.ir, passes.fx, passes.legalize, passes.canonicalize,
 passes.optimize, backends, backends.vela, backends.stream, backends.compiler.
 """
+
+import torch_ethosu._support.dependencies

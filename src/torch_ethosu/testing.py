@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch_ethosu._support.dependencies
+
 import numpy as np
 import torch
 from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lower

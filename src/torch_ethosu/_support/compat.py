@@ -3,6 +3,10 @@
 No other module imports a private module of theirs or reads a private attribute, which
 ``test/test_layers.py`` enforces. An upgrade of one of the three starts by reading this file.
 ExecuTorch and torchao are slow to import, so the functions that need them import them.
+
+A name that has gone must stop the compile, and many callers take any exception to mean that a step
+does not apply. So ``check_private_apis`` looks up every name beforehand. A function whose names
+exist only on a finished program has ``@naming_versions()`` instead.
 """
 
 from __future__ import annotations
@@ -13,19 +17,22 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
-from torch import Tensor
-from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._export.verifier import SpecViolationError, TrainingIRVerifier
-from torch._guards import detect_fake_mode
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.export import ExportedProgram, ExportGraphSignature
-from torch.fx import GraphModule, Node, graph_module
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
-from torch.utils._pytree import TreeSpec, tree_leaves, tree_map, tree_map_only, tree_structure
+from torch_ethosu._support.versions import naming_versions
+
+with naming_versions():
+    import torch
+    import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
+    from torch import Tensor
+    from torch._decomp import core_aten_decompositions, decomposition_table
+    from torch._export.verifier import SpecViolationError, TrainingIRVerifier
+    from torch._guards import detect_fake_mode
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+    from torch._subclasses import FakeTensor, FakeTensorMode
+    from torch.export import ExportedProgram, ExportGraphSignature
+    from torch.fx import GraphModule, Node, graph_module
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+    from torch.utils._pytree import TreeSpec, tree_leaves, tree_map, tree_map_only, tree_structure
 
 __all__ = [
     "FakeTensor",
@@ -45,6 +52,51 @@ __all__ = [
     "tree_structure",
     "without_dispatch_modes",
 ]
+
+
+@naming_versions()
+def check_private_apis() -> None:
+    """Loads ExecuTorch and torchao, and raises ``VersionError`` if a name that we use has gone."""
+    from executorch.exir._serialize._serialize import serialize_for_executorch
+    from executorch.exir.backend.backend_details import PreprocessResult
+    from executorch.exir.dialects._ops import ops
+    from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
+    from executorch.exir.program._program import _generate_edge_program
+    from executorch.exir.tracer import _default_decomposition_table
+    from torchao.quantization.pt2e import MinMaxObserver
+    from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+
+    data_dependent_errors()
+    op, graph = torch.ops.aten.add.Tensor, torch.fx.Graph()
+    with torch.inference_mode(False):
+        tensor = torch.empty(0, device="cpu")
+    converter = FakeTensorMode().fake_tensor_converter
+    _ = (
+        (op._schema, op._opname, op._overloadname, op._can_decompose),
+        (tensor.untyped_storage()._cdata, tensor._version),
+        (converter.tensor_memo, converter.meta_converter.describer.lookup_tensor),
+        (torch._C._AutoDispatchBelowADInplaceOrView, torch._C._PreserveDispatchKeyGuard),
+        torch._C._dispatch_tls_set_dispatch_key_included,
+        torch._functionalize_enable_reapply_views,  # type: ignore[attr-defined]
+        (torch._to_functional_tensor, torch._from_functional_tensor, torch._sync),
+        (torch._functionalize_replace, torch._functionalize_commit_update),
+        (graph.placeholder("x")._erased, graph._graph_namespace._used_names),
+        (graph_module._loader.eval_cache, torch.nn.Module()._forward_pre_hooks),
+        (ExportedProgram._update, PreprocessResult._delegate_info_meta),
+        (ops.edge.aten.add.Tensor._op, ops.edge.aten.add._parent_overload_packet),
+        (aten_to_edge, _default_decomposition_table),
+        (_generate_edge_program, serialize_for_executorch),
+        (MinMaxObserver._calculate_qparams, MinMaxObserver.with_args().p),
+        QuantizationAnnotation._annotated,
+    )
+
+
+def _overwrite(owner: object, **attributes: object) -> None:
+    """Sets attributes that must exist. Assigning to one that has gone would do nothing."""
+    for name, value in attributes.items():
+        getattr(owner, name)
+        setattr(owner, name, value)
+
 
 # PyTorch: operators
 
@@ -180,9 +232,10 @@ def drop_input_checks(module: GraphModule) -> None:
     module._forward_pre_hooks.clear()
 
 
+@naming_versions()
 def drop_example_inputs(program: ExportedProgram) -> None:
     """Makes an exported program forget its example inputs."""
-    program._example_inputs = None
+    _overwrite(program, _example_inputs=None)
 
 
 def updated_program(
@@ -231,14 +284,15 @@ def to_edge_without_decomposing(program: ExportedProgram, constant_methods: Any)
     return EdgeProgramManager(_generate_edge_program(config, program), constant_methods, config)
 
 
+@naming_versions()
 def serialize_again(manager: Any, config: Any) -> None:
     """Updates an ``ExecutorchProgramManager``'s bytes, after its emitted program was edited."""
     from executorch.exir._serialize._serialize import serialize_for_executorch
 
-    manager._pte_data, manager._tensor_data = serialize_for_executorch(
+    program, tensors = serialize_for_executorch(
         manager._emitter_output, config, manager._data_serializer, manager._named_data
     )
-    manager._buffer = None
+    _overwrite(manager, _pte_data=program, _tensor_data=tensors, _buffer=None)
 
 
 def preprocess_result(payload: bytes, info: object) -> Any:

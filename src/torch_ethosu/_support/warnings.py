@@ -1,8 +1,9 @@
-"""Our own warning classes, and a filter for our dependencies' warnings that concern no user."""
+"""Our own warning classes, and filters for what our dependencies print that concerns no user."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Iterator
 
@@ -26,4 +27,24 @@ def without_torch_warnings() -> Iterator[None]:
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         # The partitioner marks written buffers, so that they keep their initial value.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
+        for module in (r"executorch\.", r"importlib\.resources"):
+            warnings.filterwarnings("ignore", category=DeprecationWarning, module=module)
+        yield
+
+
+@contextlib.contextmanager
+def without_import_noise() -> Iterator[None]:
+    """Hides what ExecuTorch and torchao print as they load. No code of the user's may run in it.
+
+    torchao logs the GPU kernels that it cannot load, and pytree logs how torchao calls it.
+    """
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    with warnings.catch_warnings(), contextlib.ExitStack() as filters:
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, ("torchao", "torch.utils._pytree")):
+            logger.addFilter(is_error)
+            filters.callback(logger.removeFilter, is_error)
         yield
