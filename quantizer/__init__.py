@@ -6,6 +6,8 @@ May import: _support, arm.bases, passes.ir, passes.fx, passes.legalize, passes.c
 import importlib
 from typing import Any
 
+import torch_ethosu._support.dependencies
+
 
 def __getattr__(name: str) -> Any:
     """Gives the public names, which scripts for the Arm backend import from its ``quantizer``."""
