@@ -42,6 +42,7 @@ enum class Reg16 : uint16_t {
   kIfmZeroPoint = 0x109,
   kIfmWidth0 = 0x10a,
   kIfmHeight0 = 0x10b,
+  kIfmHeight1 = 0x10c,
   kIfmBufferEnd = 0x10d,  // U55, U65
   kIfmRegion = 0x10f,
   kOfmWidth = 0x111,
