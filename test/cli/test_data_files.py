@@ -1,5 +1,7 @@
 """Data files as people save them give the same samples, or a message that names the cause."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -223,3 +225,58 @@ def test_images_are_cropped_normalised_and_laid_out(tmp_path):
     (tmp_path / "broken.jpg").write_text("text")
     with pytest.raises(ValueError, match=r"broken\.jpg: it is not an image"):
         read(tmp_path, shape=(1, 1, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (
+            "day,a,b,c\nMon,0.5,-1.25,3\nTue,1250.5,0,-2e-3\nTotal,1251,-1.25,2.998",
+            "line 4 .*Total",
+        ),
+        (PLAIN + "# 1,2,3\n", "line 3 is left out, as it is a comment"),
+        ("t,a,b,c\n" + PLAIN.replace("\n", ",\n"), r"column 4 \('c'\) is left out"),
+        ("time,a,b\n" + PLAIN, r"column 1 \('time'\) seems to hold"),
+    ],
+)
+def test_a_doubtful_row_or_column_is_named(table, content, warning):
+    with pytest.warns(UserWarning) as caught:
+        assert torch.equal(read(table(content)), WANT)
+    assert any(re.search(warning, str(each.message)) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore:.*holds text")
+def test_an_error_counts_columns_as_the_file_does(table):
+    with pytest.raises(ValueError, match="line 2, in column 3, 'n/a'"):
+        read(table("x.wav,1,2,3\ny.wav,4,n/a,6"))
+
+
+def test_named_columns_follow_the_inputs_or_the_first_file(tmp_path):
+    (tmp_path / "1.csv").write_text("a,b,c\n0.5,-1.25,3")
+    (tmp_path / "2.csv").write_text("c,a,b\n-2e-3,1250.5,0")
+    assert torch.equal(read(tmp_path), WANT)
+    inputs = Signature([Input(name, (1, 1), torch.float32) for name in "abc"])
+    (sample,) = DataFiles([str(tmp_path / "2.csv")], inputs, parse(["compile", "model"]))
+    assert torch.equal(torch.cat(list(sample), 1), WANT[1:])
+
+
+def test_a_file_that_was_saved_to_twice_is_refused(tmp_path):
+    with (tmp_path / "x.npy").open("wb") as arrays, (tmp_path / "x.pt").open("wb") as tensors:
+        for row in WANT:
+            np.save(arrays, row.numpy())
+            torch.save(row, tensors)
+    for name, message in {"x.npy": "more follows", "x.pt": "several times"}.items():
+        with pytest.raises(ValueError, match=message):
+            read(tmp_path / name)
+
+
+def test_no_image_is_taken_for_labels_and_folders_out_of_step_are_named(tmp_path):
+    for name in ("left/1", "left/2", "left/labels", "right/2", "right/3", "right/4"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (4, 4)).save(tmp_path / f"{name}.png")
+    assert len(read(tmp_path / "left", shape=(1, 1, 4, 4))) == 3
+    inputs = Signature([Input(name, (1, 1, 4, 4), torch.float32) for name in "ab"])
+    with pytest.warns(UserWarning, match=r"2\.png goes with .*3\.png"):
+        DataFiles(
+            [str(tmp_path / "left"), str(tmp_path / "right")], inputs, parse(["compile", "m"])
+        )

@@ -20,6 +20,7 @@ _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 #: An empty line or a comment, but not a spreadsheet's "#N/A".
 _NO_DATA = re.compile(r"\s*($|#+(\s|$))")
 _MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|#.*", re.IGNORECASE)
+_SUMMARY = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average):?", re.IGNORECASE)
 _MARKS = {"point": ".", "comma": ","}
 _SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
 
@@ -102,16 +103,17 @@ def _decimal_mark(rows: list[_Row], separator: str) -> str:
     return "."
 
 
-def _parse(row: _Row, mark: str, pattern: re.Pattern[str]) -> list[float]:
+def _parse(row: _Row, columns: list[int], mark: str, pattern: re.Pattern[str]) -> list[float]:
+    """Returns a row's numbers. ``columns`` has the place of each cell in the file, from 0."""
     number, cells = row
     values = []
-    for column, cell in enumerate(cells, 1):
+    for column, cell in zip(columns, cells, strict=True):
         text = cell
         if mark != "." or not _PLAIN.fullmatch(cell):
             text = re.sub(r"[,' ]" if mark == "." else r"[.' ]", "", cell).replace(",", ".")
             if not (pattern.fullmatch(cell) and _PLAIN.fullmatch(text)):
                 what = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
-                raise ValueError(f"on line {number}, in column {column}, {what}")
+                raise ValueError(f"on line {number}, in column {column + 1}, {what}")
         values.append(float(text))
     return values
 
@@ -165,10 +167,41 @@ def _warn_of_text(path: Path, body: list[_Row], used: list[int]) -> None:
                 kept.add(column)
 
 
+def _without_summaries(path: Path, body: list[_Row]) -> list[_Row]:
+    """Returns the rows without those at the end that a cell such as "Total" marks, and warns."""
+    numeric = {i for _, cells in body[:1] for i, cell in enumerate(cells) if _is_value(cell)}
+    texts = ((cell for i, cell in enumerate(cells) if i not in numeric) for _, cells in body)
+    titles = [next(filter(_SUMMARY.fullmatch, cells), None) for cells in texts]
+    end = len(body)
+    while end and titles[end - 1]:
+        end -= 1
+    if not end or any(titles[:end]):  # such words are then the values of a column
+        return body
+    for (number, _), title in zip(body[end:], titles[end:], strict=True):
+        warnings.warn(f"{path}: line {number} is left out, as it says {title!r}", stacklevel=1)
+    return body[:end]
+
+
+def _warn_of_empty(path: Path, header: list[str], body: list[_Row]) -> None:
+    for column, name in enumerate(header):
+        if name and not any(any(cells[column : column + 1]) for _, cells in body):
+            text = f"{path}: column {column + 1} ({name!r}) is left out, as it is empty"
+            warnings.warn(text, stacklevel=1)
+
+
+def _warn_of_comments(path: Path, text: str, separator: str, width: int) -> None:
+    """Warns of the first comment that holds a whole row of numbers."""
+    for number, line in enumerate(text.splitlines(), 1):
+        rows = _split([(number, line.lstrip(" \t#"))], separator) if _NO_DATA.match(line) else []
+        if any(_numbers_in(cells) == width > len(cells) / 2 for _, cells in rows):
+            warnings.warn(f"{path}: line {number} is left out, as it is a comment", stacklevel=1)
+            return
+
+
 def read(path: Path, decimal: str | None = None, header: str | None = None) -> Table:
     """Reads a table of numbers.
 
-    Titles and a header may come first. Comments, empty rows and columns of text are skipped.
+    Titles and a header may come first. Comments, empty rows, totals and text columns are skipped.
     ``header`` is ``numbers`` if the first row of numbers is a header too, or ``names`` if not.
     """
     text = unicodedata.normalize("NFKC", _decode(path.read_bytes())).translate(_SIGNS)
@@ -184,7 +217,8 @@ def read(path: Path, decimal: str | None = None, header: str | None = None) -> T
         raise ValueError("it holds no numbers")
     width = max(widths, key=lambda each: (widths[each], each))
     start = _first_sample(path, rows, width, header)
-    if not (body := rows[start:]):
+    _warn_of_comments(path, text, separator, width)
+    if not (body := _without_summaries(path, rows[start:])):
         raise ValueError("it holds only a header")
     used = sorted({i for _, cells in body for i, cell in enumerate(cells) if _is_value(cell)})
     length = Counter(len(cells) for _, cells in body).most_common(1)[0][0]
@@ -194,6 +228,7 @@ def read(path: Path, decimal: str | None = None, header: str | None = None) -> T
                 f"line {number} has {len(cells)} cells, and the other rows have {length}"
             )
     _warn_of_text(path, body, used)
+    _warn_of_empty(path, next((c for _, c in rows[:start] if len(c) == length), []), body)
     body = [(n, [cells[i] if i < len(cells) else "" for i in used]) for n, cells in body]
     mark = _MARKS[decimal] if decimal else _decimal_mark(body, separator)
     pattern = _grouped(mark)
@@ -201,4 +236,4 @@ def read(path: Path, decimal: str | None = None, header: str | None = None) -> T
     headings = ([c[i].lower() if i < len(c) else "" for i in used] for _, c in rows[:start])
     headers = (names for names in headings if sum(map(bool, names[1:])) == len(used) - 1)
     names = next(headers, [""] * len(used))
-    return Table(names, np.array([_parse(row, mark, pattern) for row in body]))
+    return Table(names, np.array([_parse(row, used, mark, pattern) for row in body]))

@@ -25,6 +25,7 @@ _IN_FOLDERS = (".npy", ".npz", ".csv", ".tsv", *_SAVED, *images.SUFFIXES)  # a .
 _LABELS = ("labels", "label", "targets", "target", "class", "y")
 _SURELY_LABELS = ("labels", "label", "class")
 _ROW_NUMBERS = ("", "index", "id", "#", "unnamed: 0")
+_TIMES = ("time", "timestamp")
 
 
 @contextlib.contextmanager
@@ -57,14 +58,16 @@ def _arrays(path: Path) -> Any:
             raise ValueError("it was not written by numpy.save or numpy.savez")
     try:
         content = np.load(path, mmap_mode="r")
-        if isinstance(content, np.ndarray):
-            return content
-        with content:
-            return dict(content)
+        if not isinstance(content, np.ndarray):
+            with content:
+                return dict(content)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if _holds_objects(path):
             raise ValueError("it holds Python objects: save arrays of numbers") from None
         raise ValueError(f"it is truncated or corrupt ({error})") from None
+    if path.stat().st_size > content.offset + content.nbytes:  # type: ignore[attr-defined]
+        raise ValueError("more follows its first array: stack the arrays, and save them once")
+    return content
 
 
 def _content(path: Path, arguments: Namespace) -> Any:
@@ -153,6 +156,9 @@ class DataFiles(Samples):
         self.files = [_files(Path(path)) for path in paths]
         if len(set(map(len, self.files))) > 1:
             raise ValueError(f"{' and '.join(paths)} hold unequal numbers of files")
+        folders.warn_of_mismatched_names(self.files)
+        #: The first order in which each set of column names was seen.
+        self._orders: dict[tuple[object, ...], list[str]] = {}
         #: Those that came with the samples read so far.
         self.labels: list[Any] = []
         self._reading = ""
@@ -165,19 +171,34 @@ class DataFiles(Samples):
                 count = self.signature.count(_arrays(first)) or 0
         return min(count, self.arguments.max_samples or count) if count > 1 else 0
 
+    def _in_known_order(self, table: csv_files.Table, inputs: Sequence[str]) -> csv_files.Table:
+        """Returns a table with its columns ordered as the inputs, or as in an earlier file."""
+        names = table.names
+        places = {name: index for index, name in enumerate(names)}
+        if len(places) < len(names):
+            return table
+        if len(inputs) > 1 and set(inputs) <= set(names):
+            order = [name for name in names if name not in inputs] + list(inputs)
+        else:
+            order = self._orders.setdefault((*inputs, frozenset(names)), names)
+        return csv_files.Table(order, table.values[:, [places[name] for name in order]])
+
     def _from_table(self, table: csv_files.Table, signature: Signature) -> list[np.ndarray]:
         """Returns a table's array for each input.
 
         A row is either a flattened sample or one row of the input's last axis.
         """
-        values, names, inputs = table.values, table.names, signature.inputs
+        inputs = signature.inputs
+        table = self._in_known_order(table, [each.name.lower() for each in inputs])
+        values, names = table.values, table.names
         shapes = [each.shape[1:] if signature.batch else each.shape for each in inputs]
         if len(inputs) == 1 and values.shape[1] == math.prod(inputs[0].shape):
             shapes = [inputs[0].shape]
         sizes = [math.prod(shape) for shape in shapes]
         labels, row_numbers = _label_columns(names), _row_number_columns(table)
         if values.shape[1] == sum(sizes):
-            self._check_features(names, labels + row_numbers)
+            times = [index for index, name in enumerate(names) if name in _TIMES]
+            self._check_features(names, labels + row_numbers + times)
         else:
             self.labels += [values[:, index] for index in labels]
             values = np.delete(values, labels + row_numbers, axis=1)
@@ -193,12 +214,13 @@ class DataFiles(Samples):
         )
 
     def _check_features(self, names: list[str], doubtful: list[int]) -> None:
-        """Objects to columns that complete a sample, but look like labels or row numbers."""
+        """Objects to columns that complete a sample, but look like labels, row numbers or times."""
         for index in doubtful:
             name = names[index]
+            kind = "times" if name in _TIMES else "labels or row numbers"
             text = (
                 f"a sample needs all {len(names)} columns, but column {index + 1} ({name!r}) seems "
-                "to hold labels or row numbers. If it is a feature, give it another name"
+                f"to hold {kind}. If it is a feature, give it another name"
             )
             if name in (*_SURELY_LABELS, "", "unnamed: 0"):
                 raise ValueError(text)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 _MOST_NAMED = 3
 #: What operating systems and tools leave in folders. Nobody takes these for data.
 _LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|\.git.*|__MACOSX", re.IGNORECASE)
+_LABEL_FILES = ("", ".npy", ".npz", ".pt", ".pth", ".csv", ".tsv", ".txt")
 
 
 def _natural(path: Path) -> list[Any]:
@@ -30,6 +31,20 @@ def _entries(folder: Path, around: frozenset[Path] = frozenset()) -> Iterator[Pa
             yield from _entries(path, around)
 
 
+def warn_of_mismatched_names(folders: Sequence[Sequence[Path]]) -> None:
+    """Warns if files that are paired by their order have namesakes in other places."""
+    for other in folders[1:]:
+        stems = {path.stem for path in other}
+        for ours, theirs in zip(folders[0], other, strict=True):
+            if ours.stem != theirs.stem and ours.stem in stems:
+                warnings.warn(
+                    f"files are paired in their order, so {ours} goes with {theirs}, and not with "
+                    "the file of its own name",
+                    stacklevel=1,
+                )
+                return
+
+
 def data_files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """Returns the files with these suffixes below a folder, in natural order.
 
@@ -37,7 +52,7 @@ def data_files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """
     found, skipped = [], []
     for path in sorted(_entries(folder), key=_natural):
-        if path.stem.lower() == "labels":
+        if path.stem.lower() == "labels" and path.suffix.lower() in _LABEL_FILES:
             continue
         if path.suffix.lower() in suffixes and path.is_file() and not path.name.startswith("."):
             found.append(path)

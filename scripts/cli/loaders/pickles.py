@@ -36,6 +36,8 @@ def _verify_checksums(path: Path) -> None:
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
+        if min((each.header_offset for each in archive.infolist()), default=0):
+            raise ValueError(f"{path} was saved to several times: save one list in one call")
         # torch.serialization.set_crc32_options(False) writes none.
         for member in (each for each in archive.infolist() if each.CRC):
             try:
