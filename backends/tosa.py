@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import itertools
-import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +11,7 @@ import tosa_serializer as ts
 
 from torch_ethosu.backends.tosa_file import BlockWriter, flatbuffer_of
 from torch_ethosu.passes.ir import DType, Graph, Shape, Value, ops
+from torch_ethosu.runtime.reference_model import run_reference as run_reference
 
 _PROPAGATE = ts.NanPropagationMode.PROPAGATE
 
@@ -105,7 +102,8 @@ class _Block:
                 return zero_points, [*window, False, getattr(ts.DType, v.dtype.name)]
             case ops.AVG_POOL2D:
                 zero_points = [self.numbers([zp], v.dtype) for zp in (v.input_zp, v.output_zp)]
-                return zero_points, [list(v.kernel), list(v.stride), list(v.pad), ts.DType.INT32]
+                total = ts.DType.FP32 if v.dtype is DType.FP32 else ts.DType.INT32
+                return zero_points, [list(v.kernel), list(v.stride), list(v.pad), total]
             case ops.MAX_POOL2D:
                 return [], [list(v.kernel), list(v.stride), list(v.pad), _PROPAGATE]
             case ops.MATMUL:
@@ -173,37 +171,3 @@ def serialize_with_sources(graph: Graph) -> tuple[bytes, list[Value | None]]:
 def serialize(graph: Graph) -> bytes:
     """Returns the graph as a TOSA flatbuffer."""
     return serialize_with_sources(graph)[0]
-
-
-@contextlib.contextmanager
-def _without_native_output() -> Iterator[None]:
-    """Discards what native code prints to standard output and standard error."""
-    sys.stdout.flush()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with open(os.devnull, "wb") as nowhere:
-        try:
-            for descriptor in saved:
-                os.dup2(nowhere.fileno(), descriptor)
-            yield
-        finally:
-            ctypes.CDLL(None).fflush(None)
-            for descriptor, original in saved.items():
-                os.dup2(original, descriptor)
-                os.close(original)
-
-
-def run_reference(
-    flatbuffer: bytes, inputs: Sequence[np.ndarray], level_8k: bool = False
-) -> list[np.ndarray]:
-    """Returns the outputs that the TOSA reference model computes. It can also check the level."""
-    import tosa_reference_model as reference
-
-    with _without_native_output():  # it warns, on every call, that it also knows a newer TOSA
-        results, status = reference.run(
-            flatbuffer,
-            [np.array(x, order="C") for x in inputs],
-            tosa_level="EIGHTK" if level_8k else "NONE",
-        )
-    if status != reference.GraphStatus.TOSA_VALID:
-        raise RuntimeError(f"the TOSA reference model rejects the graph or its input: {status}")
-    return [np.array(result) for result in results]

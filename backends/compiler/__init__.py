@@ -1,5 +1,5 @@
 """Compiles the IR of one partition: optimizes it, searches Vela's options and checks the result.
 
-May import: _support, passes.ir, passes.optimize, passes.vela_workarounds, runtime, backends,
-backends.vela, backends.stream.
+May import: _support, passes.ir, passes.legalize, passes.optimize, passes.vela_workarounds,
+runtime, backends, backends.vela, backends.stream.
 """

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 
 from torch_ethosu import runtime
 from torch_ethosu._support.errors import FlashLimitError
-from torch_ethosu.backends import tosa
-from torch_ethosu.backends.compiler import headroom, self_check, sram_search
+from torch_ethosu.backends.compiler import headroom, plain_tosa, self_check, sram_search
 from torch_ethosu.backends.compiler.autotune import choose_alternatives
 from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
 from torch_ethosu.backends.compiler.fast_matmul import compile_with_fast_products
@@ -22,10 +21,10 @@ from torch_ethosu.backends.stream.compiled import Compiled, build_stream
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.backends.vela.run import VelaError
 from torch_ethosu.passes.ir import Graph, ops, to_text
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.passes.optimize.pipeline import optimize
 from torch_ethosu.passes.optimize.rewrite_trace import Trace, run_pass, trace_rewrites
 from torch_ethosu.passes.optimize.split_matmul import halve_largest_products
-from torch_ethosu.passes.optimize.tosa_level import level_8k_violations, split_long_concats
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
 
@@ -55,13 +54,15 @@ def compile_graph(
     graph = with_weight_bits(graph, settings.weight_bits)
     with trace_rewrites() as trace:
         if settings.vela is None:
-            compiled = _compile_to_tosa(graph, settings)
+            compiled = plain_tosa.compile_to_tosa(graph, settings.target)
         else:
             compiled = _compile_to_stream(graph, settings, settings.vela, on_graph)
     on_graph(compiled.graph)
     if settings.flash_limit and compiled.stream and compiled.stream.flash > settings.flash_limit:
         raise FlashLimitError.of(settings.flash_limit, compiled.stream.flash, _AS_QUANTIZED)
-    if settings.self_check:
+    if settings.self_check and settings.target.profile is Profile.FP:
+        plain_tosa.check_float(graph, compiled, checks or [plain_tosa.float_evaluator(graph)])
+    elif settings.self_check:
         _verify(graph, compiled, trace, evaluators(graph) if checks is None else checks)
     return compiled
 
@@ -83,15 +84,6 @@ def _compile_to_stream(
     run_vela = functools.partial(headroom.with_headroom, _run_vela) if is_hurried else _run_vela
     fastest = with_best_decoder(tuned, config, run_vela, settings.flash_limit is not None)
     return _fit_sram(fastest, graph, settings, fastest.config or config)
-
-
-def _compile_to_tosa(graph: Graph, settings: Settings) -> Compiled:
-    """Optimizes and serializes a graph for other tools, so without Vela's workarounds."""
-    graph = run_pass("optimize", optimize, graph, settings.target)
-    graph = run_pass("split_long_concats", split_long_concats, graph)
-    if violations := level_8k_violations(graph):
-        warnings.warn(f"the TOSA exceeds level 8K: {violations[0]}", stacklevel=2)
-    return Compiled(graph, *tosa.serialize_with_sources(graph))
 
 
 def _config_for(graph: Graph, config: VelaConfig) -> VelaConfig:
@@ -170,6 +162,7 @@ def _verify(
     for evaluate in checks:
         check_passes(legalized, compiled.graph, trace, evaluate)
     if compiled.config is None:
+        plain_tosa.check_integer(compiled, checks)
         return
     try:
         for evaluate in checks:

@@ -21,6 +21,7 @@ from torch_ethosu._support.files import write_atomically
 from torch_ethosu.backends import tosa
 from torch_ethosu.backends.compiler.evaluator import evaluators
 from torch_ethosu.backends.compiler.pipeline import compile_graph
+from torch_ethosu.backends.compiler.plain_tosa import float_evaluator
 from torch_ethosu.backends.delegate import outline, real_inputs
 from torch_ethosu.backends.settings import DUMP_KEY, FAST_SCRATCH_KEY, PRINT_KEY, Settings
 from torch_ethosu.backends.stream.compiled import Compiled
@@ -29,7 +30,8 @@ from torch_ethosu.backends.vela.verbose import print_velas_output
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Graph, to_text
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import Profile, Target
+from torch_ethosu.passes.legalize.float_verify import check_float_legalized
 from torch_ethosu.passes.legalize.importer import Imported, import_nodes
 from torch_ethosu.passes.legalize.verify import check_legalized
 
@@ -107,7 +109,10 @@ def _fills_its_range(x: np.ndarray) -> bool:
 def _compile(imported: Imported, settings: Settings, graphs: list[Graph]) -> Compiled:
     """Checks the legalized graph and compiles it. ``graphs`` collects the versions on the way."""
     checks = []
-    if settings.self_check:
+    if settings.self_check and settings.target.profile is Profile.FP:
+        checks = [float_evaluator(imported.graph)]
+        check_float_legalized(imported, checks[0])
+    elif settings.self_check:
         masks = [i for i, x in enumerate(imported.inputs) if nodes.dtype_of(x) is torch.bool]
         checks = evaluators(imported.graph, real_inputs.of(imported.inputs), masks)
         for evaluate in checks:

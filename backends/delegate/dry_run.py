@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from torch_ethosu.backends.compiler.plain_tosa import optimize_for_tosa
 from torch_ethosu.passes.ir import Graph, Origin, Value, ops
-from torch_ethosu.passes.ir.refusal import Reason, Unsupported
+from torch_ethosu.passes.ir.refusal import Reason, Refusal, Unsupported
 from torch_ethosu.passes.ir.support import check_trusted
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.legalize.importer import Refused
 from torch_ethosu.passes.optimize.lower_take import lower_takes
+from torch_ethosu.passes.optimize.tosa_level import level_8k_violations
 
 #: Vela's memory grows with the square of a concat's operands, to several GB for 20,000.
 MAX_COPIES = 4096
@@ -30,8 +32,19 @@ def _copies_for(v: Value, target: Target) -> int:
     return sum(len(each.inputs) for each in lowered.values() if each.op is ops.CONCAT)
 
 
+def _check_level(graph: Graph, target: Target) -> None:
+    """Raises ``Refused`` if plain TOSA would exceed level 8K, even after optimization."""
+    if level_8k_violations(graph) and (
+        found := level_8k_violations(optimize_for_tosa(graph, target))
+    ):
+        origin = next(filter(None, (v.origin for v in reversed(graph.values()))), Origin("", ""))
+        raise Refused(origin, Refusal(Reason.SIZE_LIMIT, f"it exceeds TOSA's level 8K: {found[0]}"))
+
+
 def check_compilable(graph: Graph, target: Target) -> None:
     """Raises ``Refused`` for the first value that Vela would miscompile, or that is too large."""
+    if not target.is_npu:
+        _check_level(graph, target)
     for value in graph.values():
         try:
             check_trusted([value], target)

@@ -5,6 +5,8 @@ tensor form a group, which runs on the NPU as a whole or not at all. A typical g
 
     dequantize -> conv2d -> relu -> quantize
 
+In TOSA's float profile, float32 tensors can cross too, so most groups are single operators.
+
 A group is accepted if a dry run of its lowering succeeds. Accepted groups are then merged into as
 few partitions as the CPU operators between them allow.
 """
@@ -24,7 +26,7 @@ from torch_ethosu.passes.fx.nodes import BOUNDARY_TYPES, Constants, dtype_of, or
 from torch_ethosu.passes.fx.unpredictable import is_random
 from torch_ethosu.passes.ir import Origin, ops
 from torch_ethosu.passes.ir.refusal import Reason, Refusal, because_of_a_bug
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import Profile, Target
 from torch_ethosu.passes.legalize.importer import Imported, Refused, import_nodes
 from torch_ethosu.passes.legalize.registry import Role, rule_of
 
@@ -37,6 +39,11 @@ _INT64_AT_BOUNDARY = Refusal(
     Reason.NOT_QUANTIZED,
     "its int64 tensors cannot cross to the NPU: quantize the model with EthosUQuantizer",
 )
+_OTHER_TYPE_AT_BOUNDARY = Refusal(
+    Reason.DATA_TYPE,
+    "a TOSA delegate takes and returns only float32, bool, and integers known to fit 32 bits",
+)
+_NO_FLOAT_RULE = Refusal(Reason.NO_RULE, "TOSA's float profile has no such operation")
 _DYNAMIC_SHAPE = Refusal(
     Reason.DYNAMIC_SHAPE,
     "its shapes are dynamic, and the NPU needs them fixed: export without dynamic_shapes",
@@ -112,11 +119,16 @@ class Plan:
 Unit = Group | Node
 
 
-def _find_groups(graph: Graph, constants: Constants) -> list[Group]:
+def _boundary_types(target: Target) -> tuple[torch.dtype, ...]:
+    return (*BOUNDARY_TYPES, torch.float32) if target.profile is Profile.FP else BOUNDARY_TYPES
+
+
+def _find_groups(graph: Graph, constants: Constants, target: Target) -> list[Group]:
     """Groups the calls by union-find. A computed constant is grouped with all its readers."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
     parent = {node: node for node in calls}
     constant_nodes: set[Node] = set()
+    boundary_types = _boundary_types(target)
 
     def root(node: Node) -> Node:
         while parent[node] is not node:
@@ -130,7 +142,7 @@ def _find_groups(graph: Graph, constants: Constants) -> list[Group]:
         if is_constant and not is_random(node):
             constant_nodes.add(node)
         for x in node.all_input_nodes:
-            if x in parent and (x in constant_nodes or dtype_of(x) not in BOUNDARY_TYPES):
+            if x in parent and (x in constant_nodes or dtype_of(x) not in boundary_types):
                 parent[root(x)] = root(node)
     groups: dict[Node, Group] = defaultdict(Group)
     for node in calls:
@@ -144,7 +156,11 @@ def _shape_of(node: Node) -> tuple[int | torch.SymInt, ...]:
     return tuple(getattr(nodes.example(node), "shape", ()))
 
 
-def _why_not_quantized(node: Node) -> Refusal:
+def _why_no_boundary(node: Node, target: Target) -> Refusal:
+    """Returns why an operator's group has inputs or outputs that no delegate can have."""
+    if target.profile is Profile.FP:
+        has_rule = rule_of(nodes.operator_of(node), Profile.FP)
+        return _OTHER_TYPE_AT_BOUNDARY if has_rule else _NO_FLOAT_RULE
     if rule_of(nodes.operator_of(node)) is None:
         return _NO_RULE
     if torch.int64 in map(dtype_of, (node, *node.all_input_nodes)):
@@ -166,9 +182,9 @@ def _check_support(group: Group, constants: Constants, target: Target, veto: Vet
         return
 
     inputs, outputs = group.inputs(constants), group.outputs()
-    integer_boundary = all(dtype_of(x) in BOUNDARY_TYPES for x in inputs + outputs)
-    if not (inputs and outputs and integer_boundary):
-        group.refusals = {x: refusals.get(x) or _why_not_quantized(x) for x in operators}
+    can_cross = all(dtype_of(x) in _boundary_types(target) for x in inputs + outputs)
+    if not (inputs and outputs and can_cross):
+        group.refusals = {x: refusals.get(x) or _why_no_boundary(x, target) for x in operators}
         return
 
     if any(0 in _shape_of(x) for x in inputs):
@@ -189,6 +205,8 @@ def _check_support(group: Group, constants: Constants, target: Target, veto: Vet
     # The other operators of the group follow the first refused one to the CPU.
     first = origin_of(next(iter(refusals), group.nodes[0])).operator
     text = f"no quantize node separates it from {first}, which runs on the CPU"
+    if target.profile is Profile.FP:
+        text = f"it shares an int64 tensor or a constant with {first}, which runs on the CPU"
     group.refusals = dict.fromkeys(operators, Refusal(Reason.REFUSED_NEIGHBOUR, text)) | refusals
 
 
@@ -285,7 +303,7 @@ def _stages(groups: list[Group]) -> list[list[Group]]:
 
 def plan_partitions(graph: Graph, constants: Constants, target: Target, veto: Veto) -> Plan:
     """Decides which nodes run on the NPU, in time proportional to the size of the graph."""
-    groups = _find_groups(graph, constants)
+    groups = _find_groups(graph, constants, target)
     for group in groups:
         _check_support(group, constants, target, veto)
     _break_cycles(groups, constants)

@@ -28,7 +28,8 @@ def _may_be_rewritten(editor: Editor, node: Node) -> bool:
         return False
     if node in editor.constants or all(x in editor.constants for x in node.all_input_nodes):
         return True
-    return rule_of(op) is None or op in decompositions() or op is aten.view.default
+    has_rule = rule_of(op, editor.profile) is not None
+    return not has_rule or op in decompositions(editor.profile) or op is aten.view.default
 
 
 def _leave_to_cpu(node: Node, error: Exception) -> None:

@@ -30,6 +30,7 @@ from torch_ethosu._support.compat import (
 from torch_ethosu.passes.fx.edit import add_call, fake_mode_of, meta_of
 from torch_ethosu.passes.fx.nodes import aten, attribute, bind
 from torch_ethosu.passes.fx.unpredictable import UNINITIALIZED
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.passes.legalize.registry import HINT, VALUE, decompositions, rule_of
 
 #: The key of ``node.meta`` that holds the node's quantization config, or None to stay in float.
@@ -78,7 +79,9 @@ def _is_available(device: torch.device) -> bool:
 class Editor:
     """Adds, replaces and removes the nodes of one graph, and tracks which are constant."""
 
-    def __init__(self, module: GraphModule, is_qat: bool) -> None:
+    def __init__(self, module: GraphModule, is_qat: bool, profile: Profile = Profile.INT) -> None:
+        #: Whose rules and decompositions apply.
+        self.profile = profile
         self.module, self.graph, self.is_qat = module, module.graph, is_qat
         self.fake_mode = fake_mode_of(self.graph.nodes)
         #: Each node that depends on no input, with its value if that is known and will not change.
@@ -276,14 +279,16 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if (result := self.fold_constant(op, args, kwargs)) is not NotImplemented:
             return result
-        if (decomposition := decompositions().get(op)) and op not in self.being_decomposed:
+        if (
+            decomposition := decompositions(self.editor.profile).get(op)
+        ) and op not in self.being_decomposed:
             positional, keywords = bind(op, args, kwargs)
             with self.decomposing(op):
                 if (result := decomposition(*positional, **keywords)) is not NotImplemented:
                     return result
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
         constant = op in SHAPE_ONLY or all(VALUE in vars(x) for x in tensors)
-        if rule_of(op) or (constant and is_pure(op)):
+        if rule_of(op, self.editor.profile) or (constant and is_pure(op)):
             return self.record(op, args, kwargs)
         with self:
             result = op.decompose(*args, **kwargs)

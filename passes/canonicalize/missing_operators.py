@@ -175,7 +175,7 @@ def resolve_missing_operators(editor: Editor) -> None:
         is_dynamic = refusal is not None and refusal.code is Reason.DYNAMIC_SHAPE
         if is_for_another_quantizer or is_dynamic or node in editor.constants:
             continue
-        if selected and rule_of(node.target):
+        if selected and rule_of(node.target, editor.profile):
             continue
         missing = missing_kernel(node)
         is_copying_view = nodes.plain_operator(node.target) is not node.target

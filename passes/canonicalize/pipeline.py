@@ -34,6 +34,7 @@ from torch_ethosu.passes.canonicalize import (
     while_loops,
 )
 from torch_ethosu.passes.canonicalize.editor import Editor
+from torch_ethosu.passes.ir.target import Profile
 
 
 def _canonicalize_loop_bodies(editor: Editor) -> None:
@@ -104,10 +105,27 @@ STEPS: list[Callable[[Editor], None]] = [
     # Last, because it undoes the merging of constants and every step above may add one.
     constants.unshare_constants,
 ]
+#: The float profile leaves these out.
+_ONLY_FOR_QUANTIZATION = {
+    non_finite.resolve_tests,
+    norms.fuse_norms,
+    hoist_slices.hoist_slices,
+    top_k.keep_final_top_k_on_cpu,
+    checks.check_weights,
+    centre_residuals.centre_residual_streams,
+    _canonicalize_loop_bodies,
+    dtypes.narrow_int64,
+}
+
+
+def steps_for(editor: Editor) -> list[Callable[[Editor], None]]:
+    """Returns the steps for the editor's profile."""
+    left_out = _ONLY_FOR_QUANTIZATION if editor.profile is Profile.FP else ()
+    return [step for step in STEPS if step not in left_out]
 
 
 def canonicalize(editor: Editor) -> None:
     """Runs every step on the editor's graph, in place."""
     with torch.no_grad():
-        for step in STEPS:
+        for step in steps_for(editor):
             step(editor)

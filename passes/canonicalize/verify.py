@@ -86,7 +86,7 @@ def _blame(
     if reference.mismatch(before.run(calls)):
         return f"Preparing the model for quantization changed its float results: {mismatch.text}."
     editor = editor_of(before.module())
-    for step in pipeline.STEPS:
+    for step in pipeline.steps_for(editor):
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the steps have given them once
             step(editor)

@@ -1,4 +1,4 @@
-"""A small typed IR of integer TOSA operators, its evaluator, and the targets that run it.
+"""A small typed IR of TOSA operators, its evaluator, and the targets that run it.
 
 It needs only numpy.
 

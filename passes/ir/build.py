@@ -15,12 +15,12 @@ from torch_ethosu.passes.ir.graph import DType, Op, Shape, Value, require
 def const(data: Any, dtype: DType) -> Value:
     """Returns a CONST. Raises ``InvalidGraph`` if the data does not fit the type."""
     data = np.asarray(data)
-    if data.dtype != dtype.numpy and data.size:
+    if data.dtype != dtype.numpy and data.size and dtype is not DType.FP32:
         require(dtype.min <= data.min() and data.max() <= dtype.max, f"constant exceeds {dtype}")
     return ops.CONST(data=data.astype(dtype.numpy, copy=False), dtype=dtype)
 
 
-def scalar(number: int, like: Value, dtype: DType | None = None) -> Value:
+def scalar(number: float, like: Value, dtype: DType | None = None) -> Value:
     """Returns a constant of one element that broadcasts against ``like``."""
     return const(np.full((1,) * like.rank, number), dtype or like.dtype)
 
@@ -77,7 +77,7 @@ def narrow(x: Value, axis: int, start: int, length: int) -> Value:
     return ops.SLICE(x, start=begin, shape=replaced(x.shape, axis, length))
 
 
-def pad_axis(x: Value, axis: int, before: int, after: int, fill: int = 0) -> Value:
+def pad_axis(x: Value, axis: int, before: int, after: int, fill: float = 0) -> Value:
     """Pads one axis, or crops it where an amount is negative."""
     if before > 0 or after > 0:
         amounts = [replaced((0,) * x.rank, axis, max(n, 0)) for n in (before, after)]
@@ -103,16 +103,17 @@ def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
     return x if x.shape == tuple(shape) else ops.TILE(x, multiples=multiples)
 
 
-def binary(op: Op, a: Value, b: Value | int, **attrs: Any) -> Value:
+def binary(op: Op, a: Value, b: Value | float, **attrs: Any) -> Value:
     """Builds an elementwise operator on operands of any rank, or on a tensor and a number."""
     b = b if isinstance(b, Value) else scalar(b, a)
     rank = max(a.rank, b.rank)
     return op(with_rank(a, rank), with_rank(b, rank), **attrs)
 
 
-def clamp(x: Value, low: int, high: int) -> Value:
+def clamp(x: Value, low: float, high: float) -> Value:
     """Clamps ``x``. For int32, which CLAMP does not take, it uses MAXIMUM and MINIMUM."""
-    low, high = (int(min(max(bound, x.dtype.min), x.dtype.max)) for bound in (low, high))
+    number = float if x.dtype is DType.FP32 else int
+    low, high = (number(min(max(bound, x.dtype.min), x.dtype.max)) for bound in (low, high))
     if x.dtype is DType.INT32:
         x = binary(ops.MAXIMUM, x, low) if low > x.dtype.min else x
         return binary(ops.MINIMUM, x, high) if high < x.dtype.max else x

@@ -1,4 +1,4 @@
-"""Evaluates a graph with numpy, to the exact result that TOSA specifies."""
+"""Evaluates a graph with numpy, to the result that TOSA specifies: exactly, for integers."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from torch_ethosu.passes.ir.graph import Graph, Value
 
 def compute(value: Value, operands: Sequence[Any]) -> Any:
     """Returns the result of one value, given the arrays of its operands."""
-    result = value.op.compute(value, *operands)
-    if isinstance(result, list):  # control flow has several results
-        return result
-    return np.asarray(result).astype(value.dtype.numpy, copy=False).reshape(value.shape)
+    with np.errstate(all="ignore"):  # NaN and infinity are results like any other
+        result = value.op.compute(value, *operands)
+        if isinstance(result, list):  # control flow has several results
+            return result
+        return np.asarray(result).astype(value.dtype.numpy, copy=False).reshape(value.shape)
 
 
 def trace(graph: Graph, inputs: Sequence[np.ndarray]) -> Iterator[tuple[Value, Any]]:

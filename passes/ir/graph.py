@@ -13,6 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Shape = tuple[int, ...]
+_NUMPY_TYPES = {
+    value: np.dtype(code)
+    for value, code in {1: "?", 4: "i1", 8: "i1", 16: "i2", 32: "i4", 48: "i8", -32: "f4"}.items()
+}
 
 
 class InvalidGraph(ValueError):
@@ -20,7 +24,7 @@ class InvalidGraph(ValueError):
 
 
 class DType(enum.Enum):
-    """TOSA's integer types, by their width."""
+    """TOSA's types. Only the float profile has FP32."""
 
     BOOL = 1
     INT4 = 4
@@ -28,22 +32,27 @@ class DType(enum.Enum):
     INT16 = 16
     INT32 = 32
     INT48 = 48
+    FP32 = -32  # an integer type's value is its width, and this one must differ from INT32
 
     @property
     def bits(self) -> int:
-        return self.value
+        return abs(self.value)
 
     @property
-    def min(self) -> int:
+    def min(self) -> Any:
+        if self is DType.FP32:
+            return -math.inf
         return 0 if self is DType.BOOL else -(1 << (self.bits - 1))
 
     @property
-    def max(self) -> int:
+    def max(self) -> Any:
+        if self is DType.FP32:
+            return math.inf
         return 1 if self is DType.BOOL else (1 << (self.bits - 1)) - 1
 
     @property
     def numpy(self) -> np.dtype:
-        return np.dtype({1: "?", 4: "i1", 8: "i1", 16: "i2", 32: "i4", 48: "i8"}[self.bits])
+        return _NUMPY_TYPES[self.value]
 
     def __str__(self) -> str:
         return self.name.lower()

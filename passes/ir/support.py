@@ -21,6 +21,7 @@ from torch_ethosu.passes.ir.target import (
     U55_MAX_INT32_COPY_AXIS,
     U55_MAX_INT32_REVERSE,
     U55_RESIZE_FACTORS,
+    Profile,
     Target,
 )
 
@@ -40,6 +41,10 @@ _U55_TYPES: dict[Op, tuple[DType, ...]] = {
     ops.REDUCE_MIN: _NARROW,
     ops.REVERSE: _NARROW,
 }
+
+
+# The operators of the float profile that take or give integers, besides casts and indices.
+_INTEGER_OPS_IN_FLOAT = (ops.INPUT, ops.CONST, ops.IDENTITY, ops.ADD, ops.SUB, ops.MUL, ops.INTDIV)
 
 
 class _Form(NamedTuple):
@@ -163,10 +168,30 @@ def _u55_refusal(v: Value, target: Target) -> Refusal | None:
     return None
 
 
+def is_in_float_profile(v: Value) -> bool:
+    """Returns whether TOSA 1.0's float profile has a value's operator for its types."""
+    types = {v.dtype, *(x.dtype for x in v.inputs)}
+    if v.op in (ops.CAST, ops.GATHER, ops.SCATTER, ops.ARGMAX):
+        return DType.FP32 in types
+    if v.op in _INTEGER_OPS_IN_FLOAT:
+        return len(types) == 1
+    return v.op not in (ops.COND_IF, ops.WHILE_LOOP) and types <= {DType.FP32, DType.BOOL}
+
+
+def _profile_refusal(v: Value, target: Target) -> Refusal | None:
+    if target.profile is Profile.INT or is_in_float_profile(v):
+        return None
+    return Refusal(Reason.DATA_TYPE, f"TOSA's float profile has no {v.op} for {v.inputs[0].dtype}")
+
+
 def check_supported(values: Iterable[Value], target: Target) -> None:
     """Raises ``Unsupported`` unless the target can run each of the values."""
     for v in values:
-        if refusal := _size_refusal(v, target) or _u55_refusal(v, target):
+        if (
+            refusal := _size_refusal(v, target)
+            or _u55_refusal(v, target)
+            or _profile_refusal(v, target)
+        ):
             raise Unsupported(*refusal)
 
 

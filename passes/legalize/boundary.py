@@ -15,7 +15,7 @@ from torch_ethosu.passes.legalize.tensors import Quantized, Real
 _FLIP_SIGN_BIT = np.arange(256).astype(np.int8)
 
 
-def _memory_order(node: Node) -> tuple[int, ...]:
+def memory_order(node: Node) -> tuple[int, ...]:
     """Returns a tensor's axes in the order in which they lie in memory.
 
     The firmware copies bytes, so a channels-last tensor is an NHWC tensor to the NPU.
@@ -26,13 +26,14 @@ def _memory_order(node: Node) -> tuple[int, ...]:
 
 def as_ir_input(node: Node, array: np.ndarray) -> np.ndarray:
     """Returns a value of the node as the IR's input holds it: in memory order, and signed."""
-    dtype = INTEGER_QPARAMS[node.meta["val"].dtype].dtype.numpy
-    return np.ascontiguousarray(array.transpose(_memory_order(node)).astype(dtype))
+    qparams = INTEGER_QPARAMS.get(node.meta["val"].dtype)
+    dtype = qparams.dtype.numpy if qparams else array.dtype
+    return np.ascontiguousarray(array.transpose(memory_order(node)).astype(dtype))
 
 
 def import_input(node: Node) -> tuple[Value, Real]:
     """Returns the IR input for an integer tensor, and that tensor with PyTorch's shape."""
-    example, order = node.meta["val"], _memory_order(node)
+    example, order = node.meta["val"], memory_order(node)
     qparams = INTEGER_QPARAMS[example.dtype]
     shape = tuple(example.shape[axis] for axis in order) or (1,)
     graph_input = value = ops.INPUT(shape=shape, dtype=qparams.dtype)
@@ -48,4 +49,4 @@ def import_output(node: Node, result: Real) -> Value:
     value = result.to(INTEGER_QPARAMS[dtype])
     if dtype is torch.uint8:
         value = arithmetic.lookup(value, _FLIP_SIGN_BIT)
-    return build.transpose(value, _memory_order(node)) if value.rank else build.reshape(value, (1,))
+    return build.transpose(value, memory_order(node)) if value.rank else build.reshape(value, (1,))

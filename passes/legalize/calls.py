@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from torch_ethosu._support.compat import OpOverload, schema_of, tree_leaves
 from torch_ethosu.passes.fx.nodes import Constants, aten, bind, operator_of
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.passes.legalize.patterns import match_normalisation
 from torch_ethosu.passes.legalize.tensors import Const
 
@@ -76,20 +77,24 @@ def scalars_to_tensors(call: Call, _: Constants) -> Call:
     return replace(call, op=op, args=args, kwargs=kwargs)
 
 
-STEPS: list[Callable[[Call, Constants], Call]] = [
-    normalize_dialect,
-    recognise_norms,
-    scalars_to_tensors,
-]
+STEPS: dict[Profile, list[Callable[[Call, Constants], Call]]] = {
+    Profile.INT: [normalize_dialect, recognise_norms, scalars_to_tensors],
+    Profile.FP: [normalize_dialect, scalars_to_tensors],
+}
 
 
-def prepare(nodes: Sequence[Node], outputs: Sequence[Node], constants: Constants) -> list[Call]:
+def prepare(
+    nodes: Sequence[Node],
+    outputs: Sequence[Node],
+    constants: Constants,
+    profile: Profile = Profile.INT,
+) -> list[Call]:
     """Returns the calls that the outputs need, in order, after each of ``STEPS``."""
     needed, calls = set(outputs), []
     for node in reversed(nodes):
         if node in needed and node.op == "call_function":
             call = Call(node, node.target, node.args, dict(node.kwargs))
-            for step in STEPS:
+            for step in STEPS[profile]:
                 call = step(call, constants)
             needed.update(call.operands)
             calls.append(call)

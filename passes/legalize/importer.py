@@ -1,7 +1,7 @@
-"""Lowers a subgraph of a quantized FX graph to the IR.
+"""Lowers a subgraph of an FX graph to the IR.
 
 The importer visits the calls in order. It folds constants, handles quantize and dequantize nodes
-itself, and gives every other call to its rule.
+itself, and gives every other call to its rule. ``float_importer.py`` has the float profile's part.
 """
 
 from __future__ import annotations
@@ -21,8 +21,14 @@ from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE, Constants
 from torch_ethosu.passes.ir import Graph, InvalidGraph, Origin, coming_from
 from torch_ethosu.passes.ir.refusal import Reason, Refusal, Unsupported
 from torch_ethosu.passes.ir.support import check_supported
-from torch_ethosu.passes.ir.target import Target
-from torch_ethosu.passes.legalize import arithmetic, boundary, calls, constant_folding
+from torch_ethosu.passes.ir.target import Profile, Target
+from torch_ethosu.passes.legalize import (
+    arithmetic,
+    boundary,
+    calls,
+    constant_folding,
+    float_importer,
+)
 from torch_ethosu.passes.legalize.calls import Call
 from torch_ethosu.passes.legalize.powers import lower_power
 from torch_ethosu.passes.legalize.qparams import INTEGER_QPARAMS, QParams
@@ -101,7 +107,7 @@ class _Importer:
         self, body: Sequence[Node], outputs: Sequence[Node], constants: Constants, target: Target
     ):
         self.constants, self.target = constants, target
-        self.calls = calls.prepare(body, outputs, constants)
+        self.calls = calls.prepare(body, outputs, constants, target.profile)
         self.env: dict[Node, Any] = {}
         #: Each node's first entry in ``env``, which a dequantize node may replace.
         self.results: dict[Node, Any] = {}
@@ -285,6 +291,21 @@ class _Importer:
                 self.env[call.node] = self.results[call.node] = self.run(call)
 
 
+class _FloatImporter(_Importer):
+    """Lowers the calls of one graph in the float profile, where nothing is deferred."""
+
+    def run(self, call: Call) -> Any:
+        args, kwargs = tree_map_only(Node, self.read, (call.args, call.kwargs))
+        if nodes.is_getitem(call.node):
+            results, index = args
+            result = results[index] if index < len(results) else None
+        elif constant_folding.can_fold(call, args, kwargs):
+            return constant_folding.fold(call, args, kwargs)
+        else:
+            result = float_importer.apply_rule(call, args, kwargs, self.target)
+        return float_importer.finish_result(call.node, result)
+
+
 @contextlib.contextmanager
 def _blaming(origin: Origin) -> Iterator[None]:
     """Attributes the IR that is built in this context, and any refusal, to ``origin``."""
@@ -316,20 +337,22 @@ def import_nodes(
 ) -> Imported:
     """Lowers the nodes to an IR graph, or raises ``Refused`` if the target cannot run them.
 
-    The inputs and outputs must be integer tensors.
+    The inputs and outputs must be integer tensors or, in the float profile, float32 ones.
     """
-    importer = _Importer(body, outputs, constants, target)
+    is_float = target.profile is Profile.FP
+    ports = float_importer if is_float else boundary
+    importer = (_FloatImporter if is_float else _Importer)(body, outputs, constants, target)
     graph_inputs, results = [], []
     for node in inputs:
         reader = next(filter(None, importer.consumers(node)), None)
         with _blaming(nodes.origin_of(reader.node) if reader else _BOUNDARY):
-            graph_input, importer.env[node] = boundary.import_input(node)
+            graph_input, importer.env[node] = ports.import_input(node)
         graph_inputs.append(graph_input)
         importer.results[node] = importer.env[node]
     importer.run_all()
     for node in outputs:
         with _blaming(importer.blamed.get(node, _BOUNDARY)):
-            results.append(boundary.import_output(node, importer.read(node)))
+            results.append(ports.import_output(node, importer.read(node)))
     graph = Graph(tuple(graph_inputs), tuple(results))
     for value in graph.values():
         with _blaming(value.origin or _BOUNDARY):

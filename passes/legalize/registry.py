@@ -1,4 +1,8 @@
-"""The registry of rules and decompositions: how each ATen operator is quantized and lowered."""
+"""The registry of rules and decompositions: how each ATen operator is quantized and lowered.
+
+Each of TOSA's profiles has its own rules. Decompositions serve both, unless the float profile has
+registered another.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from torch_ethosu._support.compat import (
 )
 from torch_ethosu.passes.fx.nodes import operator_of
 from torch_ethosu.passes.ir import Shape
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import Profile, Target
 from torch_ethosu.passes.legalize.calls import TENSOR_FORMS
 from torch_ethosu.passes.legalize.tensors import Real
 
@@ -50,6 +54,8 @@ class Context:
     #: Whether the result leaves the model, perhaps through data movement.
     is_result: bool
     notes: list[str] = field(default_factory=list)
+    #: In the float profile, returns whether the result is rounded or compared.
+    feeds_a_step: Callable[[], bool] = lambda: False
 
     @property
     def is_integer(self) -> bool:
@@ -107,7 +113,8 @@ HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
 _RULES: dict[OpOverload, Rule] = {}
 _PATTERN_RULES: dict[str, Rule] = {}
 _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
-
+_FLOAT_RULES: dict[OpOverload, Rule] = {}
+_FLOAT_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 _LIMITS: dict[OpOverload, list[tuple[str, bool]]] = {}
 
 
@@ -128,6 +135,21 @@ def lowers(*operators: OpOverload | OpOverloadPacket, **traits: Any) -> Callable
         return lower
 
     return register
+
+
+def lowers_in_float(*operators: OpOverload | OpOverloadPacket, **traits: Any) -> Callable[[F], F]:
+    """Registers the decorated function as these operators' lowering in the float profile."""
+
+    def register(lower: F) -> F:
+        _FLOAT_RULES.update(dict.fromkeys(_overloads(operators), Rule(lower, **traits)))
+        return lower
+
+    return register
+
+
+def shares_rules(*operators: OpOverload | OpOverloadPacket) -> None:
+    """Gives these operators their integer rules in the float profile too."""
+    _FLOAT_RULES.update({op: _RULES[op] for op in _overloads(operators)})
 
 
 def lowers_pattern(name: str, **traits: Any) -> Callable[[F], F]:
@@ -163,7 +185,19 @@ def expands(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
     """
 
     def register(decomposition: F) -> F:
-        _DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), decomposition))
+        for op in _overloads(operators):
+            _DECOMPOSITIONS[op] = decomposition
+            _FLOAT_DECOMPOSITIONS.pop(op, None)  # a user's holds in both profiles
+        return decomposition
+
+    return register
+
+
+def expands_in_float(*operators: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
+    """Registers a decomposition for the float profile, in place of the shared one."""
+
+    def register(decomposition: F) -> F:
+        _FLOAT_DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), decomposition))
         return decomposition
 
     return register
@@ -211,21 +245,21 @@ def _load() -> None:
     importlib.import_module("torch_ethosu.passes.legalize.rules")
 
 
-def rules() -> dict[OpOverload, Rule]:
+def rules(profile: Profile = Profile.INT) -> dict[OpOverload, Rule]:
     """Returns the rules by operator, for listing them. Look one up with ``rule_of``."""
     _load()
-    return _RULES
+    return _RULES if profile is Profile.INT else _FLOAT_RULES
 
 
-def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+def decompositions(profile: Profile = Profile.INT) -> dict[OpOverload, Callable[..., Any]]:
     """Returns the decompositions by operator."""
     _load()
-    return _DECOMPOSITIONS
+    return _DECOMPOSITIONS if profile is Profile.INT else _DECOMPOSITIONS | _FLOAT_DECOMPOSITIONS
 
 
-def rule_of(op: Any) -> Rule | None:
+def rule_of(op: Any, profile: Profile = Profile.INT) -> Rule | None:
     """Returns an operator's rule. ``add.Scalar`` and its like have that of their tensor form."""
-    return rules().get(TENSOR_FORMS.get(op, op)) or _PATTERN_RULES.get(op)
+    return rules(profile).get(TENSOR_FORMS.get(op, op)) or _PATTERN_RULES.get(op)
 
 
 def role_of(node: Node) -> Role | None:

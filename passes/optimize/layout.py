@@ -13,8 +13,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from torch_ethosu.passes.ir import Graph, Layout, Shape, Value, build, ops
-from torch_ethosu.passes.ir.target import MICROBLOCK_CHANNELS, Target
+from torch_ethosu.passes.ir import DType, Graph, Layout, Shape, Value, build, ops
+from torch_ethosu.passes.ir.target import MICROBLOCK_CHANNELS, Profile, Target
 from torch_ethosu.passes.optimize.predicates import (
     ACTIVATIONS,
     SHUFFLE_OPS,
@@ -138,11 +138,15 @@ def _permuted(value: Value, operands: Sequence[Value], perm: Shape) -> Value:
     return value.rebuilt(*operands, **changes, **axis)
 
 
-def _components_to_permute(graph: Graph) -> dict[Value, Shape]:
+def _components_to_permute(graph: Graph, target: Target) -> dict[Value, Shape]:
     """Returns the permutation for each value whose component should change."""
     readers = graph.readers()
     perms: dict[Value, Shape] = {}
-    for members in connected(layout_free_values(readers)):
+    free = layout_free_values(readers)
+    if target.profile is Profile.FP:  # which cannot transpose integers
+        kinds = (DType.FP32, DType.BOOL)
+        free = {v: None for v in free if all(x.dtype in kinds for x in (v, *v.inputs))}
+    for members in connected(free):
         component = _Component(members, readers)
         # Two neighbours that were both permuted to suit each other would only swap their orders.
         busy = any(shuffle_of(entry)[0] in perms for entry in component.entries)
@@ -155,7 +159,7 @@ def _components_to_permute(graph: Graph) -> dict[Value, Shape]:
 def assign_layouts(graph: Graph, target: Target) -> Graph:
     """Permutes each component into its cheapest order, and cancels the transposes."""
     for _ in range(_ROUNDS):
-        if not (perms := _components_to_permute(graph)):
+        if not (perms := _components_to_permute(graph, target)):
             break
 
         def permute(old: Value, new: Value, perms: dict[Value, Shape] = perms) -> Value:

@@ -162,7 +162,7 @@ def test_a_long_concat_is_split_to_hold_level_8k(count):
     graph = long_concat(count)
     inputs = list(np.random.default_rng(0).integers(-128, 128, (count, 1, 2), np.int8))
     assert len(level_8k_violations(graph)) == 1
-    with pytest.raises(ValueError, match="Invalid TOSA graph"):
+    with pytest.raises(runtime.ExecutionError, match="invalid TOSA"):
         tosa.run_reference(tosa.serialize(graph), inputs, level_8k=True)
     split = split_long_concats(graph)
     assert not level_8k_violations(split)

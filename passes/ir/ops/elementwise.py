@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch_ethosu.passes.ir.graph import DType, Layout, Op, Shape, Value, operat
 
 _BOOL, _INT32 = (DType.BOOL,), (DType.INT32,)
 _INTEGERS = (DType.INT8, DType.INT16, DType.INT32)
+_FLOAT = (DType.FP32,)
+_WIDE, _NUMBERS = _INT32 + _FLOAT, _INTEGERS + _FLOAT
 _Type = tuple[Shape, DType]
 
 
@@ -37,11 +40,11 @@ def _plain(name: str, function: Any, allowed: tuple[DType, ...], result: DType |
     return Op(name, _takes(allowed, result), lambda _, *xs: function(*xs), Layout.ANY, {})
 
 
-ADD = _plain("ADD", np.add, _INT32)
-SUB = _plain("SUB", np.subtract, _INT32)
-MAXIMUM = _plain("MAXIMUM", np.maximum, _INT32)
-MINIMUM = _plain("MINIMUM", np.minimum, _INT32)
-ABS = _plain("ABS", np.abs, _INT32)
+ADD = _plain("ADD", np.add, _WIDE)
+SUB = _plain("SUB", np.subtract, _WIDE)
+MAXIMUM = _plain("MAXIMUM", np.maximum, _WIDE)
+MINIMUM = _plain("MINIMUM", np.minimum, _WIDE)
+ABS = _plain("ABS", np.abs, _WIDE)
 INTDIV = _plain("INTDIV", lambda a, b: np.trunc(a / np.where(b, b, 1)), _INT32)
 CLZ = _plain("CLZ", lambda x: 32 - np.frexp(x.astype(np.uint32))[1], _INT32)
 BITWISE_AND = _plain("BITWISE_AND", np.bitwise_and, _INTEGERS)
@@ -53,9 +56,21 @@ LOGICAL_OR = _plain("LOGICAL_OR", np.logical_or, _BOOL)
 LOGICAL_XOR = _plain("LOGICAL_XOR", np.logical_xor, _BOOL)
 LOGICAL_NOT = _plain("LOGICAL_NOT", np.logical_not, _BOOL)
 LOGICAL_LEFT_SHIFT = _plain("LOGICAL_LEFT_SHIFT", np.left_shift, _INTEGERS)
-EQUAL = _plain("EQUAL", np.equal, _INT32, DType.BOOL)
-GREATER = _plain("GREATER", np.greater, _INT32, DType.BOOL)
-GREATER_EQUAL = _plain("GREATER_EQUAL", np.greater_equal, _INT32, DType.BOOL)
+EQUAL = _plain("EQUAL", np.equal, _WIDE, DType.BOOL)
+GREATER = _plain("GREATER", np.greater, _WIDE, DType.BOOL)
+GREATER_EQUAL = _plain("GREATER_EQUAL", np.greater_equal, _WIDE, DType.BOOL)
+CEIL = _plain("CEIL", np.ceil, _FLOAT)
+COS = _plain("COS", np.cos, _FLOAT)
+ERF = _plain("ERF", np.vectorize(math.erf, [np.float32]), _FLOAT)
+EXP = _plain("EXP", np.exp, _FLOAT)
+FLOOR = _plain("FLOOR", np.floor, _FLOAT)
+LOG = _plain("LOG", np.log, _FLOAT)
+POW = _plain("POW", np.power, _FLOAT)
+RECIPROCAL = _plain("RECIPROCAL", np.reciprocal, _FLOAT)
+RSQRT = _plain("RSQRT", lambda x: 1 / np.sqrt(x), _FLOAT)
+SIGMOID = _plain("SIGMOID", lambda x: 1 / (1 + np.exp(-x)), _FLOAT)
+SIN = _plain("SIN", np.sin, _FLOAT)
+TANH = _plain("TANH", np.tanh, _FLOAT)
 
 
 @operator(_takes(_INTEGERS), Layout.ANY)
@@ -71,24 +86,26 @@ def ARITHMETIC_RIGHT_SHIFT(v: Value, x: np.ndarray, count: np.ndarray) -> Any:
 
 def _mul_type(a: Value, b: Value, shift: int) -> _Type:
     require(0 <= shift <= 63 and (not shift or a.dtype is DType.INT32), "only int32 takes a shift")
-    return _takes(_INTEGERS, DType.INT32)(a, b)
+    return _takes(_NUMBERS, a.dtype if a.dtype is DType.FP32 else DType.INT32)(a, b)
 
 
 @operator(_mul_type, Layout.ANY, shift=0)
 def MUL(v: Value, a: np.ndarray, b: np.ndarray) -> Any:
     if not v.shift:
-        return np.multiply(a, b, dtype=np.int32)
+        return np.multiply(a, b, dtype=v.dtype.numpy)
     return (np.multiply(a, b, dtype=np.int64) + (1 << (v.shift - 1))) >> v.shift
 
 
-@operator(_takes(_INTEGERS), Layout.ANY, input_zp=0, output_zp=0)
+@operator(_takes(_NUMBERS), Layout.ANY, input_zp=0, output_zp=0)
 def NEGATE(v: Value, x: np.ndarray) -> Any:
+    if v.dtype is DType.FP32:
+        return -x
     return np.clip(v.input_zp - x.astype(np.int64) + v.output_zp, v.dtype.min, v.dtype.max)
 
 
-def _clamp_type(x: Value, low: int, high: int) -> _Type:
+def _clamp_type(x: Value, low: float, high: float) -> _Type:
     require(x.dtype.min <= low <= high <= x.dtype.max, f"cannot clamp to {low}..{high}")
-    return _takes((DType.INT8, DType.INT16))(x)
+    return _takes((DType.INT8, DType.INT16, DType.FP32))(x)
 
 
 @operator(_clamp_type, Layout.ANY)
@@ -118,7 +135,7 @@ def TABLE(v: Value, x: np.ndarray) -> Any:
 
 def _select_type(condition: Value, a: Value, b: Value) -> _Type:
     require(condition.dtype is DType.BOOL, "the condition must be bool")
-    return _broadcast(condition, a, b), _takes(_BOOL + _INTEGERS)(a, b)[1]
+    return _broadcast(condition, a, b), _takes(_BOOL + _NUMBERS)(a, b)[1]
 
 
 @operator(_select_type, Layout.ANY)
@@ -127,12 +144,16 @@ def SELECT(_: Value, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> Any
 
 
 def _cast_type(x: Value, dtype: DType) -> _Type:
-    require(dtype in _BOOL + _INTEGERS and dtype is not x.dtype, f"cannot cast to {dtype}")
-    return _takes(_BOOL + _INTEGERS, dtype)(x)
+    family = _NUMBERS if DType.FP32 in (x.dtype, dtype) else _BOOL + _INTEGERS
+    require(dtype in family and dtype is not x.dtype, f"cannot cast to {dtype}")
+    return _takes(family, dtype)(x)
 
 
 @operator(_cast_type, Layout.ANY)
 def CAST(v: Value, x: np.ndarray) -> Any:
+    """Converts the type. A float is rounded to the nearest integer, and saturates."""
+    if x.dtype == np.float32:
+        x = np.clip(np.rint(x.astype(np.float64)), v.dtype.min, v.dtype.max)
     return x.astype(v.dtype.numpy)
 
 
@@ -198,16 +219,21 @@ def _reduction(name: str, function: Any, allowed: tuple[DType, ...]) -> Op:
     return Op(name, infer, lambda v, x: function(x, v.axis, keepdims=True), Layout.AXES, {})
 
 
-REDUCE_SUM = _reduction("REDUCE_SUM", np.sum, _INT32)
-REDUCE_MAX = _reduction("REDUCE_MAX", np.max, _INTEGERS)
-REDUCE_MIN = _reduction("REDUCE_MIN", np.min, _INTEGERS)
+def _sum(x: np.ndarray, axis: int, keepdims: bool) -> Any:
+    """Sums floats in float64, so that the order in memory has next to no effect."""
+    return x.sum(axis, np.float64 if x.dtype == np.float32 else None, keepdims=keepdims)
+
+
+REDUCE_SUM = _reduction("REDUCE_SUM", _sum, _WIDE)
+REDUCE_MAX = _reduction("REDUCE_MAX", np.max, _NUMBERS)
+REDUCE_MIN = _reduction("REDUCE_MIN", np.min, _NUMBERS)
 REDUCE_ANY = _reduction("REDUCE_ANY", np.any, _BOOL)
 REDUCE_ALL = _reduction("REDUCE_ALL", np.all, _BOOL)
 
 
 def _argmax_type(x: Value, axis: int) -> _Type:
     require(0 <= axis < x.rank, f"has no axis {axis}")
-    _takes((DType.INT8, DType.INT16))(x)
+    _takes((DType.INT8, DType.INT16, DType.FP32))(x)
     return x.shape[:axis] + x.shape[axis + 1 :], DType.INT32
 
 

@@ -16,7 +16,9 @@ _Type = tuple[Shape, DType]
 
 
 def _accumulator(x: Value) -> DType:
-    require(x.dtype in (DType.INT8, DType.INT16), "takes only int8 and int16")
+    if x.dtype is DType.FP32:
+        return x.dtype
+    require(x.dtype in (DType.INT8, DType.INT16), "takes only int8, int16 and fp32")
     return DType.INT32 if x.dtype is DType.INT8 else DType.INT48
 
 
@@ -48,6 +50,11 @@ def _taps(v: Value, x: np.ndarray, kernel: Shape, fill: int = 0) -> Iterator[tup
         yield tap, x[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in spans))]
 
 
+def _centred(x: np.ndarray, zero_point: int, wide: type = np.int32) -> np.ndarray:
+    """Returns integers less their zero point, in a type that holds that. Floats have none."""
+    return x if x.dtype == np.float32 else x.astype(wide) - zero_point
+
+
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Returns an exact matrix product. No sum nears 2**53, and float64 is far quicker."""
     return a.astype(np.float64) @ b.astype(np.float64)
@@ -56,7 +63,8 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _weighted(x: Value, weights: Value, bias: Value, channels: int, input_zp: int) -> DType:
     _check_zero_point(x, input_zp)
     four_bits = weights.dtype is DType.INT4 and x.dtype is DType.INT8
-    require(weights.dtype is DType.INT8 or four_bits, f"cannot take {weights.dtype} weights")
+    usual = DType.FP32 if x.dtype is DType.FP32 else DType.INT8
+    require(weights.dtype is usual or four_bits, f"cannot take {weights.dtype} weights")
     require(weights.rank == x.rank, "the ranks differ")
     require((bias.shape, bias.dtype) == ((channels,), _accumulator(x)), "the bias does not fit")
     return bias.dtype
@@ -72,7 +80,7 @@ def _conv_type(
 
 
 def _convolve(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
-    taps = _taps(v, x.astype(np.int16) - v.input_zp, weights.shape[1:-1])
+    taps = _taps(v, _centred(x, v.input_zp, np.int16), weights.shape[1:-1])
     patches = np.concatenate([seen for _, seen in taps], axis=-1)
     kernels = weights.reshape(len(weights), -1)
     return _product(patches.reshape(-1, kernels.shape[1]), kernels.T) + bias
@@ -101,7 +109,7 @@ def _depthwise_type(
 @operator(_depthwise_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
 def DEPTHWISE_CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
     """Convolves each channel with weights of shape [height, width, in, multiplier]."""
-    x = np.repeat(x.astype(np.int32) - v.input_zp, weights.shape[3], axis=3)
+    x = np.repeat(_centred(x, v.input_zp), weights.shape[3], axis=3)
     total = np.broadcast_to(bias, v.shape).copy()
     for tap, seen in _taps(v, x, weights.shape[:2]):
         total += seen * weights[tap].ravel()
@@ -130,7 +138,7 @@ def TRANSPOSE_CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndar
     total = np.zeros((len(x), top + rows + bottom, left + columns + right, len(weights)))
     for ky, kx in np.ndindex(*weights.shape[1:3]):
         target = total[:, top + ky :: sy, left + kx :: sx][:, :height, :width]
-        target += _product(x.astype(np.int32) - v.input_zp, weights[:, ky, kx].T)
+        target += _product(_centred(x, v.input_zp), weights[:, ky, kx].T)
     return total[:, top - v.pad[0] :, left - v.pad[2] :][:, : v.shape[1], : v.shape[2]] + bias
 
 
@@ -153,8 +161,10 @@ def MAX_POOL2D(v: Value, x: np.ndarray) -> Any:
 @operator(_pool_type, input_zp=0, output_zp=0, pad=(0,) * 4, stride=(1, 1))
 def AVG_POOL2D(v: Value, x: np.ndarray) -> Any:
     """Averages each window. Padding is left out of the divisor."""
-    total: Any = sum(seen for _, seen in _taps(v, x.astype(np.int64) - v.input_zp, v.kernel))
+    total: Any = sum(seen for _, seen in _taps(v, _centred(x, v.input_zp, np.int64), v.kernel))
     count: Any = sum(seen for _, seen in _taps(v, np.ones_like(x[:1, ..., :1], np.int64), v.kernel))
+    if v.dtype is DType.FP32:
+        return total / count
     bits = np.frexp(count - 1)[1].astype(np.int64)
     mean = (total * ((((1 << 30) + 1) << bits) // count) + (1 << (29 + bits))) >> (30 + bits)
     return np.clip(mean + v.output_zp, v.dtype.min, v.dtype.max)
@@ -172,7 +182,7 @@ def _matmul_type(a: Value, b: Value, a_zp: int, b_zp: int, as_convolution: bool)
 @operator(_matmul_type, a_zp=0, b_zp=0, as_convolution=False)
 def MATMUL(v: Value, a: np.ndarray, b: np.ndarray) -> Any:
     """``as_convolution`` asks that ``b`` run as weights, and promises that it holds no -128."""
-    return _product(a.astype(np.int32) - v.a_zp, b.astype(np.int32) - v.b_zp)
+    return _product(_centred(a, v.a_zp), _centred(b, v.b_zp))
 
 
 def _resize_type(x: Value, scale: Shape, offset: Shape, border: Shape, bilinear: bool) -> _Type:
@@ -186,6 +196,7 @@ def _resize_type(x: Value, scale: Shape, offset: Shape, border: Shape, bilinear:
         require(span % d == 0, "the samples must end at the border")
         sizes.append(span // d + 1)
     require(max(sizes) < 16384, "a side of the result reaches 16384")
+    require(x.dtype is not DType.FP32, "takes only integers")
     wide = _accumulator(x)
     return (x.shape[0], *sizes, x.shape[3]), wide if bilinear else x.dtype
 

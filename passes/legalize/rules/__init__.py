@@ -21,3 +21,7 @@ from torch_ethosu.passes.legalize.rules import (  # noqa: F401
     softmax,
     top_k,
 )
+
+# isort: split
+# Last, as the float profile shares some of the rules above, and replaces some decompositions.
+from torch_ethosu.passes.legalize import float_rules  # noqa: F401

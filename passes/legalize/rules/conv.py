@@ -26,7 +26,7 @@ _TRANSPOSED = (
     aten.conv_transpose2d.input,
     aten.conv_transpose3d.input,
 )
-_CONVOLUTIONS = [
+CONVOLUTIONS = [
     form
     for conv in (aten.conv1d, aten.conv2d, aten.conv3d)
     for form in (conv.default, conv.padding)
@@ -136,7 +136,7 @@ def _bias(bias: Real | None, channels: int) -> np.ndarray:
     return np.zeros(channels) if bias is None else constant(bias, "bias").data
 
 
-def _pads(padding: Ints | str, kernel: Ints, dilation: Ints) -> Pads:
+def pads_of(padding: Ints | str, kernel: Ints, dilation: Ints) -> Pads:
     """Returns the padding before and after each spatial axis."""
     if not isinstance(padding, str):
         return [(amount, amount) for amount in each_axis(padding, len(kernel))]
@@ -146,7 +146,7 @@ def _pads(padding: Ints | str, kernel: Ints, dilation: Ints) -> Pads:
     return [(total // 2, total - total // 2) for total in totals]
 
 
-@lowers(*_CONVOLUTIONS, weights=lambda _: {1: 0})
+@lowers(*CONVOLUTIONS, weights=lambda _: {1: 0})
 def conv(
     _: Context,
     x: Real,
@@ -161,7 +161,7 @@ def conv(
     weights = constant(weight, "weights")
     rank = weights.rank - 2
     stride, dilation = each_axis(stride, rank), each_axis(dilation, rank)
-    pads = _pads(padding, weights.shape[2:], dilation)
+    pads = pads_of(padding, weights.shape[2:], dilation)
     kernel = weights.permute((0, *range(2, weights.rank), 1))
     offsets = _bias(bias, weights.shape[0])
     image = _to_channels_last(x, weights)
@@ -290,7 +290,7 @@ def as_product(
     """Returns a convolution as the matrix product of its weights and its windows."""
     rank = weight.dim() - 2
     stride, dilation = each_axis(stride, rank), each_axis(dilation, rank)
-    pads = _pads(padding, weight.shape[2:], dilation)
+    pads = pads_of(padding, weight.shape[2:], dilation)
     columns = _columns(x, weight.shape[2:], dilation, pads, stride)
     sizes, rows = columns.shape[-rank:], weight.flatten(1).unflatten(0, (groups, -1))
     product = rows @ columns.reshape(-1, groups, rows.shape[2], sizes.numel())
@@ -313,7 +313,7 @@ def as_ordinary_convolution(
     return x, weight.flip(list(range(2, weight.dim())))
 
 
-@expands(*_CONVOLUTIONS)
+@expands(*CONVOLUTIONS)
 def conv_of_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     """Decomposes a convolution with run-time weights into a matrix product.
 

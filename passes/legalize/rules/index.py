@@ -14,7 +14,8 @@ import numpy as np
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Shape, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
-from torch_ethosu.passes.legalize import arithmetic, tables
+from torch_ethosu.passes.legalize import arithmetic, plain, tables
+from torch_ethosu.passes.legalize.plain import Plain
 from torch_ethosu.passes.legalize.qparams import INT32, MASK, QParams
 from torch_ethosu.passes.legalize.registry import Context, Role, limits, lowers
 from torch_ethosu.passes.legalize.rules.movement import overwritten
@@ -33,6 +34,8 @@ def _positions(index: Real, size: int, wraps: bool) -> Real:
     """Returns indices from 0 to size - 1. Where PyTorch would raise, the nearest one is used."""
     if isinstance(index, Const):
         return Const(index.tensor.long() % size)
+    if isinstance(index, Plain):
+        return index.as_positions(size, wraps)
     value = index.to(INT32)
     if wraps:
         value = ops.SUB(value, build.binary(ops.MUL, build.clamp(value, -1, 0), size))
@@ -139,9 +142,8 @@ def _gathered(context: Context, x: Real, positions: Value) -> Real:
 
 def _for_each(batch: int, positions: Real) -> Value:
     """Returns the positions, flattened and repeated for each entry of a batch."""
-    return build.broadcast_to(
-        build.reshape(positions.to(INT32), (1, -1)), (batch, math.prod(positions.shape))
-    )
+    count = math.prod(positions.shape)
+    return positions.reshape((1, count)).expand((batch, count)).to(INT32)
 
 
 def _pick(context: Context, x: Real, axis: int, positions: Real) -> Real:
@@ -184,9 +186,9 @@ def gather(context: Context, x: Real, dim: int, index: Real, **_: Any) -> Real:
 
 
 def _is_mask(index: Real) -> bool:
-    return (
-        index.tensor.element_size() == 1 if isinstance(index, Const) else index.dtype is DType.INT8
-    )
+    if isinstance(index, Const | Plain):
+        return plain.kind_of(index).itemsize == 1
+    return index.dtype is DType.INT8
 
 
 def _flattened(
@@ -208,6 +210,9 @@ def _flattened(
         positions = _positions(index, x.shape[axis], wraps=True)
         if isinstance(total, Const) and isinstance(positions, Const):
             positions = Const(total.tensor * x.shape[axis] + positions.tensor)
+        elif total is not None and Plain in (type(total), type(positions)):
+            rows = plain.multiplied(total, Const(np.array(x.shape[axis])))
+            positions = plain.added(ops.ADD, rows, positions)
         elif total is not None:
             scaled = arithmetic.integer(ops.MUL, total, Const(float(x.shape[axis])))
             positions = arithmetic.integer(ops.ADD, scaled, positions)

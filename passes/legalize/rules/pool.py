@@ -36,7 +36,7 @@ Ints = Sequence[int]
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     """The windows along one axis."""
 
     size: int
@@ -65,19 +65,19 @@ class _Window:
     def is_native(self) -> bool:
         return self.dilation == 1 and self.stride <= MAX_STRIDE and self.kernel <= MAX_KERNEL_HEIGHT
 
-    def in_two_stages(self) -> tuple[_Window, _Window] | None:
+    def in_two_stages(self) -> tuple[Window, Window] | None:
         """Splits the pool into a native one and one over its results, or returns None.
 
         For example, windows of 4 with stride 4 are windows of 2 with stride 2, twice.
         """
         if self.is_native:
-            return self, _Window(self.count, self.count, 1, 1, 0)
+            return self, Window(self.count, self.count, 1, 1, 0)
         tiles = (self.kernel, self.before, self.dilation) == (self.stride, 0, 1) and self.after <= 0
         if not tiles or not (first := next((n for n in (3, 2) if self.kernel % n == 0), None)):
             return None
         rest = self.kernel // first
         between = self.count * rest
-        return _Window(self.size, between, first, first, 0), _Window(
+        return Window(self.size, between, first, first, 0), Window(
             between, self.count, rest, rest, 0
         )
 
@@ -87,26 +87,25 @@ class _Window:
         return np.minimum(starts + self.kernel, self.size + padding) - np.maximum(starts, -padding)
 
 
-def _windows(
+def windows_of(
     context: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
-) -> list[_Window]:
+) -> list[Window]:
     """Returns the windows along each spatial axis of a pool."""
     rank = 3 if "3d" in name_of(context.op) else 2
     options = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation))
     return [
-        _Window(*each)
-        for each in zip(x.shape[-rank:], context.shape[-rank:], *options, strict=True)
+        Window(*each) for each in zip(x.shape[-rank:], context.shape[-rank:], *options, strict=True)
     ]
 
 
-def _stages(windows: Sequence[_Window]) -> list[tuple[_Window, ...]]:
+def _stages(windows: Sequence[Window]) -> list[tuple[Window, ...]]:
     """Returns the windows of two pools that replace one with too long a stride, or no stages."""
     pairs = [pair for w in windows if (pair := w.in_two_stages())]
     needed = any(w.stride > MAX_STRIDE and w.count > 1 for w in windows)
     return list(zip(*pairs, strict=True)) if needed and len(pairs) == len(windows) else []
 
 
-def _as_images(x: Real, windows: Sequence[_Window]) -> tuple[Real, dict[str, Any]]:
+def as_images(x: Real, windows: Sequence[Window]) -> tuple[Real, dict[str, Any]]:
     """Returns ``x`` as NHWC, cropped to what the windows cover, and TOSA's pad and stride."""
     image = x.reshape((math.prod(x.shape[:-3]), *x.shape[-3:])).permute((0, 2, 3, 1))
     for axis, w in enumerate(windows, 1):
@@ -115,7 +114,7 @@ def _as_images(x: Real, windows: Sequence[_Window]) -> tuple[Real, dict[str, Any
     return image, {"pad": pad, "stride": tuple(w.stride for w in windows)}
 
 
-def _max_along(context: Context, x: Value, axis: int, w: _Window) -> Value:
+def _max_along(context: Context, x: Value, axis: int, w: Window) -> Value:
     """Builds a max pool along one axis, with any window, from reductions or maxima of slices."""
     if w.is_whole_axis:
         return extreme_along(context, x, axis, largest=True)
@@ -134,11 +133,11 @@ def _max_along(context: Context, x: Value, axis: int, w: _Window) -> Value:
     return build.take(x, axis, np.arange(w.count) * w.stride)
 
 
-def _max_of_images(context: Context, x: Real, windows: Sequence[_Window]) -> Real:
+def _max_of_images(context: Context, x: Real, windows: Sequence[Window]) -> Real:
     """Returns the max pool of the last two axes, as MAX_POOL2D where the NPU has the window."""
     if stages := _stages(windows):
         return _max_of_images(context, _max_of_images(context, x, stages[0]), stages[1])
-    image, attributes = _as_images(x, windows)
+    image, attributes = as_images(x, windows)
 
     def pooled(value: Value) -> Value:
         if all(w.is_native for w in windows):
@@ -156,7 +155,7 @@ def max_pool(
     context: Context, x: Real, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, _: bool
 ) -> Real:
     """Lowers a max pool to MAX_POOL2D, or to maxima along one axis at a time."""
-    windows = _windows(context, x, kernel, stride, padding, dilation)
+    windows = windows_of(context, x, kernel, stride, padding, dilation)
     if len(windows) == 3:
         x = x.rearranged(lambda value: _max_along(context, value, value.rank - 3, windows[0]))
     return _max_of_images(context, x, windows[-2:])
@@ -178,7 +177,7 @@ def _mean_along(
     return Deferred(result.shape, x.bounds, result.to)
 
 
-def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.ndarray]) -> Real:
+def _mean_of_windows(x: Real, windows: Sequence[Window], divisors: Sequence[np.ndarray]) -> Real:
     """Returns an average pool, given each window's divisor along each axis.
 
     It is a sum if the window is the whole input, AVG_POOL2D if padding is left out of the count and
@@ -200,10 +199,10 @@ def _mean_of_windows(x: Real, windows: Sequence[_Window], divisors: Sequence[np.
         planes = _mean_of_windows(x, windows[1:], divisors[1:])
         *outer, depth, height, width = planes.shape
         rows, across = planes.reshape((1, math.prod(outer), depth, height * width)), height * width
-        along = [windows[0], _Window(across, across, 1, 1, 0)]
+        along = [windows[0], Window(across, across, 1, 1, 0)]
         mean = _mean_of_windows(rows, along, [divisors[0], np.ones(across)])
         return mean.reshape((*outer, windows[0].count, height, width))
-    image, attributes = _as_images(x, windows)
+    image, attributes = as_images(x, windows)
     kernel, most = tuple(w.kernel for w in windows), divisors[0].max() * divisors[1].max()
     even = not any(np.ptp(d) for d in divisors)
     unpadded = all((d == w.members()).all() for w, d in zip(windows, divisors, strict=True))
@@ -231,7 +230,7 @@ def avg_pool(
 ) -> Real:
     """Lowers an average pool to a depthwise convolution, AVG_POOL2D or a sum."""
     _, count_include_pad, divisor = options
-    windows = _windows(context, x, kernel, stride, padding)
+    windows = windows_of(context, x, kernel, stride, padding)
     if not divisor:
         counts = [w.members(w.before if count_include_pad else 0) for w in windows]
         return _mean_of_windows(x, windows, counts)
@@ -239,7 +238,7 @@ def avg_pool(
     return affine(mean, math.prod(w.kernel for w in windows) / divisor)
 
 
-def _adaptive_ends(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+def adaptive_ends(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns where each window of an adaptive pool starts and ends."""
     return np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
 
@@ -249,10 +248,10 @@ def adaptive_avg_pool(context: Context, x: Real, sizes: Ints) -> Real:
     """Lowers equal windows as an average pool, and uneven ones to a matrix product per axis."""
     pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
     if not any(size % count for size, count in pairs):
-        windows = [_Window(size, count, size // count, size // count, 0) for size, count in pairs]
+        windows = [Window(size, count, size // count, size // count, 0) for size, count in pairs]
         return _mean_of_windows(x, windows, [w.members() for w in windows])
     for axis, (size, count) in enumerate(pairs, -len(sizes)):
-        starts, ends = _adaptive_ends(size, count)
+        starts, ends = adaptive_ends(size, count)
         x = _mean_along(x, axis, starts, ends, ends - starts) if size != count else x
     return x
 
@@ -287,7 +286,7 @@ def adaptive_max_pool(x: Tensor, sizes: Ints) -> tuple[Tensor, Tensor]:
     """
     windows = []
     for size, count in zip(x.shape[-len(sizes) :], sizes, strict=True):
-        starts, ends = _adaptive_ends(size, count)
+        starts, ends = adaptive_ends(size, count)
         taps = np.arange((ends - starts).max())
         windows.append(np.minimum(starts[:, None] + taps, ends[:, None] - 1))
     return _maxima_and_places(x, windows)
@@ -302,7 +301,7 @@ def _max_pool_with_indices(pool: Any, rank: int, x: Tensor, *options: Any) -> tu
     values, windows = pool(x, *options), []
     per_axis = (each_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation))
     for each in zip(x.shape[-rank:], values.shape[-rank:], *per_axis, strict=True):
-        w = _Window(*each)
+        w = Window(*each)
         starts = np.arange(w.count)[:, None] * w.stride - w.before
         taps = np.clip(
             np.arange(w.kernel), -(starts // w.dilation), (w.size - 1 - starts) // w.dilation

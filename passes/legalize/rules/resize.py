@@ -38,7 +38,7 @@ def check_matrix_size(count: int, size: int) -> None:
         )
 
 
-def _along(context: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np.ndarray:
+def along_axis(context: Context, probe: Tensor, axis: int, size: Any, *options: Any) -> np.ndarray:
     """Runs the operator on the rows of ``probe``, as if they lay along one spatial axis."""
     *flags, scales = options
     image = probe[None, :, :, None] if axis == 0 else probe[None, :, None, :]
@@ -53,7 +53,8 @@ def _along(context: Context, probe: Tensor, axis: int, size: Any, *options: Any)
 def nearest(context: Context, x: Real, *options: Any) -> Real:
     """Lowers nearest-neighbour resizing to RESIZE if the NPU has the factors, or else to TAKE."""
     picks = [
-        _along(context, torch.arange(float(x.shape[2 + a]))[None], a, *options)[0] for a in range(2)
+        along_axis(context, torch.arange(float(x.shape[2 + a]))[None], a, *options)[0]
+        for a in range(2)
     ]
     factors = [len(p) // size for p, size in zip(picks, x.shape[2:], strict=True)]
     repeats = all(
@@ -156,7 +157,7 @@ def interpolate(context: Context, x: Real, size: Any, align_corners: bool, scale
     for count, length in zip(context.shape[2:], x.shape[2:], strict=True):
         check_matrix_size(max(count, length), length)
     matrices = [
-        _along(context, torch.eye(x.shape[2 + a]), a, size, align_corners, scales).T
+        along_axis(context, torch.eye(x.shape[2 + a]), a, size, align_corners, scales).T
         for a in range(2)
     ]
     image, result = x.permute(_TO_NHWC), None

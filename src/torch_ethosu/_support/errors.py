@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-Stage = Literal["canonicalize", "legalize", "optimize", "vela"]
+Stage = Literal["canonicalize", "legalize", "optimize", "vela", "tosa"]
 
 #: What a message says of a fault that is not the user's.
 OUR_FAULT = "This is a bug in torch_ethosu, and not in the model"
@@ -14,7 +14,7 @@ class SelfCheckError(RuntimeError):
     """A stage of the compiler reported success, and its result computes something else.
 
     Attributes:
-        stage: ``"canonicalize"``, ``"legalize"``, ``"optimize"`` or ``"vela"``.
+        stage: ``"canonicalize"``, ``"legalize"``, ``"optimize"``, ``"vela"`` or ``"tosa"``.
     """
 
     def __init__(self, *args: object, stage: Stage = "vela") -> None:
