@@ -6,8 +6,6 @@ It imports nothing heavy, so that ``--help`` answers at once.
 from __future__ import annotations
 
 import argparse
-import math
-import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
