@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,6 +51,24 @@ def _observers(prepared: GraphModule) -> dict[tuple[str, torch.dtype], set[Any]]
     return found  # type: ignore[return-value]
 
 
+def prepare(module: GraphModule, quantizer: EthosUQuantizer) -> GraphModule:
+    """Canonicalizes a module for the shapes that it was exported with, and adds observers."""
+    shield_batch_norms(module)
+    module.meta[FIXED_BATCH_SIZE] = True
+    return prepare_pt2e(module, quantizer)
+
+
+def convert(prepared: GraphModule, fold_quantize: bool = False) -> Calibrated:
+    """Turns a calibrated module's observers into quantize and dequantize nodes."""
+    by_source = _observers(prepared)
+    converted = convert_pt2e(prepared, fold_quantize=fold_quantize)
+    observers = {}
+    for q in converted.graph.find_nodes(op="call_function", target=QUANTIZE):
+        if len(found := by_source.get((unquantized(q).name, q.args[-1]), set())) == 1:
+            (observers[q],) = found
+    return Calibrated(converted, observers, [])
+
+
 def calibrate(
     module: GraphModule,
     quantizer: EthosUQuantizer,
@@ -63,9 +81,7 @@ def calibrate(
     State that calibration writes is reset to its initial value before the conversion.
     """
     _copy_buffers(module)
-    shield_batch_norms(module)
-    module.meta[FIXED_BATCH_SIZE] = True
-    prepared = prepare_pt2e(module, quantizer)
+    prepared = prepare(module, quantizer)
     buffers = {name: prepared.get_buffer(name) for name in state.written_attributes(prepared)}
 
     def copy_state() -> dict[Any, torch.Tensor]:
@@ -80,13 +96,7 @@ def calibrate(
             prepared(*copy.deepcopy(inputs))
         for name, buffer in buffers.items():
             buffer.copy_(initial[name])
-    by_source = _observers(prepared)
-    converted = convert_pt2e(prepared, fold_quantize=fold_quantize)
-    observers = {}
-    for q in converted.graph.find_nodes(op="call_function", target=QUANTIZE):
-        if len(found := by_source.get((unquantized(q).name, q.args[-1]), set())) == 1:
-            (observers[q],) = found
-    return Calibrated(converted, observers, sampler.segments() if sampler else [])
+    return replace(convert(prepared, fold_quantize), segments=sampler.segments() if sampler else [])
 
 
 def quantize(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx.methods import Call, method_of
 from torch_ethosu.passes.legalize.registry import rule_of
 
 _MIN_CALLS, _MAX_CALLS, _MAX_CALLS_WITH_STATE = 16, 128, 512
@@ -22,6 +24,8 @@ _MAX_SEGMENT_ELEMENTS = 2**27  # a segment's activations are all kept for its ba
 MIN_SAMPLES = 6
 # A quarter of the calls is held out, in runs of up to this length: neighbours are often alike.
 _MAX_HELD_RUN = 4
+# With several methods: the fewest segments to keep of a kind, and the bytes of state in more.
+_MIN_SEGMENTS, _MAX_STATE_BYTES = 6, 64 << 20
 
 
 @dataclass
@@ -143,3 +147,77 @@ class SegmentSampler:
         for each in kept:
             each.held = [next(marks) for _ in each.samples]
         return kept
+
+
+class MethodSampler:
+    """Picks segments from interleaved calls of several methods, so that each method is in some.
+
+    A segment ends where a method comes back after another, as at the next prompt. Segments that
+    call the same methods are of one kind, and each kind is thinned out evenly by itself.
+    """
+
+    def __init__(self, graphs: Mapping[str, Graph], state_bytes: int) -> None:
+        self._stateful = state_bytes > 0
+        self._limits = {name: _limits(graph, self._stateful) for name, graph in graphs.items()}
+        self._most = max(_MAX_STATE_BYTES // max(state_bytes, 1), _MIN_SEGMENTS)
+        self._open: Segment | None = None
+        self._kept: dict[frozenset[Any], list[Segment]] = defaultdict(list)
+        self._seen = Counter[frozenset[Any]]()
+        self._strides: dict[frozenset[Any], int] = defaultdict(lambda: 1)
+
+    def _share(self, segments: Sequence[Segment], limit: int) -> float:
+        """Returns how much the segments use of the calls to keep (0), or of a segment's (1)."""
+        calls = (sample for each in segments for sample in each.samples)
+        return sum(1 / self._limits[str(method_of(call))][limit] for call in calls)
+
+    def _is_full(self, segment: Segment, method: str) -> bool:
+        """Returns whether a call of this method must start a new segment."""
+        called = [method_of(call) for call in segment.samples]
+        if method not in called:  # it may be the first to read what the others have written
+            return not self._stateful
+        is_long = self._share([segment], 0) >= 1 / _MIN_SEGMENTS or self._share([segment], 1) >= 1
+        return is_long or method != called[-1]
+
+    def _excess(self, segments: Sequence[Segment]) -> float:
+        """Returns how many times more segments these are than can be kept."""
+        excess = max(self._share(segments, 0), len(segments) / self._most)
+        return min(excess, len(segments) / _MIN_SEGMENTS)
+
+    def _close(self) -> None:
+        if (segment := self._open) is None:
+            return
+        kind, self._open = frozenset(map(method_of, segment.samples)), None
+        if self._seen[kind] % self._strides[kind] == 0:
+            self._kept[kind].append(segment)
+            if self._excess(self._kept[kind]) > 2:
+                self._kept[kind], self._strides[kind] = (
+                    self._kept[kind][::2],
+                    2 * self._strides[kind],
+                )
+        self._seen[kind] += 1
+
+    def add(self, call: Call, state: Callable[[], dict[Any, Tensor]]) -> None:
+        """Takes the next call. ``state`` returns a copy of the buffers as they are before it."""
+        if self._open and self._is_full(self._open, call.method):
+            self._close()
+        self._open = self._open or Segment(state())
+        self._open.samples.append(call)
+
+    def segments(self) -> list[Segment]:
+        """Returns the segments with their held-out calls marked, or none if there are too few."""
+        self._close()
+        chosen = []
+        for kept in self._kept.values():
+            if not self._stateful:  # a repeated sample would be checked on after it was fitted to
+                kept = list({_digest(each.samples[0]): each for each in kept}.values())
+            count = int(len(kept) / max(self._excess(kept), 1))
+            chosen += [kept[index * len(kept) // count] for index in range(count)]
+        totals = Counter(method_of(call) for each in chosen for call in each.samples)
+        marks = {
+            method: map(_held_out((), total, stateful=True).__contains__, range(total))
+            for method, total in totals.items()
+        }
+        for each in chosen:
+            each.held = [next(marks[method_of(call)]) for call in each.samples]
+        held = sum(sum(each.held) for each in chosen)
+        return chosen if totals.total() >= MIN_SAMPLES and held >= 2 else []

@@ -7,7 +7,7 @@ May import: _support.
 
 from .adapter import register
 from .errors import EmulatorUnavailable, ExecutionError, SimulatorError
-from .program import Program, load, run
+from .program import Program, load, load_methods, run
 from .streams import run_payload, run_vela
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Program",
     "SimulatorError",
     "load",
+    "load_methods",
     "register",
     "run",
     "run_payload",

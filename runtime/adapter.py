@@ -21,6 +21,8 @@ from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_size_t, c_void_p
 from pathlib import Path
 
+import numpy as np
+
 from torch_ethosu._support.warnings import without_import_noise
 
 from .cache import SOURCES, BuildError, build_step, cached, source_digest
@@ -39,7 +41,7 @@ _RawRedirect = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, POINTER(Buffer), c_si
 _FUNCTIONS = {  # the result, then the arguments
     "adapter_failure": (c_char_p,),
     "adapter_register": (c_int,),
-    "method_load": (c_void_p, c_void_p, c_size_t, c_char_p),
+    "method_load": (c_void_p, c_void_p, c_size_t, c_char_p, c_void_p),
     "method_destroy": (None, c_void_p),
     "method_execute": (c_int, c_void_p, POINTER(Tensor), POINTER(Tensor), c_void_p),
 }
@@ -77,13 +79,19 @@ def register() -> None:
 
 
 class Method:
-    """A method in ExecuTorch's C++ runtime. It serves one thread at a time."""
+    """A method in ExecuTorch's C++ runtime. It serves one thread at a time.
 
-    def __init__(self, pte: bytes, name: str) -> None:
-        self._pte = aligned(pte)
+    ``state`` is the arena that it shares with other methods. Loading writes initial values to it.
+    """
+
+    def __init__(self, pte: bytes | np.ndarray, name: str, state: np.ndarray | None = None) -> None:
+        self._pte, self._state = aligned(pte) if isinstance(pte, bytes) else pte, state
         adapter = _adapter()
         self._handle = adapter.torch_ethosu_method_load(
-            self._pte.ctypes.data, self._pte.size, name.encode()
+            self._pte.ctypes.data,
+            self._pte.size,
+            name.encode(),
+            None if state is None else state.ctypes.data,
         )
         if not self._handle:
             raise _failure(adapter)

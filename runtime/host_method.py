@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from . import adapter
+from .library import aligned, aligned_empty
 from .pte import Method, Pte, TensorSpec
 
 
-def load_method(pte: Pte, method: Method) -> adapter.Method:
-    """Returns the method in its initial state. Its Ethos-U delegates run on the emulator."""
+def _load_kernels(method: Method) -> None:
     # The adapter has the cortex_m operators.
     namespaces = {name.partition("::")[0] for name in method.cpu_operators} - {"cortex_m"}
     if "quantized_decomposed" in namespaces:
@@ -21,7 +21,26 @@ def load_method(pte: Pte, method: Method) -> adapter.Method:
         adapter.load_executorch_library("_kernels_optimized")  # and the portable ones
     if any(delegate.backend == "XnnpackBackend" for delegate in method.delegates):
         adapter.load_executorch_library("_backend_xnnpack")
-    return adapter.Method(pte.data, method.name)
+
+
+def load_together(pte: Pte, method: Method) -> dict[str, adapter.Method]:
+    """Returns the method and all that share its state, which is the initial one.
+
+    Their Ethos-U delegates run on the emulator.
+    """
+    names, state = [method.name], None
+    if pte.shares_state and method.name in pte.callable_methods:
+        names, state = pte.callable_methods, aligned_empty(method.planned_arena_sizes[1])
+        state.fill(0)
+    for name in names:
+        _load_kernels(pte.methods[name])
+    data = aligned(pte.data)
+    return {name: adapter.Method(data, name, state) for name in names}
+
+
+def load_method(pte: Pte, method: Method) -> adapter.Method:
+    """Returns the method in its initial state. Its Ethos-U delegates run on the emulator."""
+    return load_together(pte, method)[method.name]
 
 
 def tensor_argument(address: int, shape: Sequence[int]) -> adapter.Tensor:

@@ -12,15 +12,24 @@ from typing import TYPE_CHECKING, Any
 from . import adapter, codegen
 from .errors import SimulatorError
 from .firmware import LibraryFirmware, run_one_payload, run_runner_image
-from .host_method import load_method, tensor_argument
+from .host_method import load_together, tensor_argument
 from .images import has_cross_compiler
 from .input_limits import input_limits
 from .library import Buffer
-from .pte import TensorSpec, read_pte
+from .pte import Pte, TensorSpec, read_pte
 from .simulators import Simulator, find_simulator
 
 if TYPE_CHECKING:
     import torch
+
+
+class _Shared:
+    """What the programs for the methods of one file have in common."""
+
+    def __init__(self, pte: Pte) -> None:
+        self.pte, self.turn = pte, threading.Lock()
+        #: The methods that are loaded into ExecuTorch.
+        self.methods: dict[str, adapter.Method] = {}
 
 
 class Program:
@@ -40,7 +49,7 @@ class Program:
 
     def __init__(
         self,
-        pte: str | os.PathLike[str] | bytes,
+        pte: str | os.PathLike[str] | bytes | _Shared,
         on: str = "emulator",
         *,
         method: str = "forward",
@@ -58,13 +67,12 @@ class Program:
             raise TypeError("simulator_args must be a list of strings")
         self.cycles: int | None = None
         self.library_refusal: str | None = None
-        self._pte = read_pte(pte)
+        self._shared = pte if isinstance(pte, _Shared) else _Shared(read_pte(pte))
+        self._pte, self._turn = self._shared.pte, self._shared.turn
         self._plan = self._pte.method(method)
         self.inputs = tuple(x for x in self._plan.inputs if isinstance(x, TensorSpec))
         self.outputs = tuple(x for x in self._plan.outputs if isinstance(x, TensorSpec))
         self._runner = None if runner is None else Path(runner).absolute()
-        self._turn = threading.Lock()
-        self._method: adapter.Method | None = None
         self._simulator: Simulator | None = None
         self._firmware: LibraryFirmware | None = None
         if on != "emulator":
@@ -74,7 +82,8 @@ class Program:
                 raise FileNotFoundError(f"there is no runner image at {self._runner}")
         else:
             self._firmware = self._build_firmware(self._simulator) if self._simulator else None
-            self._method = None if self._firmware else load_method(self._pte, self._plan)
+            if not self._firmware:
+                self._loaded()
         self._limits = input_limits(self._plan)
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
@@ -104,11 +113,19 @@ class Program:
     def reset(self) -> None:
         """Puts the mutable buffers back to their initial values."""
         with self._turn:
-            self._method = None
+            self._shared.methods.clear()
             if self._firmware:
                 self._firmware.reset()
 
+    def _loaded(self) -> adapter.Method:
+        if self._plan.name not in self._shared.methods:
+            self._shared.methods |= load_together(self._pte, self._plan)
+        return self._shared.methods[self._plan.name]
+
     def _build_firmware(self, simulator: Simulator) -> LibraryFirmware | None:
+        if self._pte.shares_state:
+            self.library_refusal = "the program's methods share state"
+            return None
         if not has_cross_compiler():  # the cache may still have the firmware for a payload
             self.library_refusal = "no library can be built, as arm-none-eabi-g++ is not on PATH"
             return None
@@ -132,13 +149,13 @@ class Program:
     def _run_executorch(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         from . import tensors
 
-        # ExecuTorch cannot go on with a method that stopped halfway, so only success keeps it.
-        method, self._method = self._method or load_method(self._pte, self._plan), None
+        # ExecuTorch cannot go on with a method that stopped halfway, so only success keeps them.
+        method, loaded, self._shared.methods = self._loaded(), self._shared.methods, {}
         arguments = [tensor_argument(x.data_ptr(), x.shape) for x in inputs]
         redirect = self._run_delegate if self._simulator is not None else None
         self.cycles = None
         outputs = method.execute(arguments, len(self.outputs), redirect)
-        self._method = method
+        self._shared.methods = loaded
         return [
             tensors.from_address(output.data, spec, output.sizes[: output.rank])
             for output, spec in zip(outputs, self.outputs, strict=True)
@@ -194,6 +211,20 @@ def load(
     return Program(
         pte, on, method=method, timeout=timeout, simulator_args=simulator_args, runner=runner
     )
+
+
+def load_methods(
+    pte: str | os.PathLike[str] | bytes, on: str = "emulator", **options: Any
+) -> dict[str, Program]:
+    """Loads every method of a program, by its name. The arguments are those of :func:`load`.
+
+    The methods share the state that the program shares between them, and their calls take turns.
+    ``reset`` on any of them resets all.
+    """
+    shared = _Shared(read_pte(pte))
+    return {
+        name: Program(shared, on, method=name, **options) for name in shared.pte.callable_methods
+    }
 
 
 def run(

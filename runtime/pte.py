@@ -192,15 +192,38 @@ class Pte:
 
     def method(self, name: str = "forward") -> Method:
         if name not in self.methods:
-            raise ValueError(f"the program has no method {name!r}, only {list(self.methods)}")
+            raise ValueError(f"the program has no method {name!r}, only {self.callable_methods}")
         return self.methods[name]
+
+    @property
+    def callable_methods(self) -> list[str]:
+        """The names of the methods that compute something, and are not constants."""
+        methods = self.methods.items()
+        return [name for name, x in methods if x.steps or x.input_ids or name == "forward"]
+
+    @property
+    def shares_state(self) -> bool:
+        """Whether the methods' second planned arenas are one, which holds their mutable buffers.
+
+        ExecuTorch's ``share_mutable_buffers`` plans them so, and the file has no other sign of it.
+        """
+        sizes = {self.methods[name].planned_arena_sizes[1:] for name in self.callable_methods}
+        return len(self.callable_methods) > 1 and [len(each) for each in sizes] == [1]
+
+    def constant(self, method: str, key: str) -> Value:
+        """Returns the value of a constant method that describes a method, or None.
+
+        Its name is ``{method}_{key}``, or in a program with one method the key alone.
+        """
+        stored = self.methods.get(f"{method}_{key}")
+        if stored is None and (method == "forward" or self.callable_methods == [method]):
+            stored = self.methods.get(key)
+        return stored.outputs[0] if stored and stored.outputs else None
 
     def input_names(self, method: str) -> list[str] | None:
         """Returns the names of a method's tensor inputs, or None if the file does not hold them."""
-        stored = self.methods.get(INPUT_NAMES_METHOD)
-        if method != "forward" or stored is None or not stored.outputs:
-            return None
-        return str(stored.outputs[0]).split(",")
+        stored = self.constant(method, INPUT_NAMES_METHOD)
+        return None if stored is None else str(stored).split(",")
 
 
 def read_pte(source: str | os.PathLike[str] | bytes) -> Pte:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from .pte import BACKEND_ID, Delegate, Method, Pte, TensorSpec, read_pte
 
@@ -76,18 +78,14 @@ class Summary:
     oldest_executorch_reason: str | None
 
 
-def _constant(pte: Pte, name: str) -> object:
-    outputs = pte.methods[name].outputs if name in pte.methods else ()
-    return outputs[0] if outputs else None
-
-
 def _ports(pte: Pte, method: Method, side: str, ids: tuple[int, ...]) -> list[Port]:
     ports = []
     for index, value_id in enumerate(ids):
         if not isinstance(spec := method.values[value_id], TensorSpec):
             continue
         tensor = spec.dtype, list(spec.shape), list(spec.dim_order)
-        scale, zero_point = (_constant(pte, f"{side}{index}_{key}") for key in ("scale", "zp"))
+        keys = (f"{side}{index}_{key}" for key in ("scale", "zp"))
+        scale, zero_point = (pte.constant(method.name, key) for key in keys)
         if found := method.quantization(value_id):
             ports.append(Port(*tensor, found.dtype, found.scale, found.zero_point))
         elif isinstance(scale, float) and isinstance(zero_point, int) and "int" in spec.dtype:
@@ -149,7 +147,39 @@ def _oldest_executorch(method: Method) -> tuple[str | None, str | None]:
 
 def summarize(source: str | os.PathLike[str] | bytes, name: str = "forward") -> Summary:
     """Describes one method of a ``.pte``, given as a path or as bytes."""
+    return _summary(read_pte(source), name)
+
+
+def summarize_methods(source: str | os.PathLike[str] | bytes) -> dict[str, Summary]:
+    """Describes each method of a ``.pte`` that is not a constant."""
     pte = read_pte(source)
+    return {name: _summary(pte, name) for name in pte.callable_methods}
+
+
+def combined(summaries: Sequence[Summary]) -> Summary:
+    """Describes what firmware needs for methods that take turns in the same arenas and scratch.
+
+    The result has all their steps, and no name, inputs or outputs.
+    """
+    arenas = itertools.zip_longest(*(each.planned_arenas for each in summaries), fillvalue=0)
+    fast = [each.fast_scratch for each in summaries]
+    newest = max(summaries, key=lambda each: each.oldest_executorch or "")
+    return replace(
+        newest,
+        method="",
+        targets=list(dict.fromkeys(name for each in summaries for name in each.targets)),
+        inputs=[],
+        outputs=[],
+        steps=[step for each in summaries for step in each.steps],
+        planned_arenas=list(map(max, arenas)),
+        scratch=max(each.scratch for each in summaries),
+        fast_scratch=None if None in fast else max(size or 0 for size in fast),
+        cpu_steps=[],
+        operators=sorted({name for each in summaries for name in each.operators}),
+    )
+
+
+def _summary(pte: Pte, name: str) -> Summary:
     method = pte.method(name)
     steps = [_step(step.target) for step in method.steps]
     streams = [step for step in steps if step.scratch is not None]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch.fx import GraphModule, Node
 from torch_ethosu._support import compat
 from torch_ethosu._support.warnings import FallbackWarning, without_torch_warnings
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
-from torch_ethosu.backends.delegate import export, outline, real_inputs
+from torch_ethosu.backends.delegate import export, outline, real_inputs, shared_state
 from torch_ethosu.backends.delegate.backend import delegates_in
 from torch_ethosu.backends.delegate.cpu_fallbacks import (
     check_loadable,
@@ -42,7 +43,16 @@ from torch_ethosu.passes.ir.refusal import Refusal
 
 _NEVER_DECOMPOSED = {nodes.QUANTIZE, nodes.DEQUANTIZE, outline.OUTLINED_CALL, operator.getitem}
 
-_ConstantMethods = dict[str, float | int | str] | None
+_ConstantMethods = dict[str, float | int | str]
+
+
+@dataclass(frozen=True)
+class MethodOptions:
+    """The fields of ``Options`` that each of several methods has for itself."""
+
+    range_constraints: Mapping[Any, Any]
+    constant_methods: Mapping[str, str]
+    sample: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,12 @@ class Options:
     constant_methods: Mapping[str, str] = field(default_factory=dict)
     #: The flat arguments of one real call, on which the backend checks each stage.
     sample: Sequence[Any] | None = None
+    #: For a merged module, its methods.
+    methods: Mapping[str, MethodOptions] = field(default_factory=dict)
+
+    def of_method(self, name: str) -> Options:
+        """Returns the options for one of several methods."""
+        return replace(self, methods={}, **vars(self.methods[name]))
 
     def for_trials(self, self_check: bool) -> Options:
         """Returns the options for a program that is only measured: no SRAM limit, and no files."""
@@ -85,6 +101,8 @@ class Build:
     host_only: list[Origin]
     #: The size of the buffers that the program writes, in bytes.
     state_size: int
+    #: If the methods were named, the same for each. The fields above are then for all together.
+    methods: Mapping[str, Build] = field(default_factory=dict)
 
     @property
     def pte(self) -> bytes:
@@ -104,7 +122,7 @@ def _export(
         module, options.range_constraints, options.channels_last, extra_outputs
     )
     if (options.input_dtype, options.output_dtype) == (torch.float32, torch.float32):
-        return program, {**options.constant_methods} or None
+        return program, {**options.constant_methods}
     if state.written_inputs(module):
         raise ValueError("a model that writes to its inputs cannot have quantized ones or outputs")
     program, qparams = quantize_io(program, options.input_dtype, options.output_dtype)
@@ -116,77 +134,117 @@ def _has_channels_last_input(module: GraphModule) -> bool:
     return any(isinstance(x, torch.Tensor) and nodes.is_channels_last(x) for x in examples)
 
 
-def _lower_outlined(
-    program: ExportedProgram, methods: _ConstantMethods, options: Options
-) -> EdgeProgramManager:
-    """Lowers a program in which each partition is one call."""
-    partitioner = partitioner_for_outlined(options.spec)
-    calls = {node.target for node in program.graph.nodes if node.op == "call_function"}
-    if calls <= _NEVER_DECOMPOSED and not options.etrecord:
-        # ExecuTorch needs half of a small model's compile time to find nothing to decompose.
-        return compat.to_edge_without_decomposing(program, methods).to_backend(partitioner)
-    return to_edge_transform_and_lower(
-        program, None, [partitioner], methods, generate_etrecord=options.etrecord
+@dataclass
+class _Method:
+    """One method on its way to a program."""
+
+    module: GraphModule
+    options: Options
+    extra_outputs: Sequence[Node] = ()
+
+
+def _plan(method: _Method, planner: Planner, prepared: ExportedProgram) -> Plan | None:
+    """Returns a method's plan, or None if its module had to change, and must be exported again."""
+    can_outline = outline.can_outline(prepared.graph)
+    with outline.writes_as_outputs(prepared.graph) if can_outline else contextlib.nullcontext():
+        plan = planner.plan(prepared.graph, constants_of(prepared))
+        runnable = with_runnable_fallbacks(
+            method.module, method.extra_outputs, prepared.graph, plan
+        )
+    if runnable is None:
+        return plan
+    method.module, method.extra_outputs = runnable
+    return None
+
+
+def _outlined(
+    method: _Method, prepared: ExportedProgram, plan: Plan, buffers: dict[str, Any]
+) -> contextlib.AbstractContextManager[ExportedProgram]:
+    """Returns the context in which each of a method's partitions is one call."""
+    options = method.options
+    if options.sample is not None and settings_of(options.spec).self_check:
+        real_inputs.attach(prepared, plan.partitions, options.sample, buffers)
+    if options.channels_last:
+        delegated = {node for partition in plan.partitions for node in partition.nodes}
+        put_outputs_channels_last(prepared, delegated)
+    return outline.outlined(
+        prepared,
+        plan.partitions,
+        keep_memory_format=_has_channels_last_input(method.module),
+        channels_last_outputs=options.channels_last,
     )
 
 
-def _lower_whole(
-    program: ExportedProgram, methods: _ConstantMethods, options: Options
+def _to_edge(
+    programs: dict[str, ExportedProgram],
+    whole: Collection[str],
+    constant_methods: _ConstantMethods,
+    options: Options,
 ) -> EdgeProgramManager:
-    """Lowers a program as the three-object flow does, with the partitioner planning it again."""
-    partitioner = EthosUPartitioner(options.spec, keep_on_cpu=options.keep_on_cpu)
+    """Lowers outlined programs, and the ``whole`` ones as the three-object flow does."""
+    outlined = partitioner_for_outlined(options.spec)
+    graphs = (program.graph for program in programs.values())
+    calls = {node.target for graph in graphs for node in graph.nodes if node.op == "call_function"}
+    if calls <= _NEVER_DECOMPOSED and not (options.etrecord or whole):
+        # ExecuTorch needs half of a small model's compile time to find nothing to decompose.
+        edge = compat.to_edge_without_decomposing(programs, constant_methods or None)
+        return edge.to_backend(outlined)
+    partitioners: dict[str, list[Any]] = {name: [outlined] for name in programs}
+    for name in whole:
+        partitioners[name] = [EthosUPartitioner(options.spec, keep_on_cpu=options.keep_on_cpu)]
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)  # the first plan has given them
+        if whole:
+            warnings.simplefilter("ignore", FallbackWarning)  # the first plan has given them
         return to_edge_transform_and_lower(
-            program, None, [partitioner], methods, generate_etrecord=options.etrecord
+            programs,
+            None,
+            partitioners,
+            constant_methods or None,
+            generate_etrecord=options.etrecord,
         )
 
 
 def _lower(
-    module: GraphModule, options: Options, extra_outputs: Sequence[Node]
-) -> tuple[EdgeProgramManager, Plan]:
+    methods: Mapping[str, _Method], options: Options
+) -> tuple[EdgeProgramManager, dict[str, Plan]]:
     """Plans the partitions, and has ExecuTorch compile them to delegates."""
-    program, methods = _export(module, options, extra_outputs)
     planner = Planner(settings_of(options.spec).target, options.keep_on_cpu)
-    prepared = planner.prepare(program)
-    constants, can_outline = constants_of(prepared), outline.can_outline(prepared.graph)
-    with outline.writes_as_outputs(prepared.graph) if can_outline else contextlib.nullcontext():
-        plan = planner.plan(prepared.graph, constants)
-        runnable = with_runnable_fallbacks(module, extra_outputs, prepared.graph, plan)
-        if runnable is None:
-            planner.warn(prepared.graph, plan)
-    if runnable is not None:
-        return _lower(runnable[0], options, runnable[1])
+    programs: dict[str, ExportedProgram] = {}
+    constant_methods: _ConstantMethods = {}
+    for name, method in methods.items():
+        programs[name], own = _export(method.module, method.options, method.extra_outputs)
+        prefix = f"{name}_" if options.methods else ""
+        constant_methods |= {prefix + key: value for key, value in own.items()}
+    for name in methods.keys() & constant_methods.keys():
+        raise ValueError(f"rename the method '{name}': a constant of the program has that name")
+    prepared = {name: planner.prepare(program) for name, program in programs.items()}
+    found = {name: _plan(method, planner, prepared[name]) for name, method in methods.items()}
+    plans = {name: plan for name, plan in found.items() if plan is not None}
+    if len(plans) < len(found):
+        return _lower(methods, options)
 
-    if not can_outline:
-        # Outlining reorders nodes, which is unsafe around a write in the middle of the graph.
-        # Take the slower flow, in which ExecuTorch functionalizes the program first.
-        with explained_executorch_errors(plan.fallbacks):
-            return _lower_whole(program, methods, options), plan
-
-    if options.sample is not None and settings_of(options.spec).self_check:
-        real_inputs.attach(prepared, plan.partitions, options.sample)
-    if options.channels_last:
-        delegated = {node for partition in plan.partitions for node in partition.nodes}
-        put_outputs_channels_last(prepared, delegated)
-    with (
-        outline.outlined(
-            prepared,
-            plan.partitions,
-            keep_memory_format=_has_channels_last_input(module),
-            channels_last_outputs=options.channels_last,
-        ) as outlined,
-        explained_executorch_errors(plan.fallbacks),
-    ):
-        return _lower_outlined(outlined, methods, options), plan
+    # Outlining reorders nodes, which is unsafe around a write in the middle of the graph. Such a
+    # method takes the slower flow, in which ExecuTorch functionalizes the program first.
+    whole = [name for name, each in prepared.items() if not outline.can_outline(each.graph)]
+    buffers: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        for name, plan in plans.items():
+            graph = prepared[name].graph
+            with contextlib.nullcontext() if name in whole else outline.writes_as_outputs(graph):
+                planner.warn(graph, plan, [each.graph for each in prepared.values()])
+            if name not in whole:
+                outlined = _outlined(methods[name], prepared[name], plan, buffers)
+                programs[name] = stack.enter_context(outlined)
+        with explained_executorch_errors([x for plan in plans.values() for x in plan.fallbacks]):
+            return _to_edge(programs, whole, constant_methods, options), plans
 
 
-def _state_size(program: ExportedProgram) -> int:
-    """Returns the bytes of the buffers that a program writes."""
+def _state_sizes(program: ExportedProgram) -> dict[str, int]:
+    """Returns the bytes of each buffer that a program writes or shares."""
     written, buffers = state.written_buffers(program), program.graph_signature.inputs_to_buffers
     placeholders = program.graph.find_nodes(op="placeholder")
-    tensors = [node.meta["val"] for node in placeholders if buffers.get(node.name) in written]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    tensors = {buffers[x.name]: x.meta["val"] for x in placeholders if x.name in buffers}
+    return {name: x.numel() * x.element_size() for name, x in tensors.items() if name in written}
 
 
 def _warn_of(problem: str, origins: list[Origin]) -> None:
@@ -195,31 +253,59 @@ def _warn_of(problem: str, origins: list[Origin]) -> None:
         warnings.warn(f"{problem}:{named}", FallbackWarning, stacklevel=4)
 
 
+def _decisions(lowered: Sequence[ExportedProgram], plans: Sequence[Plan]) -> dict[str, Any]:
+    """Returns the fields of a ``Build`` for some methods, or raises if one cannot be loaded."""
+    calls = [node for each in lowered for node in each.graph.nodes if node.op == "call_function"]
+    check_loadable(calls)
+    operators = (name for each in lowered for name in cpu_operators_in(each.graph))
+    return {
+        "delegates": [delegate for each in lowered for delegate in delegates_in(each)],
+        "fallbacks": [each for plan in plans for each in plan.fallbacks],
+        "notes": [each for plan in plans for each in plan.notes],
+        "unloadable": [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.NONE],
+        "cpu_operators": list(operators),
+        "host_only": [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.HOST_ONLY],
+        "state_size": sum(ChainMap(*map(_state_sizes, lowered)).values()),
+    }
+
+
+def _methods_of(
+    module: GraphModule, options: Options, extra_outputs: Sequence[Node]
+) -> dict[str, _Method]:
+    """Returns the methods of a module, which is merged if the options name any."""
+    if not options.methods:
+        return {"forward": _Method(module, options, extra_outputs)}
+    found = {}
+    for name, own in shared_state.separate_methods(module, extra_outputs).items():
+        found[name] = _Method(own, options.of_method(name))
+    return found
+
+
+def exported_methods(module: GraphModule, options: Options) -> dict[str, ExportedProgram]:
+    """Returns each method of a converted module as a program with float inputs and outputs."""
+    return {
+        name: export.to_exported_program(method.module, method.options.range_constraints)
+        for name, method in _methods_of(module, options, ()).items()
+    }
+
+
 def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] = ()) -> Build:
     """Compiles a converted module. The program gives ``extra_outputs`` after the module's own."""
     with without_torch_warnings():
-        edge, plan = _lower(module, options, extra_outputs)
-        lowered = edge.exported_program()
-        delegates, cpu_operators = delegates_in(lowered), cpu_operators_in(lowered.graph)
-        calls = [node for node in lowered.graph.nodes if node.op == "call_function"]
-        check_loadable(calls)
-        unloadable = [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.NONE]
-        host_only = [nodes.origin_of(x) for x in calls if cpu_kernel(x) is Kernel.HOST_ONLY]
-        state_size = _state_size(lowered)
-        with explained_executorch_errors(plan.fallbacks):
-            program = edge.to_executorch()
-    _warn_of("the program cannot be loaded until you link in a CPU kernel for", unloadable)
-    _warn_of("the program runs on the host only: ExecuTorch has no Cortex-M kernel for", host_only)
-    return Build(
-        program,
-        delegates,
-        plan.fallbacks,
-        plan.notes,
-        unloadable,
-        cpu_operators,
-        host_only,
-        state_size,
+        edge, plans = _lower(_methods_of(module, options, extra_outputs), options)
+        lowered = {name: edge.exported_program(name) for name in plans}
+        decisions = _decisions(list(lowered.values()), list(plans.values()))
+        by_method = {name: _decisions([lowered[name]], [plans[name]]) for name in options.methods}
+        config = shared_state.share_memory(lowered.values())
+        with explained_executorch_errors(decisions["fallbacks"]):
+            program = edge.to_executorch(config)
+    methods = {name: Build(program, **each) for name, each in by_method.items()}
+    built = Build(program, **decisions, methods=methods)
+    _warn_of("the program cannot be loaded until you link in a CPU kernel for", built.unloadable)
+    _warn_of(
+        "the program runs on the host only: ExecuTorch has no Cortex-M kernel for", built.host_only
     )
+    return built
 
 
 def build_quietly(

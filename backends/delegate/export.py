@@ -142,7 +142,8 @@ def to_exported_program(
         elif any(user not in values for user in node.users):
             key = node.target if node.op == "get_attr" else node
             if key not in buffers:
-                buffers[key] = new = graph.placeholder(f"b_{node.name}")
+                name = str(key) if state.is_shared(key) else f"b_{node.name}"
+                buffers[key] = new = graph.placeholder(name)
                 make = fake if key in written else shared_fake
                 new.meta["val"] = make(value.shape, value.dtype, False)
                 stored[new.name] = value.detach().contiguous()

@@ -12,9 +12,9 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from torch_ethosu._support.compat import OpOverload, tree_leaves
+from torch_ethosu._support.compat import OpOverload, methods_being_lowered, tree_leaves
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, delegate_specs_of, settings_of
-from torch_ethosu.backends.delegate import outline, real_inputs
+from torch_ethosu.backends.delegate import outline, real_inputs, shared_state
 from torch_ethosu.backends.delegate.backend import backend_id
 from torch_ethosu.backends.delegate.plan import Plan, is_subgraph
 from torch_ethosu.backends.delegate.planner import Planner
@@ -109,6 +109,7 @@ class EthosUPartitioner(Partitioner):
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Returns the program on the CPU, with quantized state and contiguous CPU operands."""
         _check_eval_mode(exported_program)
+        shared_state.check_stored_forms(methods_being_lowered())
         program = on_cpu(exported_program)
         if exported_program.example_inputs and settings_of(self.compile_spec).self_check:
             self._examples.append(tree_leaves(exported_program.example_inputs))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -154,11 +154,15 @@ class Planner:
         self.warn(graph, plan)
         return plan
 
-    def warn(self, graph: Graph, plan: Plan) -> None:
-        """Gives one warning that lists all fallbacks of a plan, and one for its notes."""
+    def warn(self, graph: Graph, plan: Plan, methods: Sequence[Graph] = ()) -> None:
+        """Gives one warning that lists all fallbacks of a plan, and one for its notes.
+
+        ``methods`` has the graphs of the program's other methods, which ``keep_on_cpu`` may mean.
+        """
         calls = [node for node in graph.nodes if node.op == "call_function"]
         for entry, selects in self._selections:
-            if not any(map(selects, calls)):
+            others = (x for each in methods for x in each.nodes if x.op == "call_function")
+            if not any(map(selects, (*calls, *others))):
                 message = f"keep_on_cpu: {entry!r} matches no operator"
                 warnings.warn(message, UnmatchedSelectionWarning, stacklevel=2)
         if plan.fallbacks:

@@ -73,6 +73,7 @@ def _dequantized_writes(program: ExportedProgram) -> list[Node]:
         write
         for write in state.final_writes(program.graph)
         if state.destination_of(write).name in buffers
+        and not state.is_shared(buffers[state.destination_of(write).name])  # see shared_state.py
         and state.value_of(write).target is DEQUANTIZE
     ]
 

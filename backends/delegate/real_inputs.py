@@ -33,7 +33,9 @@ def _as_input(node: Node, value: Any) -> Any:
     return value.detach().to("cpu", copy=True)
 
 
-def _values(program: ExportedProgram, wanted: set[Node], sample: Sequence[Any]) -> dict[Node, Any]:
+def _values(
+    program: ExportedProgram, wanted: set[Node], sample: Sequence[Any], left: dict[str, Any]
+) -> dict[Node, Any]:
     """Runs as much of the program as the nodes need. With state it runs twice, to fill that."""
     graph, constants = program.graph, constants_of(program)
     buffers, given = program.graph_signature.inputs_to_buffers, iter(sample)
@@ -45,7 +47,8 @@ def _values(program: ExportedProgram, wanted: set[Node], sample: Sequence[Any]) 
             values[node] = tensor
         elif node.name in buffers:
             tensor = stored[buffers[node.name]]
-            values[node] = _as_input(node, real.get(id(tensor), tensor))
+            initial = _as_input(node, real.get(id(tensor), tensor))
+            values[node] = left.setdefault(buffers[node.name], initial)
         else:
             values[node] = _as_input(node, next(given))
     needed, found = wanted | set(state.writes(graph)), {}
@@ -76,13 +79,21 @@ def fitting(program: ExportedProgram, samples: Sequence[list[Any]]) -> list[Any]
     return next((each for each in reversed(samples) if shapes(each) == shapes(inputs)), None)
 
 
-def attach(program: ExportedProgram, partitions: Iterable[Group], sample: Sequence[Any]) -> None:
-    """Records on each partition's inputs what they hold when the program runs on the sample."""
+def attach(
+    program: ExportedProgram,
+    partitions: Iterable[Group],
+    sample: Sequence[Any],
+    left: dict[str, Any] | None = None,
+) -> None:
+    """Records on each partition's inputs what they hold when the program runs on the sample.
+
+    ``left`` has the buffers as other methods have left them, and gets this one's writes.
+    """
     constants = constants_of(program)
     wanted = {node for partition in partitions for node in partition.inputs(constants)}
     try:
         with repeatably():
-            values = _values(program, wanted, sample)
+            values = _values(program, wanted, sample, {} if left is None else left)
     except Exception:  # PyTorch cannot run every operator on the CPU. Seeded inputs remain.
         return
     for node, value in values.items():

@@ -40,6 +40,10 @@ class Resumed(list[Any]):
         super().__init__(arguments)
         self.state = state
 
+    def state_after(self, results: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Returns the state that the call leaves, given its entry of ``Results``."""
+        return dict(zip(self.state, results[len(results) - len(self.state) :], strict=True))
+
 
 @contextlib.contextmanager
 def repeatably(seed: int = 0) -> Iterator[None]:
@@ -123,14 +127,20 @@ class FrozenGraph:
         with repeatably():
             return [call_with_copies(lambda *xs: self._call(stored, watch, *xs), c) for c in calls]
 
-    def keeps_state(self, sample: Sequence[Any]) -> bool:
-        """Returns whether a call with these arguments writes one of the graph's own tensors."""
+    def written_by(self, sample: Sequence[Any]) -> list[str]:
+        """Returns the names of the graph's own tensors that a call with these arguments writes."""
         stored = self._initial_state()
-        versions = {x: compat.version_of(x) for x in stored.values() if isinstance(x, Tensor)}
+        before = {k: (x, compat.version_of(x)) for k, x in stored.items() if isinstance(x, Tensor)}
         with repeatably():
             call_with_copies(lambda *xs: self._call(stored, None, *xs), sample)
-        tensors = (x for x in stored.values() if isinstance(x, Tensor))
-        return any(compat.version_of(x) != versions.get(x) for x in tensors)
+        return [
+            name
+            for name, (x, version) in sorted(before.items())
+            if stored[name] is not x
+            or compat.version_of(x) != version
+            # A batch norm writes its running statistics without raising their version.
+            or (x.dim() == 1 and not x.allclose(self._stored[name], 0, 0, equal_nan=True))
+        ]
 
     def values(self, calls: Calls) -> dict[Node, list[Tensor]]:
         """Returns the tensors that each node gives in the last of the calls."""

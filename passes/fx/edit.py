@@ -15,8 +15,12 @@ SOURCE_KEYS = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn")
 
 
 def fake_mode_of(nodes: Iterable[Node]) -> FakeTensorMode:
-    """Returns the fake mode of these nodes' example values, or a new one if they have none."""
-    return detect_fake_mode([node.meta.get("val") for node in nodes]) or FakeTensorMode()
+    """Returns the fake mode of the first of these nodes that has one, or else a new one.
+
+    Nodes differ in it only in the merged graph of several methods.
+    """
+    modes = (detect_fake_mode([node.meta.get("val")]) for node in nodes)
+    return next(filter(None, modes), None) or FakeTensorMode()
 
 
 def meta_of(node: Node, keys: Iterable[str] = SOURCE_KEYS) -> dict[str, Any]:

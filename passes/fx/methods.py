@@ -54,6 +54,14 @@ def owners(graph: Graph) -> dict[Node, str | None]:
     return found
 
 
+def written_inputs(module: GraphModule, method: str) -> list[int]:
+    """Is ``state.written_inputs`` for one method of a module, which need not be merged."""
+    owner = owners(module.graph)
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    own = [index for index, node in inputs if owner[node] in (None, method)]
+    return [own.index(index) for index in state.written_inputs(module) if index in own]
+
+
 def merge(modules: Mapping[str, GraphModule]) -> tuple[GraphModule, dict[Node, Node]]:
     """Returns one module with the graphs of all methods, and the copy of each node in it.
 
@@ -91,8 +99,11 @@ def _use_one_fake_mode(graph: Graph) -> None:
                 node.meta["val"] = torch.empty(value.shape, dtype=value.dtype)
 
 
-def split(module: GraphModule) -> dict[str, GraphModule]:
-    """Returns a module for each method of a merged one. Nodes keep their names and tensors."""
+def split(module: GraphModule, extra_outputs: Sequence[Node] = ()) -> dict[str, GraphModule]:
+    """Returns a module for each method of a merged one. Nodes keep their names and tensors.
+
+    A method gives its own nodes among ``extra_outputs`` after its results.
+    """
     owner, output = owners(module.graph), module.graph.output_node()
     graphs = {name: Graph() for name in output.meta[_RESULTS]}
     copies: dict[Node, Node] = {}
@@ -102,6 +113,7 @@ def split(module: GraphModule) -> dict[str, GraphModule]:
             copies[node].name = node.name  # copying renames a node that shadows a builtin
     results = iter(torch.fx.map_arg(nodes.results_of(module.graph), copies.__getitem__))
     for name, graph in graphs.items():
-        graph.output(tuple(next(results) for _ in range(output.meta[_RESULTS][name])))
+        own = [next(results) for _ in range(output.meta[_RESULTS][name])]
+        graph.output((*own, *(copies[x] for x in extra_outputs if owner[x] == name)))
         _use_one_fake_mode(graph)
     return {name: GraphModule(module, graph) for name, graph in graphs.items()}

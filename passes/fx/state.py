@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import re
 
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu.passes.fx.edit import add_call, meta_of
-from torch_ethosu.passes.fx.nodes import aten, mark_as_conversion
+from torch_ethosu.passes.fx.nodes import aten, attribute, mark_as_conversion
 
 WRITE = aten.copy_.default
 _IN_PLACE = "torch_ethosu_in_place"  # a key of ``node.meta["custom"]``
@@ -82,6 +83,14 @@ def destination_of(write: Node) -> Node:
 def value_of(write: Node) -> Node:
     """Returns the tensor that a write stores."""
     return write.all_input_nodes[-1]
+
+
+def constant_stored_by(write: Node) -> Tensor | None:
+    """Returns the constant with which a write fills a buffer of shared state, if it does."""
+    value = value_of(write)
+    while value.target in (aten.clone.default, aten.copy.default):
+        value = value.all_input_nodes[-1]
+    return attribute(value) if value.op == "get_attr" and not is_shared(value.target) else None
 
 
 def writes_of_stored_values(graph: Graph) -> list[Node]:

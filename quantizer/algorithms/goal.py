@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_ethosu._support import sqnr
 from torch_ethosu._support.slices import POOR_SLICE_DB, poor_slice
+from torch_ethosu.passes.fx.methods import method_of
 
 #: For each sample, the list of the model's output tensors.
 Outputs = list[list[Tensor]]
@@ -71,24 +72,29 @@ class Floor:
     want: Outputs
 
     @property
-    def real_outputs(self) -> list[int]:
-        return [index for index, x in enumerate(self.want[0]) if x.is_floating_point()]
+    def real_outputs(self) -> list[tuple[str | None, int]]:
+        """The method and the index of each real output."""
+        calls = dict(zip(map(method_of, self.samples), self.want, strict=True))
+        outputs = ((name, *each) for name, call in calls.items() for each in enumerate(call))
+        return [(name, index) for name, index, x in outputs if x.is_floating_point()]
+
+    def _values(self, outputs: Outputs, method: str | None, index: int) -> list[Tensor]:
+        """Returns one output of a method, in each of its calls."""
+        calls = zip(self.samples, outputs, strict=True)
+        return [call[index] for sample, call in calls if method_of(sample) == method]
 
     def measure(self, program: Program) -> Accuracy:
         """Runs a program on the samples."""
-        got, real = program.outputs(self.samples), self.real_outputs
-        compared = sqnr.compare(self.want, got)
-        noise = np.array([10 ** (-compared[index].sqnr_db / 10) for index in real])
+        got = program.outputs(self.samples)
+        real = [[self._values(x, *each) for x in (self.want, got)] for each in self.real_outputs]
+        compared = [sqnr.compare(*([[x] for x in side] for side in pair))[0] for pair in real]
+        noise = np.array([10 ** (-each.sqnr_db / 10) for each in compared])
         metric = math.nan
         if self.metric and self.min_metric is not None:
             metric = score(self.metric, self.want, got)
         is_poor = self.min_sqnr is not None and any(
-            poor_slice(
-                [call[index] for call in self.want],
-                [call[index] for call in got],
-                min(self.min_sqnr - 6, POOR_SLICE_DB),
-            )
-            for index in real
+            poor_slice(wanted, given, min(self.min_sqnr - 6, POOR_SLICE_DB))
+            for wanted, given in real
         )
         return Accuracy(noise, metric, is_poor)
 

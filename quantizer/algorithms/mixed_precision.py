@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from torch_ethosu._support import progress as _progress
+from torch_ethosu.passes.fx.methods import method_of
 from torch_ethosu.quantizer.algorithms import sensitivity
 from torch_ethosu.quantizer.algorithms.converted import (
     Converted,
@@ -111,9 +112,10 @@ class Candidates:
             with torch.enable_grad():
                 results = run(sample)
             for column in columns:
-                for q, weight in run.sensitivities(
-                    results[real[column]], len(floor.samples), random
-                ):
+                method, index = real[column]
+                if method != method_of(sample):
+                    continue
+                for q, weight in run.sensitivities(results[index], len(floor.samples), random):
                     if (group := self.group_of.get(q)) in row_of:
                         x = run.before_rounding[q]
                         narrow, wide = (

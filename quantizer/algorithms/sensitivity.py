@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx import methods, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZERS
 from torch_ethosu.passes.fx.state import written_attributes
 from torch_ethosu.passes.ir import Origin
@@ -46,7 +46,10 @@ def origin_of_tensor(quantize: Node) -> Origin | None:
 
 
 class FloatRun(Interpreter):
-    """Runs a converted graph without rounding. It keeps its own state from call to call."""
+    """Runs a converted graph without rounding. It keeps its own state from call to call.
+
+    In the merged graph of several methods, a call runs only the nodes of its own method.
+    """
 
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
@@ -60,6 +63,8 @@ class FloatRun(Interpreter):
         self.before_rounding: dict[Node, Tensor] = {}
         self.after_rounding: dict[Node, Tensor] = {}
         self.replacements: Mapping[Node, Tensor] | None = None
+        self._owners = methods.owners(module.graph)
+        self._method: str | None = None
 
     def __call__(
         self, sample: Sequence[Any], replacements: Mapping[Node, Tensor] | None = None
@@ -70,6 +75,7 @@ class FloatRun(Interpreter):
         has none. Without, nothing is rounded.
         """
         self.before_rounding, self.after_rounding, self.replacements = {}, {}, replacements
+        self._method = methods.method_of(sample)
         results = self.run(*copy.deepcopy(sample), enable_io_processing=False)
         written = [self.state.pop(x) for x in self.inputs if x in self.state]
         return [x for x in (*written, *results) if isinstance(x, Tensor)]
@@ -84,6 +90,8 @@ class FloatRun(Interpreter):
         return self.after_rounding[node]
 
     def run_node(self, node: Node) -> Any:
+        if self._owners[node] not in (None, self._method):
+            return None
         if node.op == "get_attr":
             return self.state[node.target] if node.target in self.state else float_value(node)
         if node.target in QUANTIZERS + DEQUANTIZERS:

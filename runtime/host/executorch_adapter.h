@@ -30,9 +30,10 @@ TORCH_ETHOSU_API const char* torch_ethosu_adapter_failure();
 
 TORCH_ETHOSU_API int torch_ethosu_adapter_register();
 
-// `pte` must be 16-byte aligned and outlive the method. Returns null on failure.
+// `pte` must be 16-byte aligned and outlive the method. So must `state`, which unless it is null is
+// the second planned arena, shared with other methods. Returns null on failure.
 TORCH_ETHOSU_API torch_ethosu_method* torch_ethosu_method_load(const void* pte, size_t pte_size,
-                                                               const char* name);
+                                                               const char* name, void* state);
 TORCH_ETHOSU_API void torch_ethosu_method_destroy(torch_ethosu_method* method);
 
 // `inputs` and `outputs` have an entry for each tensor, and skip other values. The outputs last

@@ -24,7 +24,7 @@ namespace et = executorch::runtime;
 struct torch_ethosu_method {
   torch_ethosu_method(const void* pte, size_t size) : loader_(pte, size) {}
 
-  et::Error load(const char* name) {
+  et::Error load(const char* name, uint8_t* state) {
     auto program = et::Program::load(&loader_, et::Program::Verification::InternalConsistency);
     if (!program.ok()) return program.error();
     program_.emplace(std::move(*program));
@@ -33,7 +33,7 @@ struct torch_ethosu_method {
     for (size_t i = 0; i < meta->num_memory_planned_buffers(); ++i) {
       const auto size = meta->memory_planned_buffer_size(i);
       if (!size.ok()) return size.error();
-      uint8_t* const arena = zeroed(*size);
+      uint8_t* const arena = i == kStateArena && state != nullptr ? state : zeroed(*size);
       if (arena == nullptr) return et::Error::MemoryAllocationFailed;
       arenas_.emplace_back(arena, static_cast<size_t>(*size));
     }
@@ -64,6 +64,9 @@ struct torch_ethosu_method {
   }
 
  private:
+  // Where ExecuTorch's share_mutable_buffers puts the state.
+  static constexpr size_t kStateArena = 1;
+
   // A mutable buffer without an initial value starts with whatever its arena holds.
   uint8_t* zeroed(size_t size) {
     void* const memory = lasting_.allocate(size + 1, 16);
@@ -187,11 +190,12 @@ int guarded(const char* step, torch_ethosu_redirect redirect, Call call) {
 
 }  // namespace
 
-torch_ethosu_method* torch_ethosu_method_load(const void* pte, size_t pte_size, const char* name) {
+torch_ethosu_method* torch_ethosu_method_load(const void* pte, size_t pte_size, const char* name,
+                                              void* state) {
   std::unique_ptr<torch_ethosu_method> method;
   const int result = guarded("loading the program", nullptr, [&] {
     method = std::make_unique<torch_ethosu_method>(pte, pte_size);
-    return method->load(name);
+    return method->load(name, static_cast<uint8_t*>(state));
   });
   return result == 0 ? method.release() : nullptr;
 }

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_ethosu._api.execute import RealProgram
+from torch_ethosu._api.execute import RealMethods
 from torch_ethosu._api.samples import Sample
 from torch_ethosu._report.data import LayerAccuracy, OutputAccuracy
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.sqnr import EXACT_DB, Comparison
 from torch_ethosu.backends.delegate.build import Options, build_quietly
+from torch_ethosu.passes.fx import methods
 from torch_ethosu.quantizer.algorithms import sensitivity
 
 _MASKED_BELOW = -1000.0
@@ -43,22 +44,27 @@ def _unmasked(want: Tensor, got: Tensor, quantize: Node) -> tuple[Tensor, Tensor
 
 
 def by_layer(
-    module: GraphModule, options: Options, samples: Sequence[Sample], output: int
+    module: GraphModule,
+    options: Options,
+    samples: Sequence[Sample],
+    output: int,
+    method: str | None = None,
 ) -> list[LayerAccuracy]:
     """Returns each quantized tensor's SQNR, and its share of the noise in one output.
 
     It compiles and runs a second program, which gives every quantized tensor as an output. A
     layer's own error is its difference from the float operator applied to the inputs that the
-    program gave it.
+    program gave it. In a merged module, the layers and the output are those of ``method``.
     """
+    owners = methods.owners(module.graph)
     origins = {
         q: origin
         for q in sensitivity.activations(module)
-        if (origin := sensitivity.origin_of_tensor(q))
+        if owners[q] == method and (origin := sensitivity.origin_of_tensor(q))
     }
     probes = [q for q in origins if q.all_input_nodes[0].op == "call_function"]
     with _progress.stage("Compiling a program that shows each layer"):
-        program = RealProgram(build_quietly(module, options.for_trials(True), probes).pte)
+        program = RealMethods(build_quietly(module, options.for_trials(True), probes).pte)
     exact, executed, random = (
         sensitivity.FloatRun(module),
         sensitivity.FloatRun(module),
@@ -67,6 +73,11 @@ def by_layer(
     comparisons, noise = {q: Comparison() for q in origins}, defaultdict[Node, float](float)
     for sample in _progress.track(samples, "Measuring each layer"):
         results = program(sample)
+        if methods.method_of(sample) != method:  # only for the state that it leaves
+            with torch.no_grad():
+                exact(sample)
+                executed(sample, {})
+            continue
         quantized = zip(probes, results[len(results) - len(probes) :], strict=True)
         with torch.no_grad():
             exact(sample)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torch_ethosu._report.fit import sram_left_for_scratch
 from torch_ethosu.backends.compile_spec import chip_of, settings_of, with_settings, without_output
 from torch_ethosu.backends.delegate.build import Build, Options, build, build_quietly
-from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.runtime.summary import combined, summarize_methods
 
 
 def build_for_chip(module: GraphModule, options: Options) -> Build:
@@ -24,7 +24,8 @@ def build_for_chip(module: GraphModule, options: Options) -> Build:
     # Only the last build may dump its files and print.
     quiet = without_output(options.spec)
     built = build(module, replace(options, spec=quiet))
-    left = sram_left_for_scratch(summarize(built.pte), config, chip.sram)
+    summary = combined(list(summarize_methods(built.pte).values()))
+    left = sram_left_for_scratch(summary, config, chip.sram)
     if 0 < left < max((each.sram for each in built.delegates), default=0) <= chip.sram[0]:
         spec = with_settings(options.spec, sram_budget=left)
         return build_quietly(module, replace(options, spec=spec))

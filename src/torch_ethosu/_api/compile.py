@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,9 +13,10 @@ from torch.export import ExportedProgram
 
 from torch_ethosu._api import input_names
 from torch_ethosu._api.chip_memory import build_for_chip
+from torch_ethosu._api.method_sources import MethodSources
 from torch_ethosu._api.model import CompiledModel, Quantized, check_outputs
 from torch_ethosu._api.quantization import Request, quantize_source
-from torch_ethosu._api.source import Source
+from torch_ethosu._api.source import Exported, Source
 from torch_ethosu._api.spread import liveliest
 from torch_ethosu._api.trials import flash_of
 from torch_ethosu._support import progress as _progress
@@ -24,14 +25,15 @@ from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
 from torch_ethosu.backends.compiler.sram_search import SramLimitError
-from torch_ethosu.backends.delegate.build import Options
+from torch_ethosu.backends.delegate.build import MethodOptions, Options, exported_methods
 from torch_ethosu.backends.delegate.cortex_m import use_cortex_m_kernels
-from torch_ethosu.backends.delegate.export import to_exported_program
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
+from torch_ethosu.passes.fx.methods import method_of
 from torch_ethosu.quantizer.algorithms.goal import Metric
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
 _IO_TYPES = (torch.float32, torch.int8, torch.uint8, torch.int16)
+_Source = Source | MethodSources
 
 
 def _options(
@@ -51,8 +53,30 @@ def _options(
     return Options(spec, {}, keep_on_cpu)
 
 
-def _build(source: Source, quantized: Quantized, options: Options, cortex_m: bool) -> CompiledModel:
-    options = replace(options, sample=liveliest(quantized.samples))
+def _source(model: Any, example_inputs: Any, methods: Any) -> _Source:
+    """Exports the model, or each of its methods."""
+    if isinstance(model, Source | MethodSources):
+        return model
+    if methods is None and not isinstance(model, Mapping):
+        return Source(model, example_inputs)
+    if example_inputs is not None:
+        raise TypeError("each method has its own example inputs, so leave example_inputs out")
+    return MethodSources(model, methods)
+
+
+def _options_of(method: Exported) -> MethodOptions:
+    names = [each.name for each in method.signature.inputs]
+    return MethodOptions(method.exported.range_constraints, input_names.as_constant_methods(names))
+
+
+def _build(
+    source: _Source, quantized: Quantized, options: Options, cortex_m: bool
+) -> CompiledModel:
+    def sample_of(name: str | None) -> Any:
+        return liveliest([each for each in quantized.samples if method_of(each) == name])
+
+    methods = {name: replace(own, sample=sample_of(name)) for name, own in options.methods.items()}
+    options = replace(options, sample=sample_of(None), methods=methods)
     with _progress.stage(f"Compiling for {options.spec.target}"):
         built = build_for_chip(quantized.module, options)
     if (limit := settings_of(options.spec).flash_limit) and flash_of(built) > limit:
@@ -64,7 +88,7 @@ def _build(source: Source, quantized: Quantized, options: Options, cortex_m: boo
 
 
 def _with_program(
-    error: AccuracyError, source: Source, quantized: Quantized, options: Options, cortex_m: bool
+    error: AccuracyError, source: _Source, quantized: Quantized, options: Options, cortex_m: bool
 ) -> AccuracyError:
     """Gives the error the closest program, even if that needs more SRAM than the limit."""
     quantized = replace(quantized, caveats=[*quantized.caveats, str(error)])
@@ -83,11 +107,12 @@ def _with_program(
 def _quantized(
     model: Any,
     example_inputs: Any,
+    methods: Any,
     request: Request,
     options: Options,
     progress: bool,
     cortex_m: bool = False,
-) -> Iterator[tuple[Source, Quantized, Options]]:
+) -> Iterator[tuple[_Source, Quantized, Options]]:
     """Exports and quantizes the model. The caller's PyTorch state is safe within this context."""
     request.check(options.spec)
     with (
@@ -98,13 +123,12 @@ def _quantized(
         torch.random.fork_rng(devices=[]),
     ):
         with _progress.stage("Exporting"):
-            source = model if isinstance(model, Source) else Source(model, example_inputs)
-        names = [each.name for each in source.signature.inputs]
-        options = replace(
-            options,
-            range_constraints=source.exported.range_constraints,
-            constant_methods=input_names.as_constant_methods(names),
-        )
+            source = _source(model, example_inputs, methods)
+        if isinstance(source, MethodSources):
+            own = {name: _options_of(method) for name, method in source.methods.items()}
+            options = replace(options, methods=own)
+        else:
+            options = replace(options, **vars(_options_of(source)))
         quantized, missed = quantize_source(source, request, options)
         if missed:
             raise _with_program(missed, source, quantized, options, cortex_m)
@@ -112,10 +136,11 @@ def _quantized(
 
 
 def compile(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     example_inputs: Any = None,
     target: str | EthosUCompileSpec = "ethos-u55-128",
     *,
+    methods: Mapping[str, Any] | None = None,
     calibration: Any = None,
     activation_bits: Literal[8, 16] = 8,
     plain_calibration: bool = False,
@@ -136,10 +161,15 @@ def compile(
 
     Args:
         model: a module in eval mode, or an exported program. One that is quantized stays as it is.
+            A dict of exported programs is that many methods.
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
         target: the name of an NPU or a chip, or a compile spec.
+        methods: in place of ``example_inputs``, those of each of several methods, by name. A name
+            calls the model's method or submodule of that name, or else ``forward``. The methods
+            share state, and the quantization of their weights. See docs/methods.md.
         calibration: typical inputs: a tensor, tuple or dict, or an iterable of them such as a
-            DataLoader. Batches may have any size, or no batch axis. Labels are left out.
+            DataLoader. Batches may have any size, or no batch axis. Labels are left out. For
+            several methods, it is a sequence of ``(name, inputs)`` in the order of the calls.
         activation_bits: 16 is the 16x8 mode.
         plain_calibration: only take each tensor's range and round to nearest, which is quicker. By
             default, the steps in docs/quantization.md follow, each if it helps on held-out samples.
@@ -180,17 +210,20 @@ def compile(
         channels_last=bool(channels_last),
         etrecord=generate_etrecord,
     )
-    with _quantized(model, example_inputs, request, options, progress, cortex_m_kernels) as done:
+    with _quantized(
+        model, example_inputs, methods, request, options, progress, cortex_m_kernels
+    ) as done:
         compiled = _build(*done, cortex_m_kernels)
         check_outputs(compiled)
         return compiled
 
 
 def quantize(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     example_inputs: Any = None,
     target: str | EthosUCompileSpec = "ethos-u55-128",
     *,
+    methods: Mapping[str, Any] | None = None,
     calibration: Any = None,
     activation_bits: Literal[8, 16] = 8,
     plain_calibration: bool = False,
@@ -201,15 +234,17 @@ def quantize(
     keep_on_cpu: Any = (),
     progress: bool = False,
     **spec_options: Any,
-) -> ExportedProgram:
+) -> Any:
     """Returns the quantized program that ``compile`` would lower, for ExecuTorch's own flow.
 
     The arguments and errors are those of ``compile``. The program takes the model's tensors as
-    positional arguments, and returns a flat tuple.
+    positional arguments, and returns a flat tuple. For several methods, it returns a dict of them.
     """
     request = Request(
         calibration, activation_bits, quantizer, plain_calibration, min_sqnr, metric, min_metric
     )
     options = _options(target, spec_options, keep_on_cpu)
-    with _quantized(model, example_inputs, request, options, progress) as (_, quantized, options):
-        return to_exported_program(quantized.module, options.range_constraints)
+    with _quantized(model, example_inputs, methods, request, options, progress) as done:
+        _, quantized, options = done
+        programs = exported_methods(quantized.module, options)
+        return programs if options.methods else programs["forward"]

@@ -175,6 +175,10 @@ class EagerRun:
             yield
 
     def __call__(self, *arguments: Any) -> Any:
-        args, kwargs = self._model.structure.unflatten(arguments)
+        return self.call(None, self._model.structure, arguments)
+
+    def call(self, attribute: str | None, structure: Any, arguments: Iterable[Any]) -> Any:
+        """Calls a method of the module, or for None the module, with arguments of this nesting."""
+        args, kwargs = structure.unflatten(arguments)
         with _Substitution(self._copies):
-            return self.module(*args, **kwargs)
+            return (getattr(self.module, attribute) if attribute else self.module)(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_ethosu import runtime
+from torch_ethosu.passes.fx.methods import method_of
 from torch_ethosu.runtime.summary import Port, summarize
 
 _INPUT_BYTES_PER_START = 256 << 20
@@ -33,9 +34,16 @@ def _dequantized(port: Port, x: torch.Tensor) -> torch.Tensor:
 class RealProgram:
     """A loaded program that takes and returns real values, whatever its own types are."""
 
-    def __init__(self, pte: bytes, on: str = "emulator", method: str = "forward", **options: Any):
+    def __init__(
+        self,
+        pte: bytes,
+        on: str = "emulator",
+        method: str = "forward",
+        loaded: runtime.Program | None = None,
+        **options: Any,
+    ) -> None:
         self.summary = summarize(pte, method)
-        self.program = runtime.load(pte, on, method=method, **options)
+        self.program = loaded or runtime.load(pte, on, method=method, **options)
         self._on_simulator = on != "emulator"
 
     def raw_inputs(self, arguments: Sequence[Any]) -> list[Any]:
@@ -67,7 +75,18 @@ class RealProgram:
     def _real(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return list(map(_dequantized, self.summary.outputs, outputs))
 
-    def outputs(self, samples: Iterable[Sequence[Any]]) -> list[list[torch.Tensor]]:
-        """Runs the samples in order from the initial state, and returns the outputs of each."""
-        self.program.reset()
-        return [self(sample) for sample in samples]
+
+class RealMethods:
+    """All methods of a program, as ``RealProgram`` runs one. A sample says which it calls."""
+
+    def __init__(self, pte: bytes, on: str = "emulator", **options: Any) -> None:
+        loaded = runtime.load_methods(pte, on, **options)
+        self.methods = {name: RealProgram(pte, on, name, each) for name, each in loaded.items()}
+
+    def __call__(self, sample: Sequence[Any]) -> list[torch.Tensor]:
+        return self.methods[method_of(sample) or "forward"](sample)
+
+    def reset(self) -> None:
+        """Puts the state back to its initial values."""
+        for method in self.methods.values():
+            method.program.reset()

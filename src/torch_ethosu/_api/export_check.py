@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,10 +25,12 @@ from torch_ethosu.passes.fx.agreement import (
     Mismatch,
     Reference,
     Results,
+    Resumed,
     call_with_copies,
     first_lost_node,
     repeatably,
 )
+from torch_ethosu.passes.fx.methods import Call
 
 #: The number of calls for a model whose counters or lists keep changing, as they may act late.
 _LONG_RUN = 34
@@ -80,6 +85,11 @@ def _python_state(module: torch.nn.Module) -> dict[str, Any]:
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [name for name, x in after.items() if name not in before or before[name] != x]
+
+
+def _outermost(names: Sequence[str]) -> list[str]:
+    """Returns each name once, and leaves out the elements of a container that is named."""
+    return [x for x in dict.fromkeys(names) if x.partition("[")[0] not in {*names} - {x}]
 
 
 class _Recorder(TorchFunctionMode):
@@ -173,7 +183,49 @@ def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Resul
     except Exception:  # Calibration raises it again, if a real sample is the cause.
         return []
     if mismatch := reference.mismatch(got):
-        written = list(dict.fromkeys([*changing, *_changed(initial, last)]))
-        written = [name for name in written if name.partition("[")[0] not in {*written} - {name}]
+        written = _outermost([*changing, *_changed(initial, last)])
         raise _refusal(mismatch, written, _first_node(model, graph, calls, mismatch))
     return got[: len(samples)]
+
+
+def check_methods(
+    model: EagerModel,
+    call_eagerly: Callable[..., Any],
+    graphs: Mapping[str, FrozenGraph],
+    buffers: dict[str, Tensor],
+    calls: Sequence[Call],
+) -> None:
+    """Checks the graphs of several methods against the module, with their calls interleaved.
+
+    The calls are then repeated with other floats, so that each method also follows the later ones.
+    ``call_eagerly`` takes an ``EagerRun``, a method's name and its flat arguments. The errors are
+    those of ``check_export``.
+    """
+    run = EagerRun(model)
+    initial = settled = _python_state(run.module)
+    counters: list[str] = []
+    for index, call in enumerate(itertools.cycle(calls)):
+        if index == len(calls):
+            settled = _python_state(run.module)
+        elif index == 2 * len(calls):
+            last = _python_state(run.module)
+            counters = [x for x in _changed(settled, last) if not isinstance(last[x], tuple)]
+        if index >= max(2 * len(calls), _LONG_RUN if counters else 0):
+            return
+        resumed = Resumed(call if index < len(calls) else _varied(call, index), buffers)
+        try:
+            with run.guarded(), repeatably():
+                got = call_with_copies(functools.partial(call_eagerly, run, call.method), resumed)
+        except Exception as error:
+            if index >= len(calls):  # a model may assert anything about its inputs
+                return
+            raise EagerFailure(f"{type(error).__name__}: {error}") from error
+        try:
+            reference = Reference(graphs[call.method], [resumed])
+        except Exception:  # Calibration raises it again, if a real call is the cause.
+            return
+        buffers = resumed.state_after(reference.results[0])
+        if found := reference.mismatch([[*got, *buffers.values()]]):
+            where = f"in call {index + 1}, of method '{call.method}',"
+            found = replace(found, call=index, text=found.text.replace("in call 1,", where))
+            raise _refusal(found, _outermost(_changed(initial, _python_state(run.module))), "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from torch_ethosu._report import words
 from torch_ethosu._report.data import LayerAccuracy, OutputAccuracy
 from torch_ethosu._support.slices import SliceComparison
 from torch_ethosu._support.sqnr import Comparison
+from torch_ethosu.passes.fx.methods import method_of
 
 Model = Callable[[Sample], list[Tensor]]
 
@@ -23,6 +25,8 @@ _MOST_BLAMED, _LEAST_BLAME = 3, 0.05
 #: Calls are compared this many elements at a time, as a stream has many small ones.
 _BATCH_ELEMENTS = 1 << 18
 _SAMPLES_FOR_LAYERS = 8
+#: So many calls of other methods come before those, to fill the state.
+_EARLIER_CALLS = 32
 
 
 @dataclass(frozen=True)
@@ -116,36 +120,18 @@ class OutputCheck:
 
 
 class Measurement:
-    """A program's outputs, compared with the model's on some samples.
+    """One method's outputs, compared with the model's on some samples.
 
     Attributes:
-        first: the first few samples, on which layers can be measured.
+        first: the first few samples, on which layers can be measured, among other methods' calls.
         random: the indices of the outputs that depend on random numbers.
     """
 
-    def __init__(
-        self, new_reference: Callable[[], Model], program: Model, samples: Iterable[Sample]
-    ) -> None:
-        self.outputs: list[OutputCheck] = []
-        self.first: list[Sample] = []
+    def __init__(self, outputs: int, earlier: Sequence[Sample] = ()) -> None:
+        self.outputs = [OutputCheck() for _ in range(outputs)]
+        self.first = list(earlier)
         self.random: set[int] = set()
         self.count = 0
-        reference = new_reference()
-        for sample in samples:
-            generator = None if self.count else torch.get_rng_state()
-            want = reference(sample)
-            if generator is not None:
-                self.outputs = [OutputCheck() for _ in want]
-                if not torch.equal(generator, torch.get_rng_state()):
-                    pairs = enumerate(zip(want, new_reference()(sample), strict=True))
-                    self.random = {i for i, (a, b) in pairs if not a.allclose(b, 0, 0, True)}
-            for output, a, b in zip(self.outputs, want, program(sample), strict=True):
-                output.add(a, b)
-            self.count += 1
-            if len(self.first) < _SAMPLES_FOR_LAYERS:
-                self.first.append(sample)
-        for output in self.outputs:
-            output.flush()
 
     @property
     def accuracies(self) -> list[OutputAccuracy]:
@@ -175,6 +161,36 @@ class Measurement:
                         sentences.append(remedies.advice(output.whole.is_real))
                 found.append(" ".join(sentences))
         return found
+
+
+def measure(
+    new_reference: Callable[[], Model], program: Model, samples: Iterable[Sample]
+) -> dict[str | None, Measurement]:
+    """Runs the model and the program on the samples in order, and compares each method's outputs.
+
+    A model without named methods has the key None.
+    """
+    found: dict[str | None, Measurement] = {}
+    reference, earlier = new_reference(), deque[Sample](maxlen=_EARLIER_CALLS)
+    for sample in samples:
+        name = method_of(sample)
+        generator = None if name in found else torch.get_rng_state()
+        want = reference(sample)
+        if generator is not None:
+            found[name] = Measurement(len(want), earlier)
+            if not torch.equal(generator, torch.get_rng_state()):
+                pairs = enumerate(zip(want, new_reference()(sample), strict=True))
+                found[name].random = {i for i, (a, b) in pairs if not a.allclose(b, 0, 0, True)}
+        for output, a, b in zip(found[name].outputs, want, program(sample), strict=True):
+            output.add(a, b)
+        for each in found.values():
+            if each.count < _SAMPLES_FOR_LAYERS and len(each.first) < 2 * _EARLIER_CALLS:
+                each.first.append(sample)
+        found[name].count += 1
+        earlier.append(sample)
+    for output in (output for each in found.values() for output in each.outputs):
+        output.flush()
+    return found
 
 
 def _blame(layers: Sequence[LayerAccuracy]) -> list[str]:

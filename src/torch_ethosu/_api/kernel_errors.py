@@ -13,7 +13,8 @@ _EXECUTORCH = "ExecuTorch error"
 
 def _blamed(built: Build, message: str) -> list[str]:
     """Returns where the kernel that a message names is called, or else every CPU operator."""
-    calls = built.program.exported_program().graph.nodes
+    programs = map(built.program.exported_program, built.methods or ["forward"])
+    calls = [node for program in programs for node in program.graph.nodes]
     named = [
         origin_of(node)
         for node in calls

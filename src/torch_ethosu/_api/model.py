@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -13,30 +14,32 @@ import torch
 from torch.fx import GraphModule
 
 from torch_ethosu import runtime
+from torch_ethosu._api import reporting
 from torch_ethosu._api.accuracy import by_layer as accuracy_by_layer
-from torch_ethosu._api.execute import RealProgram
-from torch_ethosu._api.findings import Measurement, Model, Remedies
+from torch_ethosu._api.execute import RealMethods
+from torch_ethosu._api.findings import Measurement, Model, Remedies, measure
 from torch_ethosu._api.kernel_errors import raise_if_a_kernel_failed
+from torch_ethosu._api.method_sources import MethodSources
 from torch_ethosu._api.metrics import MetricRecorder
 from torch_ethosu._api.samples import Listed, Sample
-from torch_ethosu._api.source import Source
+from torch_ethosu._api.source import Exported, Source
 from torch_ethosu._api.spread import affordable
-from torch_ethosu._report import costs, fit, words
-from torch_ethosu._report.data import Accuracy, Quantization, Report, System, Widening
+from torch_ethosu._report import words
+from torch_ethosu._report.data import Accuracy, LayerAccuracy, Quantization, Report, Widening
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.errors import SelfCheckError
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.warnings import AccuracyWarning, without_torch_warnings
-from torch_ethosu.backends.compile_spec import chip_of, settings_of
+from torch_ethosu.backends.compile_spec import settings_of
 from torch_ethosu.backends.delegate.build import Build, Options
 from torch_ethosu.backends.vela.run import VelaError
 from torch_ethosu.passes.fx import nodes
-from torch_ethosu.passes.fx.state import written_inputs
+from torch_ethosu.passes.fx.methods import written_inputs
 from torch_ethosu.quantizer.algorithms import sensitivity
 from torch_ethosu.quantizer.algorithms.goal import Metric
 from torch_ethosu.runtime.codegen import LibrarySizes, save_library
-from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.runtime.summary import combined, summarize
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,20 @@ class CompiledModel:
         pte: the bytes of the ExecuTorch program.
     """
 
-    def __init__(self, source: Source, quantized: Quantized, options: Options, built: Build):
+    def __init__(
+        self, source: Source | MethodSources, quantized: Quantized, options: Options, built: Build
+    ):
         self.pte = built.pte
         self._source, self._quantized = source, quantized
         self._options, self._built = options, built
-        self._written_inputs = written_inputs(quantized.module)
-        self._loaded: RealProgram | None = None
-        self._on_kept_samples: Measurement | None = None
+        self._exported: Mapping[str, Exported] = (
+            source.methods if isinstance(source, MethodSources) else {"forward": source}
+        )
+        self._written_inputs = {
+            name: written_inputs(quantized.module, name) for name in self._exported
+        }
+        self._loaded: RealMethods | None = None
+        self._on_kept_samples: dict[str | None, Measurement] | None = None
         #: What ``compile`` found wrong with the outputs.
         self._findings: list[str] = []
 
@@ -88,20 +98,28 @@ class CompiledModel:
         """Writes the ETRecord for ExecuTorch's Inspector. Each delegate is one operator in it."""
         write_atomically(path, etrecord_of(self))
 
+    @property
+    def methods(self) -> Mapping[str, Callable[..., Any]]:
+        """Each method by its name, to call as the model is called. They share their state."""
+        return {name: functools.partial(self._call, name) for name in self._exported}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs on the emulator, with the model's own arguments and results.
 
         Real values are quantized and dequantized where the program's own types are quantized.
         Buffers that the model writes keep their values from call to call.
         """
-        self._loaded = self._loaded or RealProgram(self.pte)
-        exported, arguments = (
-            self._source.exported,
-            self._source.signature.flatten_call(args, kwargs),
-        )
-        results = self._loaded(arguments)
+        if "forward" not in self._exported:
+            raise TypeError(f"call one of the methods {[*self._exported]}, as in .methods[name](x)")
+        return self._call("forward", *args, **kwargs)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._loaded = self._loaded or RealMethods(self.pte)
+        exported = self._exported[name].exported
+        arguments = self._exported[name].signature.flatten_call(args, kwargs)
+        results = self._loaded.methods[name](arguments)
         own = sum(isinstance(result, str) for result in exported.graph_signature.user_outputs)
-        for index, value in zip(self._written_inputs, results, strict=False):
+        for index, value in zip(self._written_inputs[name], results, strict=False):
             torch.as_tensor(arguments[index]).detach().copy_(value)
         tensors = iter(results[len(results) - own :])
         leaves = [
@@ -113,7 +131,7 @@ class CompiledModel:
     def reset(self) -> None:
         """Puts a stateful model's buffers back to their initial values."""
         if self._loaded:
-            self._loaded.program.reset()
+            self._loaded.reset()
 
     def __repr__(self) -> str:
         return f"<CompiledModel for {self._options.spec.target}, {words.size(len(self.pte))}>"
@@ -122,18 +140,20 @@ class CompiledModel:
     def _can_run(self) -> bool:
         return settings_of(self._options.spec).vela is not None and not self._built.unloadable
 
-    def _compare(self, data: Any, recorder: MetricRecorder | None = None) -> Measurement:
+    def _compare(
+        self, data: Any, recorder: MetricRecorder | None = None
+    ) -> dict[str | None, Measurement]:
         """Runs the program and the caller's module on the data, or else on the kept samples."""
         if data is None and self._on_kept_samples and not recorder:
             return self._on_kept_samples
-        samples = self._quantized.samples if data is None else self._source.signature.samples(data)
+        samples = self._quantized.samples if data is None else self._source.samples(data)
         samples = _progress.track(samples, "Measuring accuracy")
         with TORCH_STATE, torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             reference: Callable[[], Model] = self._source.reference
-            program: Model = RealProgram(self.pte)
+            program: Model = RealMethods(self.pte)
             if recorder:
                 reference, program = recorder.watching(reference, program)
-            measurement = Measurement(reference, program, samples)
+            measurement = measure(reference, program, samples)
         if data is None:
             self._on_kept_samples = measurement
         return measurement
@@ -148,34 +168,45 @@ class CompiledModel:
             needs_calibration=on_other_data or kept.data != "calibration",
         )
 
+    def _layers(
+        self, name: str | None, found: Measurement, notes: list[str]
+    ) -> list[LayerAccuracy] | None:
+        """Returns one method's accuracy by layer, or adds a note of why there is none."""
+        module, worst = self._quantized.module, found.worst or 0
+        try:
+            with TORCH_STATE:
+                return accuracy_by_layer(module, self._options, found.first, worst, name)
+        except (VelaError, SelfCheckError) as error:
+            cause = str(error).partition("\n")[0]
+            notes.append(f"no accuracy by layer, as the program that shows it failed: {cause}")
+            return None
+
     def _measure(
         self, data: Any, by_layer: bool, metric: Metric | None, notes: list[str]
-    ) -> Accuracy | None:
-        """Compares the program with the caller's module, and adds a note for each poor output."""
-        recorder = MetricRecorder(metric, self._source.signature.batch) if metric else None
-        kept, found = self._quantized, self._compare(data, recorder)
-        if not found.count:
+    ) -> dict[str | None, Accuracy]:
+        """Compares the program with the caller's module, and adds a note for each poor output.
+
+        It returns each method's accuracy, and under None that of the whole program.
+        """
+        batch = self._source.signature.batch if isinstance(self._source, Source) else None
+        recorder = MetricRecorder(metric, batch) if metric else None
+        measurements, measured = self._compare(data, recorder), {}
+        if not measurements:
             if data is not None:
                 raise ValueError("the evaluation data is empty")
-            return None
-        results, worst, layers = found.accuracies, found.worst, None
-        if results and (by_layer or (worst is not None and results[worst].is_poor)):
-            try:
-                with TORCH_STATE:
-                    layers = accuracy_by_layer(kept.module, self._options, found.first, worst or 0)
-            except (VelaError, SelfCheckError) as error:
-                cause = str(error).partition("\n")[0]
-                notes.append(f"no accuracy by layer, as the program that shows it failed: {cause}")
-        for text in found.warnings(self._remedies(data is not None), layers or ()):
-            notes.append(text)
-            warnings.warn(text, AccuracyWarning, stacklevel=3)
-        return Accuracy(
-            kept.data if data is None else "evaluation",
-            found.count,
-            results,
-            layers,
-            recorder.score(notes) if recorder else None,
-        )
+            return {}
+        kind = self._quantized.data if data is None else "evaluation"
+        for name, found in measurements.items():
+            results, worst, layers = found.accuracies, found.worst, None
+            if results and (by_layer or (worst is not None and results[worst].is_poor)):
+                layers = self._layers(name, found, notes)
+            for text in found.warnings(self._remedies(data is not None), layers or ()):
+                notes.append(_in_method(name, text))
+                warnings.warn(notes[-1], AccuracyWarning, stacklevel=3)
+            measured[name] = Accuracy(kind, found.count, results, layers)
+        calls = sum(each.count for each in measurements.values())
+        whole = measured.get(None) or Accuracy(kind, calls, [], None)
+        return measured | {None: replace(whole, metric=recorder.score(notes) if recorder else None)}
 
     def report(
         self,
@@ -197,67 +228,40 @@ class CompiledModel:
             raise ValueError(f"accuracy is {accuracy!r}, and must be 'none', 'outputs' or 'layers'")
         if metric is not None and not callable(metric):
             raise TypeError(f"metric must be a function, not {type(metric).__name__}")
-        built, summary = self._built, summarize(self.pte)
-        config = settings_of(self._options.spec).vela
-        notes = [
-            *self._quantized.caveats,
-            *self._source.caveats,
-            *dict.fromkeys(f"{o}: {text}" for o, text in built.notes),
-        ]
-        for origin in dict.fromkeys(built.unloadable):
-            notes.append(f"the program cannot be loaded: ExecuTorch has no CPU kernel for {origin}")
-        for origin in dict.fromkeys(built.host_only):
-            notes.append(f"it runs on the host only: there is no Cortex-M kernel for {origin}")
+        built, spec, kept = self._built, self._options.spec, self._quantized
+        notes = [*kept.caveats, *self._source.caveats, *reporting.notes_on(built)]
         notes += self._findings if accuracy == "none" else []
-        measured = None
+        measured: dict[str | None, Accuracy] = {}
         if accuracy != "none" and self._can_run:
             try:
-                measured = self._measure(
-                    data, accuracy == "layers", metric or self._quantized.metric, notes
-                )
+                measured = self._measure(data, accuracy == "layers", metric or kept.metric, notes)
             except (runtime.EmulatorUnavailable, runtime.ExecutionError) as error:
                 notes.append(f"accuracy is not measured, as the program does not run here: {error}")
 
-        memory = fit.memory_of(summary, config, built.state_size)
-        chip = chip_of(self._options.spec)
-        totals = fit.totals(summary, memory, config, chip) if config else []
-        notes += fit.warnings_for(totals, chip) if chip else []
-        named = zip(summary.inputs, self._source.signature.inputs, strict=True)
-        system = None
-        if config:
-            places = config.memory_of("arena"), config.memory_of("const")
-            system = System(
-                config.system_config,
-                config.memory_mode,
-                config.clock_hz,
-                *places,
-                config.overstates_bandwidth,
+        summaries = {name: summarize(self.pte, name) for name in self._exported}
+        names = {name: [x.name for x in m.signature.inputs] for name, m in self._exported.items()}
+        methods = {
+            name: reporting.method_report(
+                spec, own, summaries[name], names[name], measured.get(name)
             )
-        return Report(
-            target=self._options.spec.target,
-            system=system,
-            inputs=[replace(port, name=each.name) for port, each in named],
-            outputs=summary.outputs,
-            delegates=len(built.delegates),
-            cycles=built.cycles,
-            milliseconds=1000 * built.cycles / system.clock_hz if system else 0.0,
-            memory=memory,
-            modules=costs.by_module(
-                built.delegates, system.clock_hz, settings_of(self._options.spec).fast_matmul
-            )
-            if system
-            else [],
-            fallbacks=costs.fallbacks(built.fallbacks),
-            accuracy=measured,
-            widening=self._quantized.widening,
-            warnings=notes,
-            quantization=self._quantized.quantization,
-            chip=chip.name if chip else None,
-            fits=fit.verdict(totals),
-            totals=totals,
-            library_totals=fit.library_totals(self.pte, config, chip) if config else [],
-            cpu_steps=summary.cpu_steps,
+            for name, own in built.methods.items()
+        }
+        summary = combined(list(summaries.values())) if methods else summaries["forward"]
+        whole = reporting.method_report(
+            spec, built, summary, () if methods else names["forward"], measured.get(None)
         )
+        whole = replace(
+            whole,
+            widening=kept.widening,
+            warnings=notes,
+            quantization=kept.quantization,
+            methods=methods,
+        )
+        return reporting.with_totals(whole, spec, self.pte, summary)
+
+
+def _in_method(name: str | None, text: str) -> str:
+    return text if name is None else f"in method '{name}', {text}"
 
 
 def check_outputs(model: CompiledModel) -> None:
@@ -267,7 +271,10 @@ def check_outputs(model: CompiledModel) -> None:
         samples = affordable(kept.samples, kept.module)
         try:
             measured = model._compare(None if samples is kept.samples else Listed(samples))
-            found = measured.warnings(model._remedies(on_other_data=False))
+            remedies = model._remedies(on_other_data=False)
+            found = [
+                _in_method(m, x) for m, each in measured.items() for x in each.warnings(remedies)
+            ]
         except runtime.EmulatorUnavailable:
             pass  # the self-check says so
         except runtime.ExecutionError as error:

@@ -13,10 +13,11 @@ from typing import Any
 
 from torch.fx import Node
 
+from torch_ethosu._api.method_sources import MethodSources
 from torch_ethosu._api.model import Quantized
 from torch_ethosu._api.samples import Sample
 from torch_ethosu._api.source import Source
-from torch_ethosu._api.spread import Spread
+from torch_ethosu._api.spread import MethodSpread, Spread
 from torch_ethosu._api.trials import TrialProgram, on_cpu
 from torch_ethosu._report.data import Quantization, QuantizationStep, Widening
 from torch_ethosu._report.words import count, layer_name
@@ -25,6 +26,7 @@ from torch_ethosu._support.errors import AccuracyError, FlashLimitError
 from torch_ethosu._support.warnings import AccuracyWarning
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
 from torch_ethosu.backends.delegate.build import Options
+from torch_ethosu.passes.fx import methods
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.algorithms import recipe
 from torch_ethosu.quantizer.algorithms.cheap_widening import Hardware
@@ -33,6 +35,7 @@ from torch_ethosu.quantizer.algorithms.converted import Converted, has_weights
 from torch_ethosu.quantizer.algorithms.goal import Floor, Metric
 from torch_ethosu.quantizer.algorithms.search import Outcome, search
 from torch_ethosu.quantizer.calibrate import Calibrated, calibrate, unquantized
+from torch_ethosu.quantizer.calibrate_methods import calibrate_methods
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
 _CONFIGS: dict[int, Callable[[], configs.QuantizationConfig]] = {
@@ -111,19 +114,50 @@ def _holding_out(
     return (sample for index, sample in enumerate(everything) if index not in aside)
 
 
+def _holding_out_calls(
+    samples: Iterable[Sample], held: list[Sample], stateful: bool, most: int
+) -> Iterator[Sample]:
+    """Is ``_holding_out`` for several methods, each of which must be called in both parts.
+
+    With state, the part that is kept aside starts where the data calls its first method again.
+    """
+    calls = list(samples)
+    names = list(map(methods.method_of, calls))
+    if not stateful:
+        by_method = ([x for x in calls if methods.method_of(x) == m] for m in dict.fromkeys(names))
+        return itertools.chain(*[_holding_out(each, held, False, most) for each in by_method])
+    first, last = (
+        {name: i for i, name in order([*enumerate(names)])} for order in (reversed, iter)
+    )
+    places = range(max(first.values()) + 1, min(last.values()) + 1)
+    starts = [i for i in places if names[i] == names[0] != names[i - 1] or len(first) == 1]
+    if not starts:
+        raise ValueError(
+            "min_sqnr and min_metric measure on calls that are kept aside, so calibration must "
+            f"start again with '{names[0]}' at least once, and then call every method again"
+        )
+    wanted = len(calls) - min(len(calls) // _HELD_OUT_EVERY, most)
+    start = min(starts, key=lambda index: abs(index - wanted))
+    held += calls[start:]
+    return iter(calls[:start])
+
+
 def _calibrate(
-    source: Source, request: Request, spec: EthosUCompileSpec
+    source: Source | MethodSources, request: Request, spec: EthosUCompileSpec
 ) -> tuple[Quantized, Calibrated | None]:
     """Calibrates and converts a copy of the model, and keeps some samples to measure it on."""
     calibration, kept = request.calibration, list[Sample]()
-    if calibration is None and source.example is None and not source.is_quantized:
+    if calibration is None and not source.example_calls and not source.is_quantized:
         raise ValueError("the exported program holds no example inputs: give calibration data")
-    samples: Iterable[Sample] = [] if source.example is None else [source.example]
+    samples: Iterable[Any] = source.example_calls
     data, caveats, total = "example", [], None
     if calibration is not None:
-        samples, data = source.signature.samples(calibration), "calibration"
-        total = source.signature.count(calibration)
-    samples, spread = source.checked(samples), Spread(source.keeps_state)
+        samples, data = source.samples(calibration), "calibration"
+        total = source.count(calibration)
+    samples = source.checked(samples)
+    spread: Spread | MethodSpread = Spread(source.keeps_state)
+    if isinstance(source, MethodSources):
+        spread = MethodSpread(source.methods, source.keeps_state(()))
     if source.is_quantized:  # so the samples are only for measuring
         deque(spread.watch(itertools.islice(samples, _MOST_READ)), maxlen=0)
         return Quantized(source.module(), spread.samples, data), None
@@ -134,7 +168,8 @@ def _calibrate(
         samples = list(samples)
         stateful = len(samples) > 1 and source.keeps_state(samples[0])
         most = _MOST_HELD_OUT if request.min_metric is None else _MOST_HELD_OUT_FOR_METRIC
-        samples, data = _holding_out(samples, kept, stateful, most), "held-out calibration"
+        hold_out = _holding_out_calls if isinstance(source, MethodSources) else _holding_out
+        samples, data = hold_out(samples, kept, stateful, most), "held-out calibration"
         total = total and total - len(kept)
     else:
         samples, kept = spread.watch(samples), spread.samples
@@ -146,9 +181,11 @@ def _calibrate(
     with _progress.stage("Quantizing"):
         samples = _progress.track(samples, "Calibrating", total)
         # Weights stay in float beside their scales, as the algorithms and the report need both.
-        calibrated = calibrate(
-            source.module(), quantizer, samples, keep_segments=not request.plain_calibration
-        )
+        keep = not request.plain_calibration
+        if isinstance(source, MethodSources):
+            calibrated = calibrate_methods(source.modules(), quantizer, samples, keep)
+        else:
+            calibrated = calibrate(source.module(), quantizer, samples, keep_segments=keep)
     return Quantized(calibrated.module, kept, data, caveats=caveats), calibrated
 
 
@@ -205,7 +242,7 @@ def _miss(model: Converted, floor: Floor, found: Outcome, options: Options) -> A
 
 
 def _searched(
-    source: Source,
+    source: Source | MethodSources,
     request: Request,
     options: Options,
     quantized: Quantized,
@@ -255,7 +292,7 @@ def _searched(
 
 
 def quantize_source(
-    source: Source, request: Request, options: Options
+    source: Source | MethodSources, request: Request, options: Options
 ) -> tuple[Quantized, AccuracyError | None]:
     """Returns the quantized model. If it misses a floor, it is the closest, and has an error."""
     if source.is_quantized and (

@@ -20,7 +20,7 @@ from torch.fx.graph import CodeGen
 from torch_ethosu._api.eager import EagerModel, EagerRun, copy_of, preserved
 from torch_ethosu._api.export_check import EagerFailure, check_export
 from torch_ethosu._api.export_errors import explained_export_errors
-from torch_ethosu._api.samples import Sample, Signature
+from torch_ethosu._api.samples import Listed, Sample, Signature
 from torch_ethosu._support import compat
 from torch_ethosu._support.compat import tree_leaves, tree_map_only
 from torch_ethosu._support.lock import TORCH_STATE
@@ -35,6 +35,10 @@ from torch_ethosu.passes.fx.nodes import QUANTIZE
 
 #: The number of real samples on which export and canonicalization are checked.
 _CHECKED_CALLS = 3
+NO_EAGER_RUN = (
+    "the program is compared with the exported graph only, as a copy of the module does not run on "
+    "the calibration data"
+)
 
 
 def _on_cpu(tensors: Iterable[Any]) -> bool:
@@ -50,7 +54,7 @@ def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, kwargs
 
 
-def _parameters_of(model: torch.nn.Module) -> list[str]:
+def parameters_of(model: torch.nn.Module) -> list[str]:
     """Returns the names of the parameters of ``forward``, in order."""
     try:
         parameters = inspect.signature(model.forward).parameters.values()
@@ -63,7 +67,7 @@ def _parameters_of(model: torch.nn.Module) -> list[str]:
 
 def _in_declared_order(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Returns keyword arguments in the order of ``forward``, as export keeps the order given."""
-    ordered = {name: kwargs[name] for name in _parameters_of(model) if name in kwargs} | kwargs
+    ordered = {name: kwargs[name] for name in parameters_of(model) if name in kwargs} | kwargs
     if list(ordered) != list(kwargs):
         warnings.warn(
             f"the program takes its inputs in the order of forward, ({', '.join(ordered)}), and "
@@ -73,7 +77,7 @@ def _in_declared_order(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[s
     return ordered
 
 
-def _on_cpu_module(model: Any) -> torch.nn.Module:
+def on_cpu_module(model: Any) -> torch.nn.Module:
     """Returns the module, or a copy on the CPU if it is elsewhere or holds inference tensors."""
     if not isinstance(model, torch.nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
@@ -83,7 +87,7 @@ def _on_cpu_module(model: Any) -> torch.nn.Module:
     return model if is_usable else copy_of(model).cpu()
 
 
-def _export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
+def export_module(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
     """Exports a module for its example inputs, and leaves its attributes as they were."""
     if example_inputs is None:
         raise ValueError("a module needs example_inputs, which fix its shapes and types")
@@ -101,60 +105,37 @@ def _export(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
             return torch.export.export(model, args, kwargs)
 
 
-def _stored_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
+def stored_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
     stored = {**exported.constants, **exported.state_dict}
     return {name: x for name, x in stored.items() if isinstance(x, torch.Tensor)}
 
 
-def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def copies_of(tensors: Mapping[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
     """Returns copies, which are one tensor or share storage wherever the originals do."""
     copies = copy.deepcopy({id(x): x.detach() for x in tensors.values()})
     return {name: copies[id(x)] for name, x in tensors.items()}
 
 
-class Source:
-    """The exported model, with its own copy of the weights: the caller may go on training."""
+class Exported:
+    """One exported method, with its signature and the flat arguments of its example."""
 
-    def __init__(self, model: torch.nn.Module | ExportedProgram, example_inputs: Any) -> None:
-        #: The caller's own module, unless only an exported program was given or it fails to run.
-        self._eager: EagerModel | None = None
-        #: What the report should say of this.
-        self.caveats: list[str] = []
-        if isinstance(model, ExportedProgram):
-            exported, parameters = model, []
-        else:
-            module = _on_cpu_module(model)
-            exported, parameters = _export(module, example_inputs), _parameters_of(module)
-            tensors = _stored_in(exported).values()
-            self._eager = EagerModel(module, tensors, exported.call_spec.in_spec)
+    def __init__(self, exported: ExportedProgram, parameters: Sequence[str] = ()) -> None:
         if not _on_cpu(node.meta.get("val") for node in exported.graph.nodes):
             exported = move_to_device_pass(copy.deepcopy(exported), "cpu")
         check_representable(exported.graph)
         self.exported = exported = with_python_names(exported)
         self.signature = replace(Signature.of(exported), declared=parameters)
         self.example = tree_leaves(exported.example_inputs) if exported.example_inputs else None
-        if self._eager is None and example_inputs is not None:
-            self.example = self.signature.flatten(*as_call(example_inputs))
-        self._tensors = _copies(_stored_in(exported))
-        self._known_calls: tuple[Calls, Results | None] | None = None
-        self._graph: FrozenGraph | None = None
-        self._unused_module: GraphModule | None = None
 
     @property
     def is_quantized(self) -> bool:
         return bool(self.exported.graph.find_nodes(op="call_function", target=QUANTIZE))
 
-    def module(self) -> GraphModule:
-        """Returns a new module in the initial state, which takes and returns flat sequences."""
-        module, self._unused_module = self._unused_module or self._new_module(), None
-        if self._known_calls:
-            module.meta[KNOWN_CALLS] = self._known_calls
-        return module
-
-    def _new_module(self) -> GraphModule:
+    def module_with(self, tensors: Mapping[str, torch.Tensor]) -> GraphModule:
+        """Returns a new module that holds these tensors, and takes and returns flat sequences."""
         with TORCH_STATE:
             module = self.exported.module(check_guards=False)
-        for name, tensor in _copies(self._tensors).items():
+        for name, tensor in tensors.items():
             path, _, field = name.rpartition(".")
             try:
                 owner = module.get_submodule(path)
@@ -168,6 +149,79 @@ class Source:
         module.graph.set_codegen(CodeGen())
         module.recompile()
         return module
+
+    def as_reference(
+        self, module: Callable[..., Any], guarded: Callable[[], Any]
+    ) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
+        """Returns a function from a sample to the outputs of ``module``, run inside ``guarded``.
+
+        As in the program, any inputs that it writes come first.
+        """
+        # A batch norm writes its running statistics without raising their version.
+        graph, stored = self.exported.graph, self.exported.graph_signature.input_specs
+        writes = {x for node in filter(is_in_place, graph.nodes) for x in destinations_of(node)}
+        inputs = zip(graph.find_nodes(op="placeholder"), stored, strict=True)
+        declared = [x in writes for x, spec in inputs if spec.kind is InputKind.USER_INPUT]
+
+        @torch.no_grad()
+        def call(sample: Sequence[Any]) -> list[torch.Tensor]:
+            arguments = [x.clone() if isinstance(x, torch.Tensor) else x for x in sample]
+            versions = {x: compat.version_of(x) for x in arguments if isinstance(x, torch.Tensor)}
+            with guarded():
+                results = module(*arguments)
+            written = [
+                x
+                for x, is_declared in zip(arguments, declared, strict=True)
+                if is_declared
+                or (isinstance(x, torch.Tensor) and compat.version_of(x) != versions[x])
+            ]
+            return tensors_in((written, results))
+
+        return call
+
+
+class Source(Exported):
+    """The exported model, with its own copy of the weights: the caller may go on training."""
+
+    def __init__(self, model: torch.nn.Module | ExportedProgram, example_inputs: Any) -> None:
+        #: The caller's own module, unless only an exported program was given or it fails to run.
+        self._eager: EagerModel | None = None
+        #: What the report should say of this.
+        self.caveats: list[str] = []
+        if isinstance(model, ExportedProgram):
+            exported, parameters = model, []
+        else:
+            module = on_cpu_module(model)
+            exported, parameters = export_module(module, example_inputs), parameters_of(module)
+            tensors = stored_in(exported).values()
+            self._eager = EagerModel(module, tensors, exported.call_spec.in_spec)
+        super().__init__(exported, parameters)
+        if self._eager is None and example_inputs is not None:
+            self.example = self.signature.flatten(*as_call(example_inputs))
+        self._tensors = copies_of(stored_in(self.exported))
+        self._known_calls: tuple[Calls, Results | None] | None = None
+        self._graph: FrozenGraph | None = None
+        self._unused_module: GraphModule | None = None
+
+    @property
+    def example_calls(self) -> Listed:
+        return Listed([] if self.example is None else [self.example])
+
+    def samples(self, data: Any) -> Iterator[Sample]:
+        return self.signature.samples(data)
+
+    def count(self, data: Any) -> int | None:
+        return self.signature.count(data)
+
+    def module(self) -> GraphModule:
+        """Returns a new module in the initial state, which takes and returns flat sequences."""
+        module, self._unused_module = self._unused_module or self._new_module(), None
+        if self._known_calls:
+            module.meta[KNOWN_CALLS] = self._known_calls
+        return module
+
+    def _new_module(self) -> GraphModule:
+        return self.module_with(copies_of(self._tensors))
 
     def _frozen_graph(self) -> FrozenGraph:
         if self._graph is None:
@@ -191,42 +245,16 @@ class Source:
                 results = check_export(self._eager, self._frozen_graph(), calls)
             except EagerFailure as error:
                 self._eager = None
-                self.caveats.append(
-                    "the program is compared with the exported graph only, as a copy of the module "
-                    f"does not run on the calibration data: {error}"
-                )
+                self.caveats.append(f"{NO_EAGER_RUN}: {error}")
         self._known_calls = (calls, results or None) if calls else None
         return itertools.chain(first, rest)
 
     def reference(self) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
-        """Returns the caller's module in its initial state, as a function from a sample to outputs.
-
-        As in the program, any inputs that it writes come first.
-        """
-        eager = self._eager and EagerRun(self._eager)
-        module = eager or self._new_module()
-        # A batch norm writes its running statistics without raising their version.
-        graph, stored = self.exported.graph, self.exported.graph_signature.input_specs
-        writes = {x for node in filter(is_in_place, graph.nodes) for x in destinations_of(node)}
-        inputs = zip(graph.find_nodes(op="placeholder"), stored, strict=True)
-        declared = [x in writes for x, spec in inputs if spec.kind is InputKind.USER_INPUT]
-
-        @torch.no_grad()
-        def call(sample: Sequence[Any]) -> list[torch.Tensor]:
-            arguments = [x.clone() if isinstance(x, torch.Tensor) else x for x in sample]
-            versions = {x: compat.version_of(x) for x in arguments if isinstance(x, torch.Tensor)}
-            with eager.guarded() if eager else TORCH_STATE:
-                results = module(*arguments)
-            written = [
-                x
-                for x, is_declared in zip(arguments, declared, strict=True)
-                if is_declared
-                or (isinstance(x, torch.Tensor) and compat.version_of(x) != versions[x])
-            ]
-            return tensors_in((written, results))
-
-        return call
+        """Returns the caller's module in its initial state, as a function of a sample."""
+        if self._eager:
+            return self.as_reference(eager := EagerRun(self._eager), eager.guarded)
+        return self.as_reference(self._new_module(), lambda: TORCH_STATE)
 
     def keeps_state(self, sample: Sequence[Any]) -> bool:
         """Returns whether a call on this sample writes one of the model's buffers."""
-        return self._frozen_graph().keeps_state(sample)
+        return bool(self._frozen_graph().written_by(sample))

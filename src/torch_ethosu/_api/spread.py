@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch.fx import GraphModule
 
 from torch_ethosu._api.samples import Sample
-from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx import methods, nodes, state
 
 #: The most samples that are kept of independent ones. Between half and all of that number remain.
 _MOST_SAMPLES = 16
@@ -55,6 +56,44 @@ class Spread:
             self.samples.append(sample)  # sorted data has its extreme at the end
 
 
+class MethodSpread:
+    """For several methods: with state the first calls, and without it a ``Spread`` of each method.
+
+    A call with state means little without those before it. The first ones include each method.
+    """
+
+    def __init__(self, names: Iterable[str], keeps_state: bool) -> None:
+        self.samples: list[Sample] = []
+        self._names, self._keeps_state = set(names), keeps_state
+
+    def watch(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Yields the samples, and keeps some. ``samples`` is filled when they are exhausted."""
+        missing, size = set(self._names), 0
+        counts, spacings = Counter[str | None](), dict[str | None, int]()
+        kept: dict[str | None, list[Sample]] = defaultdict(list)
+        for sample in samples:
+            name = methods.method_of(sample)
+            if self._keeps_state:
+                size += sum(x.nbytes for x in sample if isinstance(x, torch.Tensor))
+                if missing or (len(self.samples) < _MOST_CALLS and size <= _MOST_BYTES):
+                    self.samples.append(sample)
+                missing -= {name}
+            elif counts[name] % spacings.setdefault(name, 1) == 0:
+                kept[name].append(sample)
+                if len(kept[name]) > _MOST_SAMPLES:
+                    kept[name], spacings[name] = kept[name][::2], 2 * spacings[name]
+            counts[name] += 1
+            yield sample
+        self.samples += [sample for each in kept.values() for sample in each]
+
+
+def first_calls(samples: Sequence[Sample], count: int) -> Sequence[Sample]:
+    """Returns so many of the first samples, or as many more as it takes to call each method."""
+    firsts = {methods.method_of(each): index for index, each in reversed([*enumerate(samples)])}
+    count = max([count, *(index + _FEWEST_SAMPLES for index in firsts.values())])
+    return samples if count >= len(samples) else samples[:count]
+
+
 def liveliest(samples: Sequence[Sample]) -> Sample | None:
     """Returns the sample whose floats vary most, as a fault can hide in a silent one."""
 
@@ -71,6 +110,8 @@ def affordable(samples: Sequence[Sample], module: GraphModule) -> Sequence[Sampl
     examples = (nodes.example(node.all_input_nodes[0]) for node in quantized)
     size = sum(x.numel() for x in examples if x is not None)
     count = max(_ACTIVATIONS // max(size, 1), _FEWEST_SAMPLES)
+    if methods.names_in(module.graph):
+        return first_calls(samples, count)
     if count >= len(samples) or state.written_attributes(module):
         return samples
     return [samples[index * (len(samples) - 1) // (count - 1)] for index in range(count)]

@@ -10,13 +10,12 @@ from dataclasses import replace
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_ethosu._api.execute import RealProgram
+from torch_ethosu._api.execute import RealMethods
 from torch_ethosu._api.samples import Sample
 from torch_ethosu._report.costs import layers_with_origins
 from torch_ethosu.backends.compile_spec import settings_of, with_settings
 from torch_ethosu.backends.compiler.sram_search import SramLimitError
-from torch_ethosu.backends.delegate.build import Build, Options, build_quietly
-from torch_ethosu.backends.delegate.export import to_exported_program
+from torch_ethosu.backends.delegate.build import Build, Options, build_quietly, exported_methods
 from torch_ethosu.backends.delegate.outline import writes_as_outputs
 from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.passes.fx.nodes import aten
@@ -48,10 +47,11 @@ def on_cpu(module: GraphModule, options: Options, suspects: Collection[Node]) ->
     if all(map(is_safe, suspects)):
         return set()
     planner = Planner(settings_of(options.spec).target, options.keep_on_cpu)
-    program = planner.prepare(to_exported_program(module, options.range_constraints))
-    with writes_as_outputs(program.graph):
-        fallbacks = planner.plan(program.graph, constants_of(program)).fallbacks
-    names = {origin.node for origin, _ in fallbacks}
+    names: set[str] = set()
+    for program in map(planner.prepare, exported_methods(module, options).values()):
+        with writes_as_outputs(program.graph):
+            fallbacks = planner.plan(program.graph, constants_of(program)).fallbacks
+        names.update(origin.node for origin, _ in fallbacks)
     return {node for node in suspects if node.name in names}
 
 
@@ -85,4 +85,4 @@ class TrialProgram:
 
     def outputs(self, samples: Sequence[Sample]) -> list[list[Tensor]]:
         """Runs the samples in order on the emulator, and returns the outputs of each."""
-        return RealProgram(self._built.pte).outputs(samples)
+        return list(map(RealMethods(self._built.pte), samples))

@@ -217,6 +217,9 @@ class Report:
     cpu_steps: list[CpuStep] = dataclasses.field(default_factory=list)
     #: None for a model that came quantized.
     quantization: Quantization | None = None
+    #: If the methods were named, a report for each. This one is then about the whole program: it
+    #: has no inputs, outputs, or modules, and its cycles are for one call of each method.
+    methods: dict[str, Report] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -268,6 +271,8 @@ def _parsed(kind: Any, value: Any) -> Any:
         return None if value is None else _parsed(typing.get_args(kind)[0], value)
     if typing.get_origin(kind) is list and isinstance(value, list):
         return [_parsed(typing.get_args(kind)[0], item) for item in value]
+    if typing.get_origin(kind) is dict and isinstance(value, dict):
+        return {key: _parsed(typing.get_args(kind)[1], item) for key, item in value.items()}
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
         required = [

@@ -13,6 +13,7 @@ _STYLE = """
 @media (prefers-color-scheme: dark) { :root { --quiet: #a3aab8; } }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1040px; margin: auto; padding: 24px; }
 h1 { font-size: 24px; margin: 0 0 16px; } h2 { font-size: 19px; margin: 36px 0 8px; }
+.method { margin: 48px 0 0; }
 .cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); gap: 12px; }
 .cards div { background: var(--faint); border-radius: 8px; padding: 12px; color: var(--quiet); }
 .cards b { display: block; font-size: 23px; color: CanvasText; }
@@ -52,11 +53,16 @@ def _cards(report: Report) -> str:
     if report.system:
         sizes = [(each.size, escape(each.memory)) for each in report.totals]
         sizes = sizes or [(report.memory.sram_peak, "SRAM peak"), (report.memory.flash, "flash")]
+        timed = {f"{escape(name)}, ": each for name, each in report.methods.items()} or {"": report}
         cards[:0] = [
-            (words.duration(report.milliseconds), f"{report.cycles:,} cycles"),
+            *(
+                (words.duration(x.milliseconds), f"{n}{x.cycles:,} cycles")
+                for n, x in timed.items()
+            ),
             *((words.size(size), name) for size, name in sizes),
         ]
-    outputs = report.accuracy.outputs if report.accuracy else []
+    measured = [each.accuracy for each in (report, *report.methods.values())]
+    outputs = [output for each in measured if each for output in each.outputs]
     if figures := [each.sqnr_db for each in outputs if each.sqnr_db is not None]:
         cards.append((f"{min(figures):.1f} dB", "SQNR, worst output"))
     return f'<div class="cards">{"".join(f"<div><b>{a}</b>{b}</div>" for a, b in cards)}</div>'
@@ -167,6 +173,16 @@ def _layers(layers: list[LayerAccuracy]) -> list[str]:
     ]
 
 
+def _details(report: Report) -> list[str]:
+    """Returns one method's fallbacks, CPU steps, modules and layers."""
+    return [
+        *(_fallbacks(report) if report.fallbacks else ()),
+        *(_cpu_steps(report) if report.cpu_steps else ()),
+        *(_modules(report) if report.modules else ()),
+        *(_layers(layers) if (layers := report.accuracy and report.accuracy.layers) else ()),
+    ]
+
+
 def render(report: Report) -> str:
     title = f"Compiled for {escape(report.chip or report.target)}"
     parts = [
@@ -176,10 +192,9 @@ def render(report: Report) -> str:
         _cards(report),
         *(f'<p class="warning">{escape(warning)}</p>' for warning in report.warnings),
         _table((), words.overview(report), "<<"),
-        *(_fallbacks(report) if report.fallbacks else ()),
-        *(_cpu_steps(report) if report.cpu_steps else ()),
-        *(_modules(report) if report.modules else ()),
-        *(_layers(layers) if (layers := report.accuracy and report.accuracy.layers) else ()),
-        "</html>\n",
+        *(() if report.methods else _details(report)),
     ]
-    return "\n".join(parts)
+    for name, method in report.methods.items():
+        parts.append(f'<h1 class="method">Method {escape(words.printable(name))}</h1>')
+        parts += [_table((), words.method_overview(method), "<<"), *_details(method)]
+    return "\n".join([*parts, "</html>\n"])

@@ -80,9 +80,9 @@ def _layers(layers: list[LayerAccuracy]) -> list[str]:
     return _heading("Noisiest layers", len(layers), "layer") + words.columns(rows, "<<<>>>", "  ")
 
 
-def render(report: Report) -> str:
-    """Returns the report as text."""
-    lines = words.columns(words.overview(report), "<<")
+def _details(report: Report) -> list[str]:
+    """Returns one method's modules, layers, CPU steps and fallbacks."""
+    lines = []
     if report.modules:
         lines += _modules(report)
     if report.accuracy and report.accuracy.layers:
@@ -98,6 +98,17 @@ def render(report: Report) -> str:
         title = f"  {each.operator}{times} in {words.module_name(each.module)}{where}"
         lines += [words.printable(title), *_wrapped(f"Why: {each.reason}", "    ")]
         lines += _wrapped(f"Try: {each.advice}", "    ")
+    return lines
+
+
+def render(report: Report) -> str:
+    """Returns the report as text."""
+    lines = words.columns(words.overview(report), "<<")
+    lines += [] if report.methods else _details(report)
+    for name, method in report.methods.items():
+        title = words.printable(f"Method {name}")
+        lines += ["", title, "=" * len(title), *words.columns(words.method_overview(method), "<<")]
+        lines += _details(method)
     for warning in report.warnings:
         lines += ["", *_wrapped(f"Warning: {warning}", "")]
     return "\n".join(lines)

@@ -133,12 +133,17 @@ def cpu_steps(steps: Sequence[CpuStep]) -> list[tuple[str, str, str]]:
     return [(name, f"{len(found):,}", size(sum(found))) for name, found in sizes.items()]
 
 
+def _speed(report: Report, system: System) -> str:
+    time = f"{duration(report.milliseconds)} at {system.clock_hz / 1e6:g} MHz"
+    caveat = ", for a bus twice as wide as the NPU's" if system.overstates_bandwidth else ""
+    return f"{report.cycles:,} NPU cycles, {time} (Vela's estimate{caveat})"
+
+
 def _system_rows(report: Report, system: System) -> list[tuple[str, str]]:
     """Returns the rows about speed and memory, for a program that runs on an NPU."""
     memory = report.memory
-    time = f"{duration(report.milliseconds)} at {system.clock_hz / 1e6:g} MHz"
-    caveat = ", for a bus twice as wide as the NPU's" if system.overstates_bandwidth else ""
-    rows = [("Speed", f"{report.cycles:,} NPU cycles, {time} (Vela's estimate{caveat})")]
+    rows = [("Speed", f"{name}: {_speed(each, system)}") for name, each in report.methods.items()]
+    rows = rows or [("Speed", _speed(report, system))]
     if report.chip:
         rows.append(("Fits", verdict(report)))
     rows += [(each.memory, total(each)) for each in report.totals]
@@ -174,20 +179,23 @@ def recommendation(report: Report) -> list[tuple[str, str]]:
     return [("Faster", f"fast_matmul=True (--fast-matmul) would take {gain}")]
 
 
-def overview(report: Report) -> list[tuple[str, str]]:
-    """Returns the first rows of a report, as labels and texts."""
-    memory, system = report.memory, report.system
+def _runs_as(report: Report) -> str:
     on_cpu = sum(each.count for each in report.fallbacks)
-    runs = f"{count(report.delegates, 'delegate')}, {count(on_cpu, 'operator')} on the CPU"
-    if system:
-        target = f"{report.target}, {system.system_config}, {system.memory_mode}"
-        rows = [("Target", target), ("Runs as", runs), *_system_rows(report, system)]
-        rows += recommendation(report)
-    else:
-        planned = size(sum(memory.planned_arenas))
-        program = f"{size(memory.file_size)}, with {planned} of planned memory"
-        rows = [("Target", report.target), ("Runs as", runs), ("Program", program)]
-    rows += ports(report.inputs, report.outputs)
+    return f"{count(report.delegates, 'delegate')}, {count(on_cpu, 'operator')} on the CPU"
+
+
+def method_overview(report: Report) -> list[tuple[str, str]]:
+    """Returns the first rows for one of several methods."""
+    memory, rows = report.memory, [("Runs as", _runs_as(report))]
+    if report.system:
+        rows.append(("Speed", _speed(report, report.system)))
+        sizes = f"weights {size(memory.weights)}, commands {size(memory.commands)}"
+        rows += [("Needs", f"{sizes}, scratch {size(memory.scratch)}"), *recommendation(report)]
+    return rows + _ports_and_accuracy(report)
+
+
+def _ports_and_accuracy(report: Report) -> list[tuple[str, str]]:
+    rows = ports(report.inputs, report.outputs)
     if measured := report.accuracy:
         data = count(measured.samples, f"{measured.data} sample")
         for index, output in enumerate(measured.outputs):
@@ -196,6 +204,21 @@ def overview(report: Report) -> list[tuple[str, str]]:
             floor = report.quantization and report.quantization.min_metric
             wanted = "" if floor is None else f" (at least {floor:g})"
             rows.append(("Metric", f"{measured.metric:.6g}{wanted}, on {data}"))
+    return rows
+
+
+def overview(report: Report) -> list[tuple[str, str]]:
+    """Returns the first rows of a report, as labels and texts."""
+    memory, system, runs = report.memory, report.system, _runs_as(report)
+    if system:
+        target = f"{report.target}, {system.system_config}, {system.memory_mode}"
+        rows = [("Target", target), ("Runs as", runs), *_system_rows(report, system)]
+        rows += recommendation(report)
+    else:
+        planned = size(sum(memory.planned_arenas))
+        program = f"{size(memory.file_size)}, with {planned} of planned memory"
+        rows = [("Target", report.target), ("Runs as", runs), ("Program", program)]
+    rows += _ports_and_accuracy(report)
     if report.quantization:
         first, *rest = quantization(report.quantization)
         rows += [("Quantized", first), *(("", line) for line in rest)]

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -275,13 +276,27 @@ def executorch_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     return dict(_default_decomposition_table().materialize())
 
 
-def to_edge_without_decomposing(program: ExportedProgram, constant_methods: Any) -> Any:
-    """Returns the ``EdgeProgramManager`` of a program that holds only core ATen operators."""
+def methods_being_lowered() -> dict[str, ExportedProgram]:
+    """Returns the programs of the ``to_edge_transform_and_lower`` call in progress, if several.
+
+    ExecuTorch shows a partitioner one method at a time, and does not say which belong together.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        is_executorch = frame.f_globals.get("__name__", "").startswith("executorch.")
+        if is_executorch and frame.f_code.co_name == "to_edge_transform_and_lower":
+            programs = frame.f_locals.get("programs")
+            return programs if isinstance(programs, dict) and len(programs) > 1 else {}
+    return {}
+
+
+def to_edge_without_decomposing(programs: dict[str, ExportedProgram], constant_methods: Any) -> Any:
+    """Returns the ``EdgeProgramManager`` of methods that hold only core ATen operators."""
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager
     from executorch.exir.program._program import _generate_edge_program
 
     config = EdgeCompileConfig()
-    return EdgeProgramManager(_generate_edge_program(config, program), constant_methods, config)
+    edge = {name: _generate_edge_program(config, each) for name, each in programs.items()}
+    return EdgeProgramManager(edge, constant_methods, config)
 
 
 @naming_versions()

@@ -1,0 +1,245 @@
+"""Programs with several methods, against the eager module with the calls interleaved."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_ethosu
+from torch_ethosu import runtime
+from torch_ethosu._support.sqnr import sqnr_db
+
+U85 = "ethos-u85-256"
+
+
+class Decoder(nn.Module):
+    """One attention layer with a KV cache. Its norm has a few large channels."""
+
+    def __init__(self, width=32, context=16):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.norm.weight.data[::8] = 12
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        for layer in (self.q, self.k, self.v):
+            layer.weight.data[:, ::8] /= 12
+        self.v.weight.data[::8] *= 10
+        self.out.weight.data[:, ::8] /= 10
+        self.register_buffer("keys", torch.zeros(1, context, width))
+        self.register_buffer("values", torch.zeros(1, context, width))
+
+    def forward(self, x, positions):
+        x = self.norm(x)
+        self.keys.index_copy_(1, positions, self.k(x))
+        self.values.index_copy_(1, positions, self.v(x))
+        visible = torch.arange(self.keys.shape[1]) <= positions[:, None]
+        return self.out(F.scaled_dot_product_attention(self.q(x), self.keys, self.values, visible))
+
+    def reset(self):
+        self.keys.zero_()
+        self.values.zero_()
+
+
+def prompts(count, steps=4, reset=True):
+    calls = []
+    for _ in range(count):
+        calls += [("reset", ())] * reset + [("prefill", (torch.randn(1, 4, 32), torch.arange(4)))]
+        calls += [("decode", (torch.randn(1, 1, 32), torch.tensor([4 + i]))) for i in range(steps)]
+    return calls
+
+
+def worst_sqnr(model, methods, calls):
+    """Returns the SQNR of the worst method, given a function for each."""
+    model, results = copy.deepcopy(model), {}
+    for name, inputs in calls:
+        with torch.no_grad():
+            want = getattr(model, name, model)(*inputs)
+        got = methods[name](*inputs)
+        if want is not None:
+            got = got[-1] if isinstance(got, list | tuple) else got
+            results.setdefault(name, []).append((want.clone(), got.clone()))
+    return min(sqnr_db(*map(torch.stack, zip(*x, strict=True))) for x in results.values())
+
+
+def compiled_with(model, calls, target=U85, **options):
+    return torch_ethosu.compile(
+        model, target=target, methods=dict(calls), calibration=calls, **options
+    )
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    torch.manual_seed(0)
+    model, calls = Decoder().eval(), prompts(16)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return model, calls, compiled_with(model, calls)
+
+
+def test_prefill_and_decode_share_one_cache(decoder):
+    model, _, compiled = decoder
+    assert not model.keys.any()
+    assert worst_sqnr(model, compiled.methods, prompts(3)) > 26  # 21 dB without smoothing
+    assert worst_sqnr(model, runtime.load_methods(compiled.pte), prompts(3)) > 26
+    with pytest.raises(TypeError, match="prefill"):
+        compiled(torch.randn(1, 1, 32), torch.tensor([0]))
+
+
+def test_executorchs_runtime_shares_the_cache_between_methods_that_it_loads_late(decoder):
+    from executorch.runtime import Runtime
+
+    model, _, compiled = decoder
+    runtime.register()
+    program = Runtime.get().load_program(compiled.pte)
+    methods = {
+        name: lambda *inputs, name=name: program.load_method(name).execute(inputs)
+        for name in compiled.methods
+    }
+    assert worst_sqnr(model, methods, prompts(2)) > 26
+
+
+def test_a_reset_method_and_reset_both_empty_the_cache(decoder):
+    compiled = decoder[2]
+    prefill, decode = prompts(1, steps=1, reset=False)
+    compiled.reset()
+    empty = compiled.methods["decode"](*decode[1])
+    for reset in (compiled.methods["reset"], compiled.reset):
+        compiled.methods["prefill"](*prefill[1])
+        assert sqnr_db(empty, compiled.methods["decode"](*decode[1])) < 10
+        assert reset() is None
+        assert torch.equal(empty, compiled.methods["decode"](*decode[1]))
+
+
+def test_the_report_has_each_method_and_the_whole_program(decoder):
+    report = decoder[2].report()
+    assert list(report.methods) == ["reset", "prefill", "decode"]
+    _, prefill, decode = report.methods.values()
+    assert (prefill.inputs[0].shape, decode.inputs[1].name) == ([1, 4, 32], "positions")
+    assert (prefill.accuracy.samples, decode.accuracy.samples) == (16, 64)
+    assert decode.accuracy.outputs[0].sqnr_db > 30 and not report.fallbacks
+    assert report.memory.state == decode.memory.state == 2 * 16 * 32
+    assert report.memory.scratch == max(prefill.memory.scratch, decode.memory.scratch)
+    assert report.memory.weights == prefill.memory.weights + decode.memory.weights
+    assert torch_ethosu.Report.from_json(report.to_json()) == report
+    assert "Method decode" in str(report) and "Method decode" in report.to_html()
+
+
+@pytest.mark.slow
+def test_methods_have_the_same_quantized_weights_and_lower_in_executorchs_flow(decoder):
+    from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+    from executorch.exir.passes import MemoryPlanningPass
+
+    model, calls, _ = decoder
+    programs = torch_ethosu.quantize(model, target=U85, methods=dict(calls), calibration=calls)
+
+    def weights(program):
+        stored, linears = (
+            program.state_dict,
+            program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default),
+        )
+        return [stored[x.name] for node in linears for x in node.args[1].args[:2]]
+
+    prefill, decode = weights(programs["prefill"]), weights(programs["decode"])
+    assert len(prefill) == 8 and all(map(torch.equal, prefill, decode))
+    partitioner = torch_ethosu.EthosUPartitioner(torch_ethosu.EthosUCompileSpec(U85))
+    edge = to_edge_transform_and_lower(programs, partitioner=[partitioner])
+    planning = MemoryPlanningPass(share_mutable_buffers=True)
+    pte = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning)).buffer
+    assert worst_sqnr(model, runtime.load_methods(pte), prompts(2)) > 26
+
+
+class Translator(nn.Module):
+    """An encoder that only writes a cache, and a decoder that only reads it."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 32))
+        self.query, self.head = nn.Linear(16, 16), nn.Linear(16, 10)
+        self.register_buffer("keys", torch.zeros(1, 6, 16))
+        self.register_buffer("values", torch.full((1, 6, 16), 0.25))
+
+    def encode(self, audio):
+        keys, values = self.encoder(audio).chunk(2, -1)
+        self.keys.copy_(keys)
+        self.values = values
+
+    def decode(self, token):
+        return self.head(F.scaled_dot_product_attention(self.query(token), self.keys, self.values))
+
+
+def clips(count):
+    calls = []
+    for _ in range(count):
+        calls.append(("encode", (torch.randn(1, 6, 8) + torch.randn(8),)))
+        calls += [("decode", (torch.randn(1, 1, 16),)) for _ in range(2)]
+    return calls
+
+
+def test_a_decoder_reads_what_an_encoder_wrote_with_quantized_inputs():
+    torch.manual_seed(0)
+    model = Translator().eval()
+    compiled = compiled_with(model, clips(24), "ethos-u55-128", input_dtype=torch.int8)
+    calls = [clips(1)[1], *clips(4)]  # the first reads the initial values
+    assert worst_sqnr(model, compiled.methods, calls) > 25
+    methods = compiled.report(accuracy="none").methods
+    scales = {name: each.inputs[0].scale for name, each in methods.items()}
+    assert scales["encode"] > 1.1 * scales["decode"]
+    assert [each.inputs[0].dtype for each in methods.values()] == ["int8", "int8"]
+
+
+def test_one_buffer_with_two_scales_is_an_error_in_executorchs_flow():
+    from executorch.exir import to_edge_transform_and_lower
+
+    model, calls = Decoder().eval(), dict(prompts(1, reset=False))
+    programs = {
+        name: torch_ethosu.quantize(model, inputs, U85, calibration=[inputs])
+        for name, inputs in calls.items()
+    }
+    partitioner = torch_ethosu.EthosUPartitioner(torch_ethosu.EthosUCompileSpec(U85))
+    with pytest.raises(ValueError, match=r"(?s)buffer '.*keys.*prefill: .*decode: .*methods="):
+        to_edge_transform_and_lower(programs, partitioner=[partitioner])
+
+
+def test_state_that_methods_pass_in_a_python_attribute_is_refused():
+    class Hidden(nn.Module):
+        gain = 1.0
+
+        def louder(self, x):
+            self.gain = 3.0
+            return x + 1
+
+        def forward(self, x):
+            return x * self.gain
+
+    calls = [("forward", torch.randn(4)), ("louder", torch.randn(4))]
+    with pytest.raises(ValueError, match=r"state in self\.gain.* call 3, of method 'forward'"):
+        compiled_with(Hidden(), calls)
+
+
+X = torch.ones(1, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"methods": {}}, "must be a dict"),
+        ({"methods": {"en code": X}}, "a C function"),
+        ({"methods": {"encod": X}}, "no method 'encod'.* has 'encode'"),
+        ({"methods": {"train": X}}, "every torch.nn.Module"),
+        ({"methods": {"keys": X}}, "cannot be called"),
+        ({"methods": {"encode": (X, X)}}, "method 'encode'"),
+        ({"example_inputs": X}, "leave example_inputs out"),
+        ({"calibration": X}, r"sequence of \(name, inputs\)"),
+        ({"calibration": [X]}, "item 0 is no such pair"),
+        ({"calibration": [("other", X)]}, "calls 'other'"),
+        ({"calibration": [("encode", X[..., :3])]}, "for method 'encode': input 'audio'"),
+        ({"calibration": []}, "empty"),
+        ({"methods": {"encode": X, "encoder": X}, "calibration": [("encode", X)]}, "never calls"),
+        ({"calibration": [("encode", X)], "min_sqnr": 30}, "kept aside"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        torch_ethosu.compile(Translator().eval(), **{"methods": {"encode": X}} | options)
