@@ -42,6 +42,10 @@ target_link_libraries(torch_ethosu_emulated_driver PUBLIC torch_ethosu_payload e
 if(TARGET executorch_core)
   torch_ethosu_device_library(torch_ethosu_delegate delegate/delegate.cpp delegate/board.cpp)
   target_link_libraries(torch_ethosu_delegate PUBLIC torch_ethosu_inference executorch_core)
+  # ExecuTorch's option may define this only for its own folders.
+  if(EXECUTORCH_ENABLE_EVENT_TRACER)
+    target_compile_definitions(torch_ethosu_delegate PRIVATE ET_EVENT_TRACER_ENABLED)
+  endif()
   if(APPLE)
     target_link_options(torch_ethosu_delegate INTERFACE LINKER:-u,_torch_ethosu_delegate_registered)
   else()

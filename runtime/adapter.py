@@ -54,7 +54,7 @@ _FILES = (
     "host/executorch_method.cpp",
     "host/executorch_platform.cpp",
 )
-_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden")
+_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-DET_EVENT_TRACER_ENABLED")
 _first_use = threading.Lock()
 
 

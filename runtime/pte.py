@@ -50,7 +50,7 @@ DTYPES = {
     "DOUBLE": ("float64", 8),
 }
 _ELEMENT_SIZES = dict(DTYPES.values())
-_SCALAR_FIELDS = {"Int": "int_val", "Bool": "bool_val", "Double": "double_val"}
+SCALAR_FIELDS = {"Int": "int_val", "Bool": "bool_val", "Double": "double_val"}
 
 _T = TypeVar("_T")
 
@@ -313,8 +313,8 @@ class _Reader:
         return Delegate(table["id"], data, specs)
 
     def _value(self, table: Table) -> Value:
-        if table.name in _SCALAR_FIELDS:
-            value = table[_SCALAR_FIELDS[table.name]]
+        if table.name in SCALAR_FIELDS:
+            value = table[SCALAR_FIELDS[table.name]]
             return {"Int": int, "Bool": bool, "Double": float}[table.name](value)
         if table.name in ("IntList", "TensorList", "OptionalTensorList"):
             return ValueList(tuple(table["items"]))

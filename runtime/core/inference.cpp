@@ -80,10 +80,12 @@ Status invoke(ethosu_driver* driver, Bytes command_data, const Bytes* regions,
   return from_driver(result);
 }
 
-Status infer(ethosu_driver* driver, const Payload& payload, const Buffers& buffers) {
+Status infer(ethosu_driver* driver, const Payload& payload, const Buffers& buffers,
+             Observer observer) {
   if (Status status = check(payload, buffers); !status.ok()) return status;
   uint8_t* const scratch = buffers.scratch.data;
   const size_t input_count = payload.inputs.size();
+  observer.enter("ethosu.copy_inputs");
   for (size_t i = 0; i < input_count; ++i) {
     const MutableBytes& input = buffers.tensors[i];
     std::memcpy(scratch + payload.inputs[i].offset, input.data, input.size);
@@ -91,12 +93,17 @@ Status infer(ethosu_driver* driver, const Payload& payload, const Buffers& buffe
   const Bytes regions[] = {payload.weights,
                            {scratch, payload.scratch_size},
                            {buffers.fast_scratch.data, buffers.fast_scratch.size}};
-  if (Status status = invoke(driver, payload.command_data, regions, 3); !status.ok()) return status;
-  for (size_t i = 0; i < payload.outputs.size(); ++i) {
-    const MutableBytes& output = buffers.tensors[input_count + i];
-    std::memcpy(output.data, scratch + payload.outputs[i].offset, output.size);
+  observer.enter("ethosu.npu");
+  const Status status = invoke(driver, payload.command_data, regions, 3);
+  if (status.ok()) {
+    observer.enter("ethosu.copy_outputs");
+    for (size_t i = 0; i < payload.outputs.size(); ++i) {
+      const MutableBytes& output = buffers.tensors[input_count + i];
+      std::memcpy(output.data, scratch + payload.outputs[i].offset, output.size);
+    }
   }
-  return {};
+  observer.enter(nullptr);
+  return status;
 }
 
 }  // namespace torch_ethosu

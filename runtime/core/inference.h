@@ -19,9 +19,20 @@ struct Buffers {
   MutableBytes fast_scratch;
 };
 
+// Hears the name of each phase of an inference as it begins, and null when the last has ended.
+struct Observer {
+  void (*callback)(void* context, const char* phase) = nullptr;
+  void* context = nullptr;
+
+  void enter(const char* phase) const {
+    if (callback != nullptr) callback(context, phase);
+  }
+};
+
 // Copies the inputs into scratch, runs the stream, and copies the outputs out.
 // On failure no output is written.
-Status infer(ethosu_driver* driver, const Payload& payload, const Buffers& buffers);
+Status infer(ethosu_driver* driver, const Payload& payload, const Buffers& buffers,
+             Observer observer = {});
 
 // Runs a command stream in its container. Region n of the stream is `regions[n]`.
 Status invoke(ethosu_driver* driver, Bytes command_data, const Bytes* regions, size_t region_count);

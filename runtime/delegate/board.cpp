@@ -33,7 +33,7 @@ namespace torch_ethosu::delegate::platform {
 
 Status open(Program&) { return {}; }
 
-Status run(const Program& program, MutableBytes scratch) {
+Status run(const Program& program, MutableBytes scratch, Observer observer) {
   MutableBytes fast_scratch{ethosu_fast_scratch, ethosu_fast_scratch_size};
   if (program.fast_scratch_size != kUnknownSize) {
     // An NPU checks no bounds. With a null pointer, the driver checks its own fast memory.
@@ -49,7 +49,7 @@ Status run(const Program& program, MutableBytes scratch) {
     ethosu_set_memory_mode(driver, program.memory_mode);
   }
   const Buffers buffers{program.tensors, program.payload.tensor_count(), scratch, fast_scratch};
-  const Status status = infer(driver, program.payload, buffers);
+  const Status status = infer(driver, program.payload, buffers, observer);
   ethosu_release_driver(driver);
   return status;
 }

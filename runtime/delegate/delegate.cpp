@@ -1,6 +1,7 @@
 // The ExecuTorch backend for `EthosUBackend` delegates, the same on a board and on a host.
 
 #include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/core/event_tracer_hooks_delegate.h>
 
 #include <cstring>
 #include <new>
@@ -131,6 +132,30 @@ Status bind_tensors(Program& program, et::Span<et::EValue*> args) {
   return {};
 }
 
+// Records each phase of an inference as a delegate event, such as an ETDump holds. ExecuTorch's
+// hooks do nothing unless ET_EVENT_TRACER_ENABLED is defined.
+class PhaseEvents {
+ public:
+  explicit PhaseEvents(et::EventTracer* tracer) : tracer_(tracer) {}
+
+  Observer observer() { return tracer_ != nullptr ? Observer{enter, this} : Observer{}; }
+
+ private:
+  static void enter(void* context, const char* phase) {
+    auto& self = *static_cast<PhaseEvents*>(context);
+    if (self.is_open_) et::event_tracer_end_profiling_delegate(self.tracer_, self.event_);
+    self.is_open_ = phase != nullptr;
+    if (self.is_open_) {
+      self.event_ = et::event_tracer_start_profiling_delegate(self.tracer_, phase,
+                                                              et::kUnsetDelegateDebugIntId);
+    }
+  }
+
+  et::EventTracer* const tracer_;
+  et::EventTracerEntry event_{};
+  bool is_open_ = false;
+};
+
 class Backend final : public et::BackendInterface {
  public:
   // Otherwise the virtual destructor would link the heap into firmware.
@@ -170,7 +195,8 @@ class Backend final : public et::BackendInterface {
     if (scratch == nullptr) {
       return fail({Cause::kScratchTooSmall, "the temp allocator cannot provide scratch_size"});
     }
-    const Status status = platform::run(program, {scratch, size});
+    PhaseEvents events(context.event_tracer());
+    const Status status = platform::run(program, {scratch, size}, events.observer());
     return status.ok() ? et::Error::Ok : fail(status);
   }
 

@@ -28,7 +28,7 @@ executorch::runtime::Error register_backend();
 namespace platform {
 
 Status open(Program& program);
-Status run(const Program& program, MutableBytes scratch);
+Status run(const Program& program, MutableBytes scratch, Observer observer);
 void close(Program& program);
 
 // ExecuTorch passes on only an error code, so this is how the cause reaches the user.

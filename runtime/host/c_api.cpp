@@ -25,6 +25,7 @@ struct torch_ethosu_npu {
   }
 
   const ConfigWord fixed_config;
+  Observer observer;
   emulator::HeapAllocator allocator;
   ethosu_driver driver = {};
   EmulatedNpu device{allocator, interrupt, &driver};
@@ -103,6 +104,11 @@ torch_ethosu_npu* torch_ethosu_npu_create(uint32_t config) {
 
 void torch_ethosu_npu_destroy(torch_ethosu_npu* npu) { delete npu; }
 
+void torch_ethosu_npu_observe(torch_ethosu_npu* npu, void (*callback)(void*, const char*),
+                              void* context) {
+  npu->observer = {callback, context};
+}
+
 int torch_ethosu_run_payload(torch_ethosu_npu* npu, const void* bytes, size_t size,
                              const torch_ethosu_buffer* tensors, size_t tensor_count,
                              torch_ethosu_buffer scratch, size_t fast_scratch_size) try {
@@ -115,7 +121,7 @@ int torch_ethosu_run_payload(torch_ethosu_npu* npu, const void* bytes, size_t si
   fill_with_noise(view(scratch));
   const Buffers buffers{views.data(), views.size(), view(scratch),
                         noisy_fast_scratch(fast_scratch_size)};
-  return finish_run(infer(&npu->driver, payload, buffers), *npu);
+  return finish_run(infer(&npu->driver, payload, buffers, npu->observer), *npu);
 } catch (const std::exception&) {
   return finish({Cause::kOutOfMemory, "the host cannot provide the fast scratch"});
 }

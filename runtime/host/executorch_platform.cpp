@@ -27,7 +27,7 @@ Status open(Program& program) {
   return program.npu != nullptr ? Status{} : Status{Cause::kOutOfMemory, "for the emulator"};
 }
 
-Status run(const Program& program, MutableBytes scratch) {
+Status run(const Program& program, MutableBytes scratch, Observer observer) {
   std::vector<torch_ethosu_buffer> tensors;
   for (size_t i = 0; i < program.payload.tensor_count(); ++i) {
     tensors.push_back({program.tensors[i].data, program.tensors[i].size});
@@ -38,9 +38,11 @@ Status run(const Program& program, MutableBytes scratch) {
                                 program.fast_scratch_size);
     return result == 0 ? Status{} : Status{Cause::kNpuFault, "the simulator failed"};
   }
-  const int result = torch_ethosu_run_payload(
-      static_cast<torch_ethosu_npu*>(program.npu), payload.data, payload.size, tensors.data(),
-      tensors.size(), {scratch.data, scratch.size}, program.fast_scratch_size);
+  auto* const npu = static_cast<torch_ethosu_npu*>(program.npu);
+  torch_ethosu_npu_observe(npu, observer.callback, observer.context);
+  const int result =
+      torch_ethosu_run_payload(npu, payload.data, payload.size, tensors.data(), tensors.size(),
+                               {scratch.data, scratch.size}, program.fast_scratch_size);
   return result == 0 ? Status{} : kEmulatorFailed;
 }
 

@@ -51,6 +51,12 @@ TORCH_ETHOSU_API int torch_ethosu_read_payload(const void* payload, size_t paylo
 TORCH_ETHOSU_API torch_ethosu_npu* torch_ethosu_npu_create(uint32_t config);
 TORCH_ETHOSU_API void torch_ethosu_npu_destroy(torch_ethosu_npu* npu);
 
+// Has later runs of a payload call `callback` with the name of each phase as it begins, and with
+// null when the last has ended. A null `callback` stops that.
+TORCH_ETHOSU_API void torch_ethosu_npu_observe(torch_ethosu_npu* npu,
+                                               void (*callback)(void* context, const char* phase),
+                                               void* context);
+
 // Runs a payload on `tensors`: the inputs, then the outputs. Both kinds of scratch start as noise.
 // As on a board, the payload and scratch must be 16-byte aligned.
 TORCH_ETHOSU_API int torch_ethosu_run_payload(torch_ethosu_npu* npu, const void* payload,

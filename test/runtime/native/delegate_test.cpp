@@ -6,6 +6,7 @@
 #include "bench.h"
 #include "check.h"
 #include "handmade.h"
+#include "recording_tracer.h"
 
 using namespace handmade;
 using namespace executorch::runtime;
@@ -39,7 +40,7 @@ struct Call {
     EValue values[] = {executorch::aten::Tensor(&source), executorch::aten::Tensor(&result)};
     if (input_is_a_number) values[0] = EValue(int64_t{3});
     EValue* args[] = {&values[0], &values[1]};
-    BackendExecutionContext context(nullptr, &temporary);
+    BackendExecutionContext context(tracer, &temporary);
     const Error error = backend->execute(context, *handle, {args, arg_count});
     backend->destroy(*handle);
     next_temporary = reinterpret_cast<uintptr_t>(temporary.allocate(1, 1));
@@ -55,6 +56,7 @@ struct Call {
   int32_t input_elements = 16;
   bool input_is_a_number = false;
   uintptr_t next_temporary = 0;
+  EventTracer* tracer = nullptr;
 };
 
 template <typename Change>
@@ -103,6 +105,17 @@ TEST(needs_the_right_npu) {
   Bench bench(kU85);
   CHECK(Call().run() == Error::DelegateInvalidCompatibility);
   CHECK(!bench.driver.reserved);
+}
+
+TEST(has_an_event_for_each_phase_and_ends_it_after_a_failure_too) {
+  const auto events = [](uint32_t npu, Error expected) {
+    Bench bench(npu);
+    RecordingTracer tracer;
+    CHECK(error_after([&](Call& call) { call.tracer = &tracer; }) == expected);
+    return tracer.events;
+  };
+  CHECK(events(kU55, Error::Ok) == "(ethosu.copy_inputs)(ethosu.npu)(ethosu.copy_outputs)");
+  CHECK(events(kU85, Error::DelegateInvalidCompatibility) == "(ethosu.copy_inputs)(ethosu.npu)");
 }
 
 // Runs a stream that uses 64 bytes of fast scratch. `fast_size` is what its compile spec says.
