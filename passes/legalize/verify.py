@@ -34,6 +34,7 @@ _SHAKEN_RUNS, _SHAKEN_MARGIN = 6, 1.5
 #: A rule is wrong if this share of all its values is off, or of the largest tenth of them, or if
 #: this share is off by ``_FAR`` times what is explained. Fewer are ties and poles.
 _SHARE_OF_ALL, _SHARE_OF_LARGEST, _SHARE_FAR_OFF, _FAR = 0.25, 0.5, 0.04, 4
+_SOFTMAX = nodes.aten._softmax.default
 
 
 class _Unknown(Exception):
@@ -178,8 +179,24 @@ class _Checker:
             for x in member.all_input_nodes:
                 if x not in done:
                     done[x] = self._shaken_operand(x)
-            done[member] = self._compute(member, done.__getitem__)
+            done[member] = p = self._compute(member, done.__getitem__)
+            if nodes.operator_of(member) is _SOFTMAX and self._has_8_bit_softmax(node):
+                exponentials = (255 * p / p.amax(-1, keepdim=True)).round()
+                done[member] = exponentials / exponentials.sum(-1, keepdim=True)
         return done[node]
+
+    def _has_8_bit_softmax(self, node: Node) -> bool:
+        """Returns whether the node is ``softmax @ values`` with 8-bit values.
+
+        The exponentials then have 8 bits too, however many the result has.
+        """
+        group = self._group(node)
+        if not any(nodes.operator_of(x) is _SOFTMAX for x in group):
+            return False
+        operands = (x for member in group for x in member.all_input_nodes)
+        return any(nodes.operator_of(x) is nodes.aten.bmm.default for x in group) and any(
+            each.qparams.dtype is DType.INT8 for x in operands for each in self.held.get(x, ())
+        )
 
     def _problem(self, node: Node, want: Tensor, held: _Held) -> str | None:
         """Returns how the IR's values differ from PyTorch's, if roundings do not explain it."""
@@ -192,6 +209,8 @@ class _Checker:
         step = held.step if is_real else held.qparams.scale / 2
         if errors.max() <= step:
             return None
+        if self._has_8_bit_softmax(node):
+            step = held.qparams.as_type(DType.INT8).scale
         explained = step + _RELATIVE * is_real * want.abs().nan_to_num(0)
         # A value that saturates on both sides says nothing, however large it is.
         is_saturated = (want == want.new_tensor(held.qparams.bounds)[:, None]).any(0) & (
