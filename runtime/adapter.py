@@ -28,6 +28,7 @@ from torch_ethosu._support.warnings import without_import_noise
 from .cache import SOURCES, BuildError, build_step, cached, source_digest
 from .errors import EmulatorUnavailable, ExecutionError
 from .library import SHARED_SUFFIX, UNKNOWN_SIZE, Buffer, aligned, library, library_path
+from .reference_model import run_tosa, take_interrupt
 
 # Takes a payload, its input and output buffers, and its fast scratch size if that is known.
 Redirect = Callable[[bytes, list[Buffer], int | None], None]
@@ -41,6 +42,7 @@ _RawRedirect = ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t, POINTER(Buffer), c_si
 _FUNCTIONS = {  # the result, then the arguments
     "adapter_failure": (c_char_p,),
     "adapter_register": (c_int,),
+    "adapter_register_tosa": (None, c_void_p),
     "method_load": (c_void_p, c_void_p, c_size_t, c_char_p, c_void_p),
     "method_destroy": (None, c_void_p),
     "method_execute": (c_int, c_void_p, POINTER(Tensor), POINTER(Tensor), c_void_p),
@@ -53,6 +55,7 @@ _FILES = (
     "host/executorch_kernels.cpp",
     "host/executorch_method.cpp",
     "host/executorch_platform.cpp",
+    "host/executorch_tosa.cpp",
 )
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-DET_EVENT_TRACER_ENABLED")
 _first_use = threading.Lock()
@@ -61,6 +64,7 @@ _first_use = threading.Lock()
 def register() -> None:
     """Makes ``executorch.runtime.Runtime`` run ``EthosUBackend`` delegates on the emulator.
 
+    ``TOSABackend`` delegates then run on the TOSA reference model.
     Also loads the quantize and dequantize kernels, of both ``quantized_decomposed`` and
     ``cortex_m``. The first call with a new ExecuTorch version needs a C++17 compiler (``$CXX`` or
     ``c++``); later calls use the cache.
@@ -118,7 +122,7 @@ class Method:
         callback = _RawRedirect(call) if redirect is not None else None
         arguments = (Tensor * len(inputs))(*inputs)
         if adapter.torch_ethosu_method_execute(self._handle, arguments, outputs, callback) != 0:
-            raise raised[0] if raised else _failure(adapter)
+            raise raised[0] if raised else take_interrupt() or _failure(adapter)
         return outputs[:]
 
 
@@ -167,6 +171,7 @@ def _load_and_register() -> ctypes.CDLL:
         raise EmulatorUnavailable(
             f"cannot register EthosUBackend, perhaps as there is one already ({_failure(adapter)})"
         )
+    adapter.torch_ethosu_adapter_register_tosa(run_tosa)
     return adapter
 
 

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -53,7 +54,10 @@ class _Worker:
             self._child.stdin.flush()
             answer = pickle.load(self._child.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            answer = INVALID, f"the reference model stopped with status {self._child.wait()}"
+            status = self._child.wait()
+            # It reports an integer division by zero, and then divides anyway.
+            cause = UNDEFINED if status == -signal.SIGFPE else INVALID
+            answer = cause, f"the reference model stopped with status {status}"
         if isinstance(answer, tuple):
             self._log.seek(max(self._log.tell() - _LOG_BYTES, 0))
             printed = " ".join(self._log.read().decode(errors="replace").split())

@@ -18,12 +18,14 @@ from torch_ethosu.backends.delegate import outline, real_inputs, shared_state
 from torch_ethosu.backends.delegate.backend import backend_id
 from torch_ethosu.backends.delegate.plan import Plan, is_subgraph
 from torch_ethosu.backends.delegate.planner import Planner
+from torch_ethosu.backends.delegate.unquantized import canonicalize_program
 from torch_ethosu.passes.canonicalize.missing_operators import nowhere_to_run
 from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.devices import is_on_cpu, on_cpu
 from torch_ethosu.passes.fx.nodes import origin_of
 from torch_ethosu.passes.fx.programs import constants_of, not_to_decompose
 from torch_ethosu.passes.fx.training import is_in_training_mode, nodes_in
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.passes.legalize.registry import decompositions, rules
 
 _TAG = "delegation_tag"
@@ -63,7 +65,7 @@ class EthosUPartitioner(Partitioner):
     """Sends every quantized operator that the NPU can run to it, in as few delegates as possible.
 
     Args:
-        compile_spec: the NPU.
+        compile_spec: the NPU, or a TOSA profile. ``TOSA-1.0+FP`` takes float operators.
         additional_checks: objects whose ``is_node_supported(submodules, node)`` must be true.
         keep_on_cpu: operators (``torch.ops.aten.add``), modules or nodes by name, module types,
             and functions of an FX node that return true for the nodes to keep.
@@ -107,13 +109,20 @@ class EthosUPartitioner(Partitioner):
         return not_to_decompose(ep)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        """Returns the program on the CPU, with quantized state and contiguous CPU operands."""
+        """Returns the program on the CPU, with quantized state and contiguous CPU operands.
+
+        In TOSA's float profile it is also canonicalized, as a quantizer would have done.
+        """
         _check_eval_mode(exported_program)
         shared_state.check_stored_forms(methods_being_lowered())
         program = on_cpu(exported_program)
         if exported_program.example_inputs and settings_of(self.compile_spec).self_check:
             self._examples.append(tree_leaves(exported_program.example_inputs))
-        return self._planner.prepare(program) if self._planner else program
+        if self._planner is None:
+            return program
+        if settings_of(self.compile_spec).target.profile is Profile.FP:
+            program = canonicalize_program(program, self.compile_spec.self_check)
+        return self._planner.prepare(program)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """Tags the nodes of each partition, and the constants and subgraphs that they read."""

@@ -25,6 +25,7 @@ from torch_ethosu.backends.delegate.cpu_layouts import has_channels_last, with_c
 from torch_ethosu.backends.delegate.output_concats import concatenate_after_dequantizing
 from torch_ethosu.backends.delegate.plan import Plan, plan_partitions
 from torch_ethosu.backends.delegate.quantize_io import store_state_quantized
+from torch_ethosu.backends.delegate.unquantized import narrow_int64
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel
 from torch_ethosu.passes.fx.cpu_support import has_wrong_kernel
@@ -32,7 +33,7 @@ from torch_ethosu.passes.fx.nodes import Constants
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
-from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.ir.target import Profile, Target
 
 _MISSING_KERNEL = {
     Kernel.NONE: "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded",
@@ -101,7 +102,8 @@ def _fallback_message(plan: Plan, calls: list[Node], target: Target) -> str:
         missing = _MISSING_KERNEL.get(cpu_kernel(by_name[origin.node]))
         entries.append((origin, f"{refusal}. {missing}" if missing else refusal.text))
     headline = f"{len(entries)} operator(s) will run on the CPU, not on {target.name}"
-    if not plan.partitions and not any(map(nodes.is_conversion, calls)):
+    needs_quantizing = target.profile is Profile.INT and not any(map(nodes.is_conversion, calls))
+    if needs_quantizing and not plan.partitions:
         headline += f". {_UNQUANTIZED}"
     return f"{headline}:\n{_listing(entries)}"
 
@@ -135,6 +137,8 @@ class Planner:
         operators get contiguous operands.
         """
         program = concatenate_after_dequantizing(store_state_quantized(program))
+        if self._target.profile is Profile.FP:
+            program = narrow_int64(program, lambda each: self.plan(each.graph, constants_of(each)))
         if not has_channels_last(program):
             return program
         fallbacks = self.plan(program.graph, constants_of(program)).fallbacks

@@ -74,7 +74,8 @@ def fitting(program: ExportedProgram, samples: Sequence[list[Any]]) -> list[Any]
     inputs = [node.meta.get("val") for node, spec in specs if spec.kind is InputKind.USER_INPUT]
 
     def shapes(values: list[Any]) -> list[Any]:
-        return [getattr(x, "shape", None) for x in values]
+        # As text, because comparing a dynamic size with a number would fix it to that number.
+        return [str(getattr(x, "shape", None)) for x in values]
 
     return next((each for each in reversed(samples) if shapes(each) == shapes(inputs)), None)
 

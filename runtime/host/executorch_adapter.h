@@ -16,6 +16,12 @@ using torch_ethosu_redirect = int (*)(const void* payload, size_t payload_size,
                                       const torch_ethosu_buffer* tensors, size_t tensor_count,
                                       size_t fast_scratch_size);
 
+// Runs a TOSA flatbuffer on its inputs and outputs, and returns 0 on success. Otherwise it writes
+// "cause: detail" to `failure`, in at most `capacity` bytes.
+using torch_ethosu_run_tosa = int (*)(const void* flatbuffer, size_t size,
+                                      const torch_ethosu_buffer* tensors, size_t tensor_count,
+                                      char* failure, size_t capacity);
+
 // Dense, with the type and dim order that the method has for it.
 struct torch_ethosu_tensor {
   void* data;
@@ -29,6 +35,9 @@ struct torch_ethosu_method;
 TORCH_ETHOSU_API const char* torch_ethosu_adapter_failure();
 
 TORCH_ETHOSU_API int torch_ethosu_adapter_register();
+
+// Registers `TOSABackend`, unless ExecuTorch has one already.
+TORCH_ETHOSU_API void torch_ethosu_adapter_register_tosa(torch_ethosu_run_tosa run);
 
 // `pte` must be 16-byte aligned and outlive the method. So must `state`, which unless it is null is
 // the second planned arena, shared with other methods. Returns null on failure.

@@ -55,7 +55,7 @@ class TosaBackend final : public et::BackendInterface {
 }  // namespace torch_ethosu::adapter
 
 void torch_ethosu_adapter_register_tosa(torch_ethosu_run_tosa run) {
-  constexpr char kName[] = "TOSABackend";
+  static constexpr char kName[] = "TOSABackend";  // ExecuTorch keeps the pointer.
   if (executorch::runtime::get_backend_class(kName) != nullptr) return;
   // Never destroyed: a method may outlive static destructors.
   (void)executorch::runtime::register_backend({kName, new torch_ethosu::adapter::TosaBackend(run)});

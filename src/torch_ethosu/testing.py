@@ -21,12 +21,14 @@ from torch_ethosu._support.compat import tree_leaves
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu._support.warnings import FallbackWarning
 from torch_ethosu.backends import tosa
-from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
 from torch_ethosu.backends.compiler import self_check
 from torch_ethosu.backends.compiler.pipeline import Compiled
 from torch_ethosu.backends.delegate.backend import delegates_in
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
 from torch_ethosu.passes.fx.cpu_kernels import cpu_operators_in
+from torch_ethosu.passes.ir.target import Profile
+from torch_ethosu.passes.optimize.tosa_level import level_8k_violations
 from torch_ethosu.quantizer import calibrate
 from torch_ethosu.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
@@ -61,7 +63,14 @@ def _assert(condition: object, message: str) -> None:
 
 
 def _compare_with_reference_model(compiled: Compiled) -> None:
-    """Asserts that a delegate's command stream gives exactly what its TOSA gives."""
+    """Asserts that a delegate's command stream gives exactly what its TOSA gives.
+
+    Plain TOSA has no stream, and runs on the reference model anyway. It must keep to level 8K.
+    """
+    if compiled.stream is None:
+        violations = level_8k_violations(compiled.graph)
+        _assert(not violations, f"a delegate exceeds level 8K: {'; '.join(violations)}")
+        return
     inputs = self_check.seeded_inputs(compiled.graph)
     results = runtime.run_payload(compiled.payload, inputs)
     reference = tosa.run_reference(compiled.tosa, inputs)
@@ -81,6 +90,9 @@ def _sqnr_of_each(want: list[list[torch.Tensor]], got: list[list[torch.Tensor]])
         b = torch.stack([call[index] for call in got])
         alike = (a.shape, a.dtype) == (b.shape, b.dtype)
         _assert(alike, f"output {index} is {b.dtype} {b.shape[1:]}, not {a.dtype} {a.shape[1:]}")
+        if a.is_floating_point():  # the float profile reproduces NaN and the infinities
+            same = (a.isinf() & (a == b)) | (a.isnan() & b.isnan())
+            a, b = a.masked_fill(same, 0), b.masked_fill(same, 0)
         figures.append(sqnr_db(a, b))
     return figures
 
@@ -98,15 +110,15 @@ def _lower_with_three_objects(
     module: torch.nn.Module,
     example: tuple[Any, ...],
     calibration: Sequence[Inputs],
-    quantizer: EthosUQuantizer,
+    quantizer: EthosUQuantizer | None,
     partitioner: EthosUPartitioner,
     fold_quantize: bool,
 ) -> _Lowered:
     exported = torch.export.export(module, example)
-    converted = calibrate.quantize(exported.module(), quantizer, calibration, fold_quantize)
-    edge = to_edge_transform_and_lower(
-        torch.export.export(converted, example), partitioner=[partitioner]
-    )
+    if quantizer:
+        converted = calibrate.quantize(exported.module(), quantizer, calibration, fold_quantize)
+        exported = torch.export.export(converted, example)
+    edge = to_edge_transform_and_lower(exported, partitioner=[partitioner])
     program = edge.exported_program()
     delegates, cpu_operators = delegates_in(program), cpu_operators_in(program.graph)
     return _Lowered(edge.to_executorch(), delegates, cpu_operators)
@@ -116,7 +128,7 @@ def _lower_with_compile(
     module: torch.nn.Module,
     example: tuple[Any, ...],
     calibration: Sequence[Inputs],
-    quantizer: EthosUQuantizer,
+    quantizer: EthosUQuantizer | None,
     spec: EthosUCompileSpec,
 ) -> _Lowered:
     samples = [tuple(call) for call in calibration]
@@ -158,12 +170,14 @@ def check(
 
     Args:
         inputs: the example; also the calibration and evaluation data, unless those are given.
+        target: for ``TOSA-1.0+FP``, the module is not quantized.
         config: for all operators, int8 by default. Pass a ``quantizer`` for anything finer.
         delegates, cpu_operators: what is expected, such as ``["aten.topk.default"]``, with
             quantize, dequantize and int64 casts left out. None accepts anything.
         min_sqnr: in dB, against float PyTorch. Integer and bool outputs must be exact.
             None asserts neither.
         reference_model: also compare each command stream with its TOSA on the reference model.
+            For a TOSA target, assert that each delegate keeps to level 8K.
         on: what runs the program.
         flow: ``"three-object"`` uses the compile spec, quantizer and partitioner with ExecuTorch's
             own functions. ``"compile"`` calls ``torch_ethosu.compile``, which has no place for
@@ -174,9 +188,11 @@ def check(
     if flow == "compile" and (partitioner is not None or not fold_quantize):
         raise ValueError("partitioner and fold_quantize need flow='three-object'")
     spec = target if isinstance(target, EthosUCompileSpec) else EthosUCompileSpec(target)
-    quantizer = quantizer or EthosUQuantizer(spec).set_global(
-        config or get_symmetric_quantization_config()
-    )
+    if settings_of(spec).target.profile is Profile.INT:
+        config = config or get_symmetric_quantization_config()
+        quantizer = quantizer or EthosUQuantizer(spec).set_global(config)
+    elif config or quantizer:
+        raise ValueError(f"{spec.target} is not quantized: leave out config and quantizer")
     example = tuple(inputs)
     calibration = calibration or [inputs]
     evaluation = evaluation or calibration

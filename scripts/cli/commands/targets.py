@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_ethosu._report import words
 from torch_ethosu.backends.vela.chips import CHIPS, Chip, load_system
-from torch_ethosu.passes.ir.target import NPUS, PLAIN_TOSA
+from torch_ethosu.passes.ir.target import FLOAT_TOSA, NPUS, PLAIN_TOSA
 
 FORMAT_VERSION = 1
 
@@ -61,7 +61,7 @@ def _text(chips: list[dict[str, Any]]) -> str:
             "NPUs alone, in Arm's example systems",
             f"  {' '.join(npu.name.removeprefix('ethos-') for npu in NPUS)}",
             "",
-            f"For other tools: {PLAIN_TOSA}",
+            f"For other tools: {PLAIN_TOSA} {FLOAT_TOSA}",
         ]
     )
 

@@ -29,6 +29,7 @@ from torch_ethosu.backends.delegate.build import MethodOptions, Options, exporte
 from torch_ethosu.backends.delegate.cortex_m import use_cortex_m_kernels
 from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
 from torch_ethosu.passes.fx.methods import method_of
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.quantizer.algorithms.goal import Metric
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
@@ -163,7 +164,8 @@ def compile(
         model: a module in eval mode, or an exported program. One that is quantized stays as it is.
             A dict of exported programs is that many methods.
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
-        target: the name of an NPU or a chip, or a compile spec.
+        target: the name of an NPU, a chip or a TOSA profile, or a compile spec. For
+            ``TOSA-1.0+FP`` nothing is quantized, and ``calibration`` only measures the program.
         methods: in place of ``example_inputs``, those of each of several methods, by name. A name
             calls the model's method or submodule of that name, or else ``forward``. The methods
             share state, and the quantization of their weights. See docs/methods.md.
@@ -244,6 +246,8 @@ def quantize(
         calibration, activation_bits, quantizer, plain_calibration, min_sqnr, metric, min_metric
     )
     options = _options(target, spec_options, keep_on_cpu)
+    if settings_of(options.spec).target.profile is Profile.FP:
+        raise ValueError(f"{options.spec.target} is not quantized: lower the float model as it is")
     with _quantized(model, example_inputs, methods, request, options, progress) as done:
         _, quantized, options = done
         programs = exported_methods(quantized.module, options)

@@ -36,6 +36,7 @@ from torch_ethosu.backends.delegate.build import Build, Options
 from torch_ethosu.backends.vela.run import VelaError
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.methods import written_inputs
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.quantizer.algorithms import sensitivity
 from torch_ethosu.quantizer.algorithms.goal import Metric
 from torch_ethosu.runtime.codegen import LibrarySizes, save_library
@@ -138,7 +139,7 @@ class CompiledModel:
 
     @property
     def _can_run(self) -> bool:
-        return settings_of(self._options.spec).vela is not None and not self._built.unloadable
+        return not self._built.unloadable
 
     def _compare(
         self, data: Any, recorder: MetricRecorder | None = None
@@ -173,6 +174,8 @@ class CompiledModel:
     ) -> list[LayerAccuracy] | None:
         """Returns one method's accuracy by layer, or adds a note of why there is none."""
         module, worst = self._quantized.module, found.worst or 0
+        if settings_of(self._options.spec).target.profile is Profile.FP:
+            return None  # the layers are measured by their quantization noise
         try:
             with TORCH_STATE:
                 return accuracy_by_layer(module, self._options, found.first, worst, name)

@@ -19,6 +19,7 @@ from torch_ethosu._api.samples import Sample
 from torch_ethosu._api.source import Source
 from torch_ethosu._api.spread import MethodSpread, Spread
 from torch_ethosu._api.trials import TrialProgram, on_cpu
+from torch_ethosu._api.unquantized import canonical_module, check_arguments
 from torch_ethosu._report.data import Quantization, QuantizationStep, Widening
 from torch_ethosu._report.words import count, layer_name
 from torch_ethosu._support import progress as _progress
@@ -27,6 +28,7 @@ from torch_ethosu._support.warnings import AccuracyWarning
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
 from torch_ethosu.backends.delegate.build import Options
 from torch_ethosu.passes.fx import methods
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.algorithms import recipe
 from torch_ethosu.quantizer.algorithms.cheap_widening import Hardware
@@ -147,7 +149,9 @@ def _calibrate(
 ) -> tuple[Quantized, Calibrated | None]:
     """Calibrates and converts a copy of the model, and keeps some samples to measure it on."""
     calibration, kept = request.calibration, list[Sample]()
-    if calibration is None and not source.example_calls and not source.is_quantized:
+    stays_float = settings_of(spec).target.profile is Profile.FP
+    only_measures = source.is_quantized or stays_float
+    if calibration is None and not source.example_calls and not only_measures:
         raise ValueError("the exported program holds no example inputs: give calibration data")
     samples: Iterable[Any] = source.example_calls
     data, caveats, total = "example", [], None
@@ -158,9 +162,10 @@ def _calibrate(
     spread: Spread | MethodSpread = Spread(source.keeps_state)
     if isinstance(source, MethodSources):
         spread = MethodSpread(source.methods, source.keeps_state(()))
-    if source.is_quantized:  # so the samples are only for measuring
+    if only_measures:
         deque(spread.watch(itertools.islice(samples, _MOST_READ)), maxlen=0)
-        return Quantized(source.module(), spread.samples, data), None
+        module = canonical_module(source, spec.self_check) if stays_float else source.module()
+        return Quantized(module, spread.samples, data), None
     if (first := next(samples, None)) is None:
         raise ValueError("the calibration data is empty")
     samples = itertools.chain([first], samples)
@@ -302,6 +307,8 @@ def quantize_source(
             "the model is quantized already, and quantizer, activation_bits, min_sqnr and "
             "min_metric need the float one"
         )
+    if settings_of(options.spec).target.profile is Profile.FP:
+        check_arguments(options, request.activation_bits, request.quantizer)
     quantized, calibrated = _calibrate(source, request, options.spec)
     quantized = replace(quantized, metric=request.metric)
     if calibrated is None:
