@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch_ethosu._report import words
-from torch_ethosu.runtime.summary import Port, Summary
+from torch_ethosu.runtime.summary import Port, Summary, combined
 
 _PER_LINE = 20
 _BYTES = [f"0x{byte:02x}," for byte in range(256)]
@@ -28,7 +28,21 @@ def _port(prefix: str, port: Port) -> Iterator[str]:
         yield f"#define {prefix}_ZERO_POINT ({port.zero_point})"
 
 
-def render(name: str, pte: bytes, summary: Summary) -> str:
+def _ports(prefix: str, summary: Summary) -> Iterator[str]:
+    yield "\n/* Where there is a scale: real = (quantized - zero point) * scale. */"
+    yield f"#define {prefix}_INPUT_COUNT {len(summary.inputs)}u"
+    yield f"#define {prefix}_OUTPUT_COUNT {len(summary.outputs)}u"
+    for side, ports in (("INPUT", summary.inputs), ("OUTPUT", summary.outputs)):
+        for index, port in enumerate(ports):
+            yield from _port(f"{prefix}_{side}{index}", port)
+
+
+def render(name: str, pte: bytes, methods: Mapping[str, Summary]) -> str:
+    """Returns the header. Its sizes of memory are enough for each of the methods."""
+    macros = {method: f"_{method.upper()}" * (list(methods) != ["forward"]) for method in methods}
+    if len(set(macros.values())) < len(macros):
+        raise ValueError(f"--header needs names that differ in more than case: {[*methods]}")
+    summary = combined(list(methods.values()))
     array = f"{identifier(name)}_pte"
     prefix = identifier(name).upper()
     lines = [
@@ -48,13 +62,9 @@ def render(name: str, pte: bytes, summary: Summary) -> str:
             f"#define {prefix}_PLANNED_ARENA{index}_SIZE {size}u"
             for index, size in enumerate(summary.planned_arenas)
         ),
-        "\n/* Where there is a scale: real = (quantized - zero point) * scale. */",
-        f"#define {prefix}_INPUT_COUNT {len(summary.inputs)}u",
-        f"#define {prefix}_OUTPUT_COUNT {len(summary.outputs)}u",
     ]
-    for side, ports in (("INPUT", summary.inputs), ("OUTPUT", summary.outputs)):
-        for index, port in enumerate(ports):
-            lines += _port(f"{prefix}_{side}{index}", port)
+    for method, each in methods.items():
+        lines += _ports(prefix + macros[method], each)
     rows = (pte[start : start + _PER_LINE] for start in range(0, len(pte), _PER_LINE))
     lines += [
         '\n/* To place it where the NPU can read: __attribute__((section("name"))). */',

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from torch_ethosu.scripts.cli.arguments.shared import (
+    CALLS,
     DATA,
     METRIC,
     MODEL,
@@ -19,7 +20,8 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=f"the float model: {MODEL}")
     parser.add_argument("program", metavar="PROGRAM.pte")
     add = Group(parser, "the usual").add
-    add("--data", required=True, metavar="DATA", help=DATA)
+    add("--data", metavar="DATA", help=DATA)
+    add("--calls", metavar="DATA", help=f"in place of --data, {CALLS}")
     add(
         "--labels",
         metavar="FILE",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from torch_ethosu.scripts.cli.arguments.shared import (
+    CALLS,
     DATA,
     Group,
     data_options,
@@ -18,10 +19,10 @@ def define(parser: argparse.ArgumentParser) -> None:
     add(
         "--input",
         action="append",
-        required=True,
         metavar="DATA",
         help=f"{DATA}; or repeat it, with one for each input",
     )
+    add("--calls", metavar="DATA", help=f"in place of --input, {CALLS}")
     add(
         "-o",
         "--output",

@@ -14,6 +14,10 @@ MODEL = (
 )
 METRIC = "your own measure, of (float outputs, program outputs)"
 DATA = "a .npy, .npz, .pt or CSV file, or a folder of those or of images"
+CALLS = (
+    "calls of several methods, in order: a .pt file with a list of (name, inputs), or a folder of "
+    "files that are named like 0_prefill.npz"
+)
 LIBRARY_NAME = "what its files, functions and macros begin with (default: model)"
 
 

@@ -17,7 +17,7 @@ from torch_ethosu._support.files import write_together
 from torch_ethosu.backends.vela.chips import load_system
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.runtime import codegen
-from torch_ethosu.runtime.summary import summarize
+from torch_ethosu.runtime.summary import summarize_methods
 from torch_ethosu.scripts.cli import c_header, destinations
 from torch_ethosu.scripts.cli.commands.library import describe_library
 from torch_ethosu.scripts.cli.entry import tell
@@ -54,7 +54,9 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
 
         from torch_ethosu import EthosUCompileSpec
         from torch_ethosu._api import compile
-        from torch_ethosu.scripts.cli.loaders import data_files, model_files
+        from torch_ethosu._api.method_sources import MethodSources
+        from torch_ethosu._api.samples import Listed
+        from torch_ethosu.scripts.cli.loaders import call_files, data_files, model_files
         from torch_ethosu.scripts.cli.loaders.metric_files import load_metric
 
     spec = EthosUCompileSpec(
@@ -70,15 +72,15 @@ def _compile(arguments: Namespace, name: ModelName) -> tuple[Any, Report]:
     ).dump_intermediate_artifacts_to(arguments.intermediates)
     metric = load_metric(arguments.metric)
     loaded = model_files.load(name, arguments)
-    calibration = loaded.calibration
-    if arguments.calibration:
-        calibration = data_files.DataFiles([arguments.calibration], loaded.signature, arguments)
+    source, calibration = loaded.source, loaded.calibration
+    if arguments.calibration and isinstance(source, MethodSources):
+        calibration = call_files.CallFiles(arguments.calibration, source.signatures, arguments)
+    elif arguments.calibration and not isinstance(source, MethodSources):
+        calibration = data_files.DataFiles([arguments.calibration], source.signature, arguments)
     elif calibration is not None and arguments.max_samples:
-        calibration = list(
-            itertools.islice(loaded.signature.samples(calibration), arguments.max_samples)
-        )
+        calibration = Listed(itertools.islice(source.samples(calibration), arguments.max_samples))
     compiled = compile.compile(
-        loaded.source,  # type: ignore[arg-type]  # not public: it spares a second export
+        source,  # type: ignore[arg-type]  # not public: it spares a second export
         None,
         spec,
         calibration=calibration,
@@ -142,7 +144,7 @@ def main(arguments: Namespace) -> None:
         files[record] = etrecord_of(compiled)
     if arguments.header:
         header = Path(arguments.header)
-        files[header] = c_header.render(header.stem, compiled.pte, summarize(compiled.pte))
+        files[header] = c_header.render(header.stem, compiled.pte, summarize_methods(compiled.pte))
     for path in map(Path, arguments.report):
         files[path] = FORMS[path.suffix.lower()](report)
     written, summaries = list(map(str, files)), [str(report)]

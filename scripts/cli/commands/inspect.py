@@ -8,7 +8,8 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from torch_ethosu._report import words
-from torch_ethosu.runtime.summary import Step, Summary, summarize
+from torch_ethosu.runtime.pte import read_pte
+from torch_ethosu.runtime.summary import Step, Summary, combined, summarize, summarize_methods
 
 FORMAT_VERSION = 1
 
@@ -23,7 +24,7 @@ def _work(step: Step) -> str:
     return step.operator or ", ".join(sizes) or "a delegate"
 
 
-def _text(summary: Summary) -> str:
+def _text(summary: Summary, shares_state: bool) -> str:
     rows = [
         ("Target", ", ".join(summary.targets) or "none: it has no Ethos-U delegate"),
         ("File", _bytes(summary.file_size)),
@@ -39,6 +40,8 @@ def _text(summary: Summary) -> str:
         steps.append((step.runs_on, f"{_work(step)}, {times} times" if times > 1 else _work(step)))
     fast = summary.fast_scratch
     memory = [(f"Planned arena {i}", _bytes(n)) for i, n in enumerate(summary.planned_arenas)]
+    if shares_state and len(memory) == 2:
+        memory[1] = memory[1][0], f"{memory[1][1]}, the state: one arena for all methods"
     if summary.targets:
         memory += [
             ("Scratch", f"{_bytes(summary.scratch)}, from the temp allocator"),
@@ -55,8 +58,23 @@ def _text(summary: Summary) -> str:
 
 
 def main(arguments: Namespace) -> None:
-    summary = summarize(arguments.program, arguments.method)
+    methods = {} if arguments.method else summarize_methods(arguments.program)
+    if not methods:
+        name = arguments.method or "forward"
+        methods = {name: summarize(arguments.program, name)}
     if arguments.json:
-        print(json.dumps({"format_version": FORMAT_VERSION, **asdict(summary)}, indent=1))
-    else:
-        print(_text(summary))
+        first = next(iter(methods.values()))
+        whole = (
+            methods.get("forward", combined(list(methods.values()))) if len(methods) > 1 else first
+        )
+        content = {"format_version": FORMAT_VERSION, **asdict(whole)}
+        if len(methods) > 1:
+            content["methods"] = {name: asdict(each) for name, each in methods.items()}
+        print(json.dumps(content, indent=1))
+        return
+    shares_state, texts = read_pte(arguments.program).shares_state, []
+    for name, summary in methods.items():
+        title = words.printable(f"Method {name}")
+        texts += [f"{title}\n{'=' * len(title)}"] if len(methods) > 1 else []
+        texts.append(_text(summary, shares_state))
+    print("\n\n".join(texts))

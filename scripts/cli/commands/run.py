@@ -14,14 +14,14 @@ import numpy as np
 from torch_ethosu._report import words
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.files import write_atomically
-from torch_ethosu.runtime.summary import Port, summarize
+from torch_ethosu.runtime.summary import Port, summarize, summarize_methods
 from torch_ethosu.scripts.cli import destinations
 from torch_ethosu.scripts.cli.entry import tell
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from torch_ethosu._api.execute import RealProgram
+    from torch_ethosu._api.execute import RealMethods, RealProgram
     from torch_ethosu._api.samples import Sample, Signature
 
 _MOST_PRINTED = 100
@@ -33,6 +33,12 @@ def _concatenated(calls: list[Tensor], batch: int | None, rows: int) -> np.ndarr
     if arrays[0].shape[:1] == (batch,):
         return np.concatenate(arrays)[:rows]
     return np.stack(arrays) if len(arrays) > 1 else arrays[0]
+
+
+def _named(results: list[list[Tensor]], batch: int | None, rows: int) -> dict[str, np.ndarray]:
+    """Returns an array for each output of some calls."""
+    outputs = enumerate(zip(*results, strict=True))
+    return {f"output{index}": _concatenated(list(calls), batch, rows) for index, calls in outputs}
 
 
 def _check_reading(name: str, port: Port, data: Tensor, asked: str | None) -> None:
@@ -61,15 +67,40 @@ def load_program(arguments: Namespace) -> RealProgram:
     return program
 
 
-def read_samples(arguments: Namespace, ports: list[Port]) -> tuple[Signature, Iterator[Sample]]:
-    """Returns the program's signature, and the samples in the files of ``--input``."""
+def load_methods(arguments: Namespace) -> RealMethods:
+    """Is ``load_program`` for all methods of the program."""
+    from torch_ethosu._api.execute import RealMethods
+
+    program = RealMethods(
+        Path(arguments.program).read_bytes(), arguments.on, timeout=arguments.timeout
+    )
+    for refusal in {each.program.library_refusal for each in program.methods.values()} - {None}:
+        tell("note", f"only the delegates run on {arguments.on}: {refusal}")
+    return program
+
+
+def check_data_options(arguments: Namespace, flag: str, paths: list[str]) -> list[str]:
+    """Checks that the data is for one method or is ``--calls``, and returns its paths."""
+    if bool(paths) == bool(arguments.calls):
+        raise ValueError(f"give either {flag}, for one method, or --calls, for several")
+    if not arguments.calls:
+        summarize(arguments.program, arguments.method)
+    elif arguments.method != "forward":
+        raise ValueError("--calls names the method of each call, so leave --method out")
+    else:
+        summarize_methods(arguments.program)
+    for path in paths or [arguments.calls]:
+        Path(path).stat()
+    return paths or [arguments.calls]
+
+
+def _signature(arguments: Namespace, ports: list[Port], names: list[str] | None) -> Signature:
+    """Returns the signature of a method with these inputs."""
     import torch
 
-    from torch_ethosu._api.input_names import input_names
     from torch_ethosu._api.samples import Input, Signature
-    from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
 
-    names, inputs = input_names(Path(arguments.program).read_bytes(), arguments.method), []
+    inputs = []
     for index, port in enumerate(ports):
         name, dtype = names[index] if names else f"input{index}", getattr(torch, port.dtype)
         if not port.holds_codes:
@@ -77,19 +108,28 @@ def read_samples(arguments: Namespace, ports: list[Port]) -> tuple[Signature, It
             continue
         as_given = None if arguments.input_values == "real" else dtype
         inputs.append(Input(name, tuple(port.shape), torch.float32, quantized_dtype=as_given))
-    signature = Signature(inputs)
+    return Signature(inputs)
+
+
+def read_samples(arguments: Namespace, ports: list[Port]) -> tuple[Signature, Iterator[Sample]]:
+    """Returns the program's signature, and the samples in the files of ``--input``."""
+    from torch_ethosu._api.input_names import input_names
+    from torch_ethosu.scripts.cli.loaders.data_files import DataFiles
+
+    names = input_names(Path(arguments.program).read_bytes(), arguments.method)
+    signature = _signature(arguments, ports, names)
     data = DataFiles(arguments.input, signature, arguments, names_unknown=not names)
 
     def checked() -> Iterator[Sample]:
         for sample in _progress.track(data, "Running"):
-            for each, port, tensor in zip(inputs, ports, sample, strict=True):
+            for each, port, tensor in zip(signature.inputs, ports, sample, strict=True):
                 _check_reading(each.name, port, tensor, arguments.input_values)
             yield sample
 
     return signature, checked()
 
 
-def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
+def _run(arguments: Namespace) -> tuple[dict[str, np.ndarray], int | None]:
     """Runs the program on the input files, and returns its outputs and measured cycles."""
     from torch_ethosu._api.samples import rows_in
 
@@ -99,33 +139,56 @@ def _run(arguments: Namespace) -> tuple[list[np.ndarray], int | None]:
     for sample, result in program.run_each(samples, real=arguments.dequantize):
         results.append(result)
         rows += rows_in(sample, signature.batch)
-    outputs = [
-        _concatenated(list(calls), signature.batch, rows) for calls in zip(*results, strict=True)
-    ]
-    return outputs, program.program.cycles
+    return _named(results, signature.batch, rows), program.program.cycles
+
+
+def _run_calls(arguments: Namespace) -> tuple[dict[str, np.ndarray], int | None]:
+    """Is ``_run`` for ``--calls``. An output's name starts with its method's."""
+    from torch_ethosu.runtime.pte import read_pte
+    from torch_ethosu.scripts.cli.loaders.call_files import CallFiles
+
+    methods, pte = load_methods(arguments).methods, read_pte(arguments.program)
+    signatures = {
+        name: _signature(arguments, each.summary.inputs, pte.input_names(name))
+        for name, each in methods.items()
+    }
+    results: dict[str, list[list[Tensor]]] = {}
+    for call in _progress.track(CallFiles(arguments.calls, signatures, arguments), "Running"):
+        method, inputs = methods[call.method], signatures[call.method].inputs
+        for each, port, tensor in zip(inputs, method.summary.inputs, call, strict=True):
+            _check_reading(each.name, port, tensor, arguments.input_values)
+        ((_, outputs),) = method.run_each([call], real=arguments.dequantize)
+        results.setdefault(call.method, []).append(outputs)
+    arrays = {}
+    for name, calls in results.items():
+        batch = signatures[name].batch
+        named = _named(calls, batch, len(calls) * (batch or 1))
+        arrays |= {f"{name}_{key}": array for key, array in named.items()}
+    return arrays, method.program.cycles
 
 
 def main(arguments: Namespace) -> None:
-    summary = summarize(arguments.program, arguments.method)
-    for path in arguments.input:
-        Path(path).stat()
+    paths = check_data_options(arguments, "--input", arguments.input or [])
     if arguments.output:
-        suffixes = [".npz", ".npy"] if len(summary.outputs) == 1 else [".npz"]
+        is_one = (
+            arguments.input and len(summarize(arguments.program, arguments.method).outputs) == 1
+        )
+        suffixes = [".npz", ".npy"] if is_one else [".npz"]
         destinations.require_suffix(arguments.output, suffixes, "--output")
-        destinations.check([arguments.output], [arguments.program, *arguments.input])
+        destinations.check([arguments.output], [arguments.program, *paths])
     with _progress.showing():
-        outputs, cycles = _run(arguments)
+        arrays, cycles = _run_calls(arguments) if arguments.calls else _run(arguments)
 
-    named: dict[str, Any] = {f"output{index}": array for index, array in enumerate(outputs)}
+    named: dict[str, Any] = {**arrays}
     if arguments.output:
         content = io.BytesIO()
         if arguments.output.lower().endswith(".npy"):
-            np.save(content, outputs[0])
+            np.save(content, named["output0"])
         else:
             np.savez(content, **named)
         write_atomically(arguments.output, content.getvalue())
     for name, array in named.items():
-        print(f"{name}: {array.dtype}{list(array.shape)}")
+        print(words.printable(f"{name}: {array.dtype}{list(array.shape)}"))
         if not arguments.output:
             print(np.array2string(array, precision=4, suppress_small=True, threshold=_MOST_PRINTED))
     if cycles is not None:

@@ -29,7 +29,7 @@ _TIMES = ("time", "timestamp")
 
 
 @contextlib.contextmanager
-def _naming(path: object) -> Iterator[None]:
+def naming(path: object) -> Iterator[None]:
     """Puts the file's name in front of the message of an error in the block."""
     try:
         yield
@@ -38,7 +38,8 @@ def _naming(path: object) -> Iterator[None]:
         raise ValueError(str(error) if named else f"{path}: {error}") from None
 
 
-def _files(path: Path) -> list[Path]:
+def files_in(path: Path) -> list[Path]:
+    """Returns the data files in a folder, or else the file itself."""
     return folders.data_files_in(path, _IN_FOLDERS) if path.is_dir() else [path]
 
 
@@ -95,7 +96,7 @@ def read_example(path: Path, arguments: Namespace) -> Any:
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array.astype("f4") if array.dtype.kind == "f" else np.array(array))
 
-    with _naming(path):
+    with naming(path):
         if path.suffix.lower() in _TABLES + images.SUFFIXES:
             raise ValueError("example inputs give shapes, so they must be .npy, .npz or .pt")
         content = tree_map_only(np.ndarray, tensor, _content(path, arguments))
@@ -114,7 +115,7 @@ def class_numbers(parts: Sequence[Any], source: str) -> list[int]:
 
 
 def read_labels(name: str, arguments: Namespace) -> list[int]:
-    with _naming(name):
+    with naming(name):
         content = _content(Path(name), arguments)
     if isinstance(content, csv_files.Table):
         columns = dict(zip(content.names, content.values.T, strict=True))
@@ -153,7 +154,7 @@ class DataFiles(Samples):
         if len(paths) not in (1, len(signature.inputs)):
             raise ValueError(f"there are {len(paths)} files for {len(signature.inputs)} input(s)")
         self.paths, self.signature, self.arguments = paths, signature, arguments
-        self.files = [_files(Path(path)) for path in paths]
+        self.files = [files_in(Path(path)) for path in paths]
         if len(set(map(len, self.files))) > 1:
             raise ValueError(f"{' and '.join(paths)} hold unequal numbers of files")
         folders.warn_of_mismatched_names(self.files)
@@ -306,7 +307,7 @@ class DataFiles(Samples):
                 empty = False
                 yield sample
         except (ValueError, TypeError):
-            with _naming(self._reading):
+            with naming(self._reading):
                 raise
         if empty:
             raise ValueError(f"{self.paths[0]} holds no samples")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torch_ethosu._api.samples import Signature
+from torch_ethosu._api.method_sources import MethodSources
 from torch_ethosu._api.source import Source
 from torch_ethosu._support import progress as _progress
 from torch_ethosu.scripts.cli.loaders import data_files, pickles
@@ -29,12 +29,8 @@ _MODELS = (torch.nn.Module, ExportedProgram)
 class Loaded:
     """The model, exported, and the calibration data that its file gave."""
 
-    source: Source
+    source: Source | MethodSources
     calibration: Any = None
-
-    @property
-    def signature(self) -> Signature:
-        return self.source.signature
 
 
 @contextlib.contextmanager
@@ -108,6 +104,24 @@ def _given_example(arguments: Namespace, module: ModuleType | None) -> Any:
     return data_files.read_example(Path(given), arguments)
 
 
+def _in_eval_mode(model: Any) -> Any:
+    with contextlib.suppress(NotImplementedError):  # as it is for a converted module
+        if isinstance(model, torch.nn.Module):
+            model.eval()
+    return model
+
+
+def _with_methods(given: Mapping[str, Any], arguments: Namespace) -> Loaded:
+    """Exports the methods in a dict of ``compile``'s model, methods and calibration."""
+    if unknown := set(given) - {"model", "methods", "calibration"}:
+        raise ValueError(f"the model's dict takes model, methods and calibration, not {unknown}")
+    if arguments.input_shape or arguments.example_input:
+        raise ValueError("each method has its own example inputs, which the model's file gives")
+    with _progress.stage("Exporting"):
+        source = MethodSources(_in_eval_mode(given["model"]), given["methods"])
+    return Loaded(source, given.get("calibration"))
+
+
 def load(name: ModelName, arguments: Namespace) -> Loaded:
     """Loads the model that the command line names, and exports it."""
     if arguments.so_library:
@@ -125,6 +139,8 @@ def load(name: ModelName, arguments: Namespace) -> Loaded:
             else:
                 found = (pickles.load(path, arguments.allow_pickle),)
         model, example, calibration = (*found, None, None, None)[:3]
+        if isinstance(model, Mapping) and {"model", "methods"} <= set(model):
+            return _with_methods(model, arguments)
         if isinstance(model, Mapping):
             raise ValueError(
                 f"{path} holds weights, but no model. Write a function that builds the model, "
@@ -138,7 +154,5 @@ def load(name: ModelName, arguments: Namespace) -> Loaded:
             return Loaded(Source(model, example), calibration)
         if example is None:
             raise ValueError(f"{path} has no example inputs: add --input-shape or --example-input")
-        with contextlib.suppress(NotImplementedError):  # as it is for a converted module
-            model.eval()
         with _progress.stage("Exporting"):
-            return Loaded(Source(model, example), calibration)
+            return Loaded(Source(_in_eval_mode(model), example), calibration)

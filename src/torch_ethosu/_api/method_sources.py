@@ -18,9 +18,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from torch_ethosu._api.calls import calls_in
 from torch_ethosu._api.eager import EagerModel, EagerRun
 from torch_ethosu._api.export_check import EagerFailure, check_methods
-from torch_ethosu._api.samples import Listed, Samples
+from torch_ethosu._api.samples import Listed, Samples, Signature
 from torch_ethosu._api.source import (
     NO_EAGER_RUN,
     Exported,
@@ -223,6 +224,10 @@ class MethodSources:
         module.recompile()
 
     @property
+    def signatures(self) -> dict[str, Signature]:
+        return {name: method.signature for name, method in self.methods.items()}
+
+    @property
     def example_calls(self) -> Samples:
         return Listed(Call(name, each.example or ()) for name, each in self.methods.items())
 
@@ -238,26 +243,7 @@ class MethodSources:
         return operator.length_hint(data) or None
 
     def samples(self, data: Any) -> Iterator[Call]:
-        """Yields the calls in pairs of a method's name and its inputs. A batch is several calls."""
-        if isinstance(data, Samples):
-            yield from data  # type: ignore[misc]
-            return
-        form = (
-            "with several methods, data is a sequence of (name, inputs), in the order of the calls"
-        )
-        if isinstance(data, str | Mapping | Tensor) or not isinstance(data, Iterable):
-            raise TypeError(f"{form}, not a {type(data).__name__}")
-        for index, item in enumerate(data):
-            if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
-                raise TypeError(f"{form}, and item {index} is no such pair")
-            name, inputs = item
-            if name not in self.methods:
-                raise ValueError(f"the data calls {name!r}, and the methods are {[*self.methods]}")
-            try:
-                samples = list(self.methods[name].signature.samples([inputs]))
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"item {index}, for method '{name}': {error}") from None
-            yield from (Call(name, sample) for sample in samples)
+        return calls_in(data, self.signatures)
 
     def checked(self, calls: Iterable[Call]) -> Iterator[Call]:
         """Checks the graphs against the module on each method's first calls, and returns them all.
