@@ -16,8 +16,11 @@ from torch_ethosu.passes.canonicalize.batch_size import FIXED_BATCH_SIZE
 from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZE, QUANTIZERS
 from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
+from torch_ethosu.quantizer.observing import Observing
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 from torch_ethosu.quantizer.segments import Segment, SegmentSampler
+
+_MANY_NODES = 2000
 
 
 def _copy_buffers(module: GraphModule) -> None:
@@ -84,16 +87,22 @@ def calibrate(
     prepared = prepare(module, quantizer)
     buffers = {name: prepared.get_buffer(name) for name in state.written_attributes(prepared)}
 
-    def copy_state() -> dict[Any, torch.Tensor]:
-        return {name: buffer.clone() for name, buffer in buffers.items()}
-
-    initial = copy_state()
+    initial = {name: buffer.clone() for name, buffer in buffers.items()}
     sampler = SegmentSampler(prepared.graph, bool(buffers)) if keep_segments else None
     with torch.no_grad():
+        # Plain calibration gives the very scales of torchao's flow, unless that would take long.
+        observing = Observing(prepared, keep_segments or len(prepared.graph.nodes) > _MANY_NODES)
+
+        def copy_state() -> dict[Any, torch.Tensor]:
+            if buffers:
+                observing.flush()
+            return {name: buffer.clone() for name, buffer in buffers.items()}
+
         for inputs in calibration:
             if sampler:
                 sampler.add(inputs, copy_state)
-            prepared(*copy.deepcopy(inputs))
+            observing.add(inputs)
+        observing.flush()
         for name, buffer in buffers.items():
             buffer.copy_(initial[name])
     return replace(convert(prepared, fold_quantize), segments=sampler.segments() if sampler else [])

@@ -7,6 +7,7 @@ rest of a compile, and clips tensors that are too small to have rare values.
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _BLOCK_SIZE = 64
@@ -35,10 +36,13 @@ class _Tail:
 
     def clipping_errors(self, limits: Tensor) -> Tensor:
         """Returns, for each limit, the sum of squared errors from clipping the values to it."""
-        values = torch.cat(self.chunks).cpu().double()
-        values = values.topk(min(_TAIL_LENGTH, len(values))).values
+        values = torch.cat(self.chunks).cpu()
+        values = values.topk(min(_TAIL_LENGTH, len(values))).values.double()
         values = values[values > limits.min()]
-        return (values - limits[:, None]).clamp_min(0).square().sum(1)
+        # They are sorted, so running sums give the errors of those above each limit.
+        above = torch.searchsorted(-values, -limits)
+        sums, squares = (F.pad(x.cumsum(0), (1, 0))[above] for x in (values, values.square()))
+        return (squares - 2 * limits * sums + above * limits.square()).clamp_min(0)
 
 
 class TailStatistics:
@@ -50,19 +54,19 @@ class TailStatistics:
         self.nonzero_count = 0
         self.negated_lower, self.upper = _Tail(), _Tail()
 
-    def add(self, tensor: Tensor) -> None:
-        flat = tensor.flatten()
-        self.count += flat.numel()
-        self.nonzero_count += int(flat.count_nonzero())
-        if flat.numel() < _BLOCK_SIZE:
-            self.negated_lower.add(-flat)
-            self.upper.add(flat.clone())
-            return
+    def add(self, tensor: Tensor, calls: int = 1) -> None:
+        """Adds the values of one call, or of several that are stacked along the first axis."""
+        rows = tensor.reshape(calls, -1)
+        self.count += rows.numel()
+        self.nonzero_count += int(rows.count_nonzero())
         # One extreme from each block is enough, and far quicker than sorting.
-        blocks = flat[: flat.numel() // _BLOCK_SIZE * _BLOCK_SIZE].reshape(_BLOCK_SIZE, -1)
-        rest = flat[blocks.numel() :]
-        self.negated_lower.add(-torch.cat([blocks.amin(0), rest]))
-        self.upper.add(torch.cat([blocks.amax(0), rest]))
+        whole = rows.shape[1] // _BLOCK_SIZE * _BLOCK_SIZE
+        blocks, rest = (
+            rows[:, :whole].unflatten(1, (_BLOCK_SIZE, whole // _BLOCK_SIZE)),
+            rows[:, whole:],
+        )
+        self.negated_lower.add(torch.cat([blocks.amin(1), rest], 1).flatten().neg_())
+        self.upper.add(torch.cat([blocks.amax(1), rest], 1).flatten())
 
     def best_range(self, low: float, high: float, steps: int) -> tuple[float, float]:
         """Returns the part of this range with the least sum of rounding and clipping errors."""

@@ -89,10 +89,18 @@ class ActivationObserver(observer.MinMaxObserver):
             self._measure(tensor.detach())
         return tensor
 
-    def measure_used(self, name: str, x: Tensor, usage: Usage, possible: list[float]) -> None:
+    def observe_calls(self, stacked: Tensor) -> None:
+        """Observes the tensors of several calls, which are stacked along the first axis."""
+        if not self.is_deferred:
+            self._measure(stacked, len(stacked))
+
+    def measure_used(
+        self, name: str, x: Tensor, usage: Usage, possible: list[float], calls: int = 1
+    ) -> None:
         """Measures the elements of ``x`` that matter, and keeps room for masked ones.
 
         ``possible`` lists values that a mask can put into the tensor, whether or not it has.
+        ``x`` stacks the tensors of this many ``calls``.
         """
         if not self.is_enabled:
             return
@@ -112,16 +120,16 @@ class ActivationObserver(observer.MinMaxObserver):
         reach = _hull(*self._left_out, *(p for points in self._possible.values() for p in points))
         room = (max(reach[0], self._levels[0]), min(reach[1], self._levels[1]))
         self.masked_range.copy_(torch.tensor(room))
-        self._measure(x)
+        self._measure(x, calls)
 
-    def _measure(self, x: Tensor) -> None:
+    def _measure(self, x: Tensor, calls: int = 1) -> None:
         if self.info.is_speculative:
             x = x.nan_to_num(0, 0, 0)
         if not x.numel():
             x = x.new_zeros(1)
         self.saw_only_integers = self.saw_only_integers and bool((x == x.round()).all())
         super().forward(x)
-        if not (self.min_val.isfinite() and self.max_val.isfinite()):
+        if not (math.isfinite(self.min_val) and math.isfinite(self.max_val)):
             raise ValueError(
                 f"calibration found NaN or infinity in {self.info.name}, which cannot be "
                 "quantized: check the calibration data, or keep this operator in float"
@@ -213,10 +221,10 @@ class RangeObserver(ActivationObserver):
         super().__init__(**options)
         self.tails = TailStatistics()
 
-    def _measure(self, x: Tensor) -> None:
+    def _measure(self, x: Tensor, calls: int = 1) -> None:
         super()._measure(x)
         if self.dtype.itemsize == 1 and not (self.saw_only_integers or self.info.is_speculative):
-            self.tails.add(x)
+            self.tails.add(x, calls)
 
     def _range(self) -> _Range:
         low, high = self._measured_range()

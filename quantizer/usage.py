@@ -19,6 +19,7 @@ from torch import Tensor
 
 from torch_ethosu._support import compat
 from torch_ethosu.passes.fx.nodes import aten
+from torch_ethosu.quantizer.stacked import call_stacked
 
 #: How far below its row's maximum a score is negligible, even in 16 bits and over a long row.
 SCORE_MARGIN = 24.0
@@ -87,6 +88,8 @@ class Call:
     cache: dict[Any, Any]
     #: Where quantization cannot follow the float model, as sentences for a warning.
     cautions: list[str] = field(default_factory=list)
+    #: Set if the result and ``varying`` stack several calls, which the operator must take singly.
+    stacked_calls: int = 0
 
     @functools.cached_property
     def needed(self) -> Tensor | None:
@@ -97,8 +100,20 @@ class Call:
 
     def evaluate(self, replace: Callable[[Tensor], Tensor]) -> Tensor:
         """Calls the operator again, with each tensor operand passed through ``replace``."""
-        args, kwargs = compat.tree_map_only(Tensor, replace, (self.args, self.kwargs))
-        return self.op(*args, **kwargs)
+        stacked = self.varying if self.stacked_calls else []
+
+        def call(*operands: Tensor) -> Tensor:
+            given = dict(zip(map(id, stacked), operands, strict=True))
+            args, kwargs = compat.tree_map_only(
+                Tensor,
+                lambda x: given[id(x)] if id(x) in given else replace(x),
+                (self.args, self.kwargs),
+            )
+            return self.op(*args, **kwargs)
+
+        if not stacked:
+            return call()
+        return call_stacked(call, list(map(replace, stacked)), self.stacked_calls)
 
     def at(self, points: Tensor) -> Tensor:
         """Evaluates a function of one tensor, whose constants are scalars, at other values."""

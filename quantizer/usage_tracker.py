@@ -167,17 +167,30 @@ class _Tracker:
         self.switches: dict[str, float | None] = {}
         self.is_qat = plan.is_qat
         self.warned: set[str] = set()
+        #: The names of the tensors that stack several calls.
+        self.stacked: set[str] = set()
 
-    def _call(self, step: _Step, values: dict[str, Tensor]) -> Call:
+    def _call(self, step: _Step, values: dict[str, Tensor], count: int = 0) -> Call:
+        """Returns a step with its values. With a ``count``, those stack that many calls."""
+        op, result = operator.attrgetter(step.op)(torch.ops), values[step.name]
+        operands = {name: values[name] for name in step.varying}
+        if count and torch.Tag.pointwise in op.tags:  # with equal ranks, it takes them as they are
+            count = 0
+            operands = {
+                name: x[(slice(None), *[None] * (result.dim() - x.dim()))]
+                for name, x in operands.items()
+            }
+
         def bound(item: Any) -> Any:
             if isinstance(item, _Value):
-                return values[item.name]
+                return operands.get(item.name, values[item.name])
             return [bound(each) for each in item] if isinstance(item, list | tuple) else item
 
-        op = operator.attrgetter(step.op)(torch.ops)
-        kwargs = {key: bound(item) for key, item in step.kwargs.items()}
-        varying = [values[name] for name in step.varying]
-        return Call(op, bound(step.args), kwargs, varying, values[step.name], Usage(), step.cache)
+        args, kwargs = bound(step.args), {key: bound(item) for key, item in step.kwargs.items()}
+        if count and step.rule in ("softmax", "arg_extreme"):
+            axes = tuple(range(1, args[0].dim()))
+            args[1] = axes if args[1] is None else axes[args[1]]
+        return Call(op, args, kwargs, [*operands.values()], result, Usage(), step.cache, [], count)
 
     def _states_of_switch(self, name: str, x: Tensor) -> list[float]:
         """Returns what a tensor may hold later, if it looks like a mask that has hidden nothing.
@@ -222,13 +235,21 @@ class _Tracker:
         found = [point for point in found if not math.isnan(point)]
         return [min(found), max(found)] if len(found) > 2 else found
 
-    def analyse(self, values: dict[str, Tensor]) -> None:
+    def analyse_calls(self, count: int) -> None:
+        """Analyses the stacked tensors of several calls that the taps have recorded."""
+        values = self.values.pop(threading.get_ident())
+        for name in {*self.observers, *(x for step in self.steps for x in step.varying)}:
+            if name not in self.stacked:
+                values[name] = values[name].expand(count, *values[name].shape)
+        self.analyse(values, count)
+
+    def analyse(self, values: dict[str, Tensor], count: int = 0) -> None:
         """Finds the usage of each tracked tensor, and passes every tensor to its observers."""
         if self.is_qat:  # fake quantization has saturated the masks, so the steps run again
             for step in self.steps:
                 result = self._call(step, values).evaluate(lambda x: x)
                 values[step.name] = compat.tree_leaves(result)[0].detach()
-        calls = [(step, self._call(step, values)) for step in self.steps]
+        calls = [(step, self._call(step, values, count)) for step in self.steps]
         possible: dict[str, list[float]] = {}
         for step, call in calls:
             for name in step.varying:
@@ -245,9 +266,13 @@ class _Tracker:
                 if call.op is aten._log_softmax.default:
                     call.usage = usage.of_log_probabilities(call)
                 usages[step.name] = call.usage
-            for name in self.tracked.intersection(step.varying):
-                rule = getattr(usage, step.rule)
-                by_reader.setdefault(name, []).append(rule(call, values[name]))
+            for name, x in zip(step.varying, call.varying, strict=True):
+                if name in self.tracked:
+                    found = getattr(usage, step.rule)(call, x)
+                    if found.exact is not None and x.dim() > values[name].dim():
+                        exact = found.exact.expand(x.shape).reshape(values[name].shape)
+                        found = Usage(exact, found.low, found.high)
+                    by_reader.setdefault(name, []).append(found)
             if call.cautions and step.name not in self.warned:
                 self.warned.add(step.name)
                 warnings.warn(f"{step.origin} {call.cautions[0]}", AccuracyWarning, stacklevel=1)
@@ -256,10 +281,10 @@ class _Tracker:
         for name, observers in self.observers.items():
             for observer in observers:
                 found = usages.get(name, Usage())
-                observer.measure_used(name, values[name], found, possible.get(name, []))
+                observer.measure_used(name, values[name], found, possible.get(name, []), count or 1)
 
 
-class _Tap(PlaceholderObserver):
+class Tap(PlaceholderObserver):
     """Hands a tensor to the tracker. Its type is float32, so torchao quantizes nothing here."""
 
     _is_impure = True  # nothing reads its result
@@ -271,15 +296,20 @@ class _Tap(PlaceholderObserver):
         # In a tuple, the observer does not become a submodule and appear twice in a checkpoint.
         self.tracker, self.name, self.observers, self.is_last = tracker, name, (observer,), is_last
 
-    def forward(self, x: Any) -> Any:
-        (observer,), thread = self.observers, threading.get_ident()
-        value = x[0] if isinstance(x, list | tuple) else x
+    def record(self, x: Any, is_stacked: bool = False) -> None:
+        """Keeps the tensor for the next analysis."""
+        (observer,), value = self.observers, x[0] if isinstance(x, list | tuple) else x
         if observer is not None and observer.before_fake_quantization is not None:
             value = observer.before_fake_quantization
-        self.tracker.values.setdefault(thread, {})[self.name] = value.detach()
+        self.tracker.values.setdefault(threading.get_ident(), {})[self.name] = value.detach()
+        if is_stacked:
+            self.tracker.stacked.add(self.name)
+
+    def forward(self, x: Any) -> Any:
+        self.record(x)
         if self.is_last:
             with torch.no_grad():
-                self.tracker.analyse(self.tracker.values.pop(thread))
+                self.tracker.analyse(self.tracker.values.pop(threading.get_ident()))
         return x
 
 
@@ -307,7 +337,7 @@ def attach(model: GraphModule, plan: Plan, modules: dict[Any, torch.nn.Module]) 
     after_inputs = max(model.graph.find_nodes(op="placeholder"), default=ordered[0]).next
     for index, node in enumerate(ordered):
         own, name = observer_at.get(node), f"_ethosu_tap{index}"
-        tap = _Tap(tracker, node.name, own if own in deferred else None, node is ordered[-1])
+        tap = Tap(tracker, node.name, own if own in deferred else None, node is ordered[-1])
         model.add_module(name, tap)
         # torchao puts a tensor's observers right after it, and so before the tap.
         with model.graph.inserting_before(after_inputs if node < after_inputs else node.next):

@@ -20,22 +20,13 @@ from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
 from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
 from torch_ethosu.quantizer.calibrate import unquantized
 from torch_ethosu.quantizer.observers import RangeObserver
+from torch_ethosu.quantizer.stacked import varying_nodes
 
 _FLOAT_VALUE = "torch_ethosu_float_value"
 _OWN_PREFIX = "_ethosu_tuned"
 
 #: A quantize node's scale, zero point, lowest and highest value, and type.
 QArgs = tuple[Any, ...]
-
-
-def varying_nodes(module: GraphModule) -> set[Node]:
-    """Returns the nodes that depend on an input or on state."""
-    written, found = state.written_attributes(module), set[Node]()
-    for node in module.graph.nodes:
-        is_state = node.op == "get_attr" and node.target in written
-        if node.op == "placeholder" or is_state or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def activations(module: GraphModule) -> list[Node]:

@@ -108,17 +108,26 @@ class Layer:
         kernel, (stride, _, dilation) = self.weight.shape[2:], arguments(self.node)[3:6]
         rank = len(kernel)
         x = x.reshape(-1, *x.shape[-rank - 1 :])
-        if any(pads := [size for pair in reversed(self.padding()) for size in pair]):
-            x = F.pad(x, pads)
-        windows = zip(kernel, _each_axis(stride, rank), _each_axis(dilation, rank), strict=True)
-        for axis, (taps, step, spacing) in enumerate(windows, 2):
-            x = x.unfold(axis, (taps - 1) * spacing + 1, step)[..., ::spacing]
-        x = x.movedim(1, rank + 1)
-        index: list[Tensor] = []
-        for size in reversed(x.shape[: rank + 1]):
-            index.insert(0, positions % size)
-            positions = positions // size
-        return x[tuple(index)].flatten(1)
+        pads = [size for pair in reversed(self.padding()) for size in pair]
+        x = F.pad(x, pads) if any(pads) else x
+        # Offsets into one channel: of each window's first element, and of its taps from there.
+        starts, taps, size = torch.zeros_like(positions), torch.zeros(1, dtype=torch.int64), 1
+        axes = zip(
+            x.shape[2:], kernel, _each_axis(stride, rank), _each_axis(dilation, rank), strict=True
+        )
+        for length, count, step, spacing in reversed(list(axes)):
+            windows = (length - (count - 1) * spacing - 1) // step + 1
+            starts += positions % windows * (step * size)
+            taps = (torch.arange(count)[:, None] * (spacing * size) + taps).flatten()
+            positions, size = positions // windows, size * length
+        offsets = (starts[:, None] + taps).flatten()
+        channels = x.shape[1]
+        if len(x) == 1:
+            found = x.reshape(channels, size).index_select(1, offsets)
+        else:
+            offsets += (positions * size).repeat_interleave(len(taps))
+            found = x.transpose(0, 1).reshape(channels, -1).index_select(1, offsets)
+        return found.reshape(channels, len(starts), -1).transpose(0, 1).flatten(1)
 
     def finest_scales(self, weight: Tensor) -> Tensor:
         """Returns the smallest scale for each output channel at which no weight is clipped."""

@@ -22,7 +22,7 @@ from torch_ethosu.quantizer.algorithms.converted import (
     varying_nodes,
 )
 from torch_ethosu.quantizer.algorithms.goal import Floor, Program
-from torch_ethosu.quantizer.algorithms.simulation import fake_quantize
+from torch_ethosu.quantizer.algorithms.run import fake_quantize
 from torch_ethosu.quantizer.algorithms.widths import WidthGroup, find_width_groups
 
 #: No layer counts as free, so that one that gains next to nothing is left alone.

@@ -22,7 +22,7 @@ from torch_ethosu.passes.fx.state import written_attributes
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.legalize.registry import Role, role_of
 from torch_ethosu.quantizer.algorithms.converted import activations, float_value, qparams_of
-from torch_ethosu.quantizer.algorithms.simulation import fake_quantize
+from torch_ethosu.quantizer.algorithms.run import fake_quantize
 
 _SEED = 0
 _BACKWARD_PASSES = 16  # at least, over all samples: each is one draw of the random sum

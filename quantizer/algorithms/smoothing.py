@@ -9,6 +9,7 @@ queries and keys, and across a gate. *Equalization* does it between other layers
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -27,7 +28,8 @@ from torch_ethosu.quantizer.algorithms.converted import (
     shape_of,
 )
 from torch_ethosu.quantizer.algorithms.layers import Layer
-from torch_ethosu.quantizer.algorithms.simulation import Run, Simulation
+from torch_ethosu.quantizer.algorithms.run import Run
+from torch_ethosu.quantizer.algorithms.simulation import Simulation
 from torch_ethosu.quantizer.observers import RangeObserver
 
 # A channel counts as at least this share of the median: it may be quiet only in these samples.
@@ -121,15 +123,25 @@ class Smoother:
         count = self.channels.count
         # The extremes of each element, in the first half of the calls and in the second.
         halves: list[dict[Node, tuple[Tensor, Tensor]]] = [{}, {}]
-        calls = Run(self.model, False, self._quantizers).values(self.simulation.segments, False)
-        for index, values in enumerate(calls):
-            ends = halves[2 * index // self.simulation.fitted_calls]
-            for q, x in values.items():
-                if q in ends:
-                    torch.minimum(ends[q][0], x, out=ends[q][0])
-                    torch.maximum(ends[q][1], x, out=ends[q][1])
-                else:
-                    ends[q] = x.clone(), x.clone()
+        seen: Counter[Node] = Counter()
+        run, batches = Run(self.model, False, self._quantizers), self.simulation.fitted
+        totals = Counter[str | None]()
+        for batch in batches:
+            totals.update({name: len(batch.places(name, False)) for name in batch.numbers})
+
+        def widen(q: Node, x: Tensor) -> None:
+            middle = max(-(-totals[run.owners[q]] // 2) - seen[q], 0)
+            seen[q] += len(x)
+            for ends, part in zip(halves, (x[:middle], x[middle:]), strict=True):
+                if len(part):
+                    low, high = (part.amin(0), part.amax(0)) if len(part) > 1 else (part[0],) * 2
+                    if q in ends:
+                        torch.minimum(ends[q][0], low, out=ends[q][0])
+                        torch.maximum(ends[q][1], high, out=ends[q][1])
+                    else:
+                        ends[q] = low.clone(), high.clone()
+
+        run.show(batches, False, widen)
         needs, is_centred = torch.zeros(count), torch.zeros(count, dtype=torch.bool)
         for q, numbers in self._quantizers.items():
             if qparams_of(q)[-1].itemsize > 1:
@@ -293,18 +305,12 @@ class Recalibration:
 
     def observe(self, held: bool) -> None:
         """Shows the observers the held-out calls or the others, and sets the new qparams."""
-        run = Run(self.simulation.model, False, self.observers)
-        waiting: dict[RangeObserver, list[Tensor]] = {each: [] for each in self.observers.values()}
-        for values in run.values(self.simulation.segments, held):
-            for q, x in values.items():
-                waiting[self.observers[q]].append(x.flatten())
-            for observer, parts in waiting.items():  # many small calls would take long
-                if len(parts) * len(parts[0] if parts else ()) > 2**16:
-                    observer(torch.cat(parts))
-                    parts.clear()
-        for observer, parts in waiting.items():
-            if parts:
-                observer(torch.cat(parts))
+        simulation = self.simulation
+        Run(simulation.model, False, self.observers).show(
+            simulation.held_out if held else simulation.fitted,
+            held,
+            lambda q, x: self.observers[q](x),
+        )
         qparams = {each: each.calculate_qparams() for each in set(self.observers.values())}
         for q, each in self.observers.items():
             scale, zero_point = qparams[each]

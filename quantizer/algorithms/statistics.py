@@ -21,13 +21,13 @@ from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.quantizer.algorithms.converted import Activation, has_weights
 from torch_ethosu.quantizer.algorithms.converted import activations as activation_nodes
 from torch_ethosu.quantizer.algorithms.layers import Layer, positions_of
-from torch_ethosu.quantizer.algorithms.simulation import Run, Simulation
+from torch_ethosu.quantizer.algorithms.run import Batch, Run, batches_of, rows_at
+from torch_ethosu.quantizer.algorithms.simulation import Simulation
+from torch_ethosu.quantizer.stacked import MAX_KEPT_ELEMENTS, calls_at_once
 
 BINS = 1024
 _MIN_BACKWARD_PASSES = 12
 _MIN_ROWS, _MAX_ROWS, _ROWS_PER_INPUT = 2048, 8192, 4
-# Calls are run together until they have this many elements, so that small tensors cost less.
-_ELEMENTS_AT_ONCE = 2**22
 _TAME = {
     aten.add.Tensor,
     aten.mul.Tensor,
@@ -35,8 +35,6 @@ _TAME = {
     aten.view.default,
     aten.cat.default,
 }
-
-_ByNode = dict[Node, list[Tensor]]
 
 
 @dataclass
@@ -53,12 +51,13 @@ class Histogram:
     most: float = 0.0
 
     def add(self, x: Tensor, weights: Tensor) -> None:
+        """Adds some values with their weights, which it overwrites."""
         least, most = x.aminmax()
         self.least, self.most = min(self.least, float(least)), max(self.most, float(most))
         self.count += x.numel()
         bins = (x - self.low).mul_(BINS / (self.high - self.low)).nan_to_num_().clamp_(0, BINS - 1)
         self.weights += torch.bincount(
-            bins.short().flatten(), (weights * x.sign().abs_()).flatten(), BINS
+            bins.short().flatten(), weights.mul_(x.sign().abs_()).flatten(), BINS
         )
 
     @property
@@ -98,11 +97,6 @@ class LayerStatistics:
 def _finite(gradient: Tensor) -> Tensor:
     """Replaces what a root or a logarithm gives at zero, before it reaches all earlier nodes."""
     return gradient if gradient.sum().isfinite() else gradient.nan_to_num(0, 0, 0)
-
-
-def _stacked(tensors: Sequence[Tensor], calls: Sequence[int]) -> Tensor:
-    chosen = [tensors[index] for index in calls]
-    return (chosen[0][None] if len(chosen) == 1 else torch.stack(chosen)).detach()
 
 
 def _may_spoil_gradient(q: Node) -> bool:
@@ -161,89 +155,81 @@ class Statistics:
         return (spread * (available / count)).long().clamp_max_(available - 1)
 
     def _gather(self) -> None:
-        """Runs all calls, and differentiates them a few at a time."""
-        values: dict[Node, list[Tensor]] = defaultdict(list)
-        held: dict[str | None, list[bool]] = defaultdict(list)
-        elements = 0
+        """Runs and differentiates all calls, a batch at a time."""
+        simulation, model = self._simulation, self._simulation.model
+        inputs = [layer.input for layer, _, _ in self._uses]
+        changed = {*self._differentiated, *self._guarded}
+        run = Run(model, False, {*changed, *inputs, *simulation.signal})
+        most = calls_at_once(model.graph, run.varying, MAX_KEPT_ELEMENTS)
+        values: dict[Node, Tensor] = {}
+        #: What the gradients are taken for. A node on a cycle has one tensor for each call.
+        sources: dict[Node, list[Tensor]] = defaultdict(list)
 
-        def record(node: Node, x: Tensor) -> Tensor:
-            nonlocal elements
+        def mark(node: Node, x: Tensor, _: int) -> Tensor:
             if node in self._differentiated:
-                elements += x.numel()
                 x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+                sources[node].append(x)
             if node in self._guarded and x.requires_grad:
                 x.register_hook(_finite)
-            values[node].append(x)
             return x
 
-        simulation = self._simulation
-        inputs = [layer.input for layer, _, _ in self._uses]
-        run = Run(
-            simulation.model,
-            False,
-            {*self._differentiated, *self._guarded, *inputs, *simulation.signal},
-        )
-        for segment in _progress.track(simulation.segments, "Measuring sensitivities"):
+        batches = batches_of(simulation.segments, most)
+        for batch in _progress.track(batches, "Measuring sensitivities"):
             with torch.enable_grad():
-                for sample, is_held in zip(
-                    segment.samples, run.calls(segment, record), strict=True
-                ):
-                    held[methods.method_of(sample)].append(is_held)
-            if elements >= _ELEMENTS_AT_ONCE or segment is simulation.segments[-1]:
-                self._differentiate(values, held)
-                values.clear()
-                held.clear()
-                elements = 0
+                run.calls(batch, values.__setitem__, changed, mark)
+            self._differentiate(batch, values, sources)
+            values.clear()
+            sources.clear()
 
-    def _gradients(self, values: _ByNode, keep_graph: bool) -> _ByNode:
+    def _gradients(
+        self, values: dict[Node, Tensor], sources: dict[Node, list[Tensor]], keep_graph: bool
+    ) -> dict[Node, Tensor]:
         """Returns the gradients of one random sum of the targets."""
         simulation = self._simulation
         targets, signs = [], []
         for node, power in simulation.signal.items():
             level = (simulation.held_calls / power) ** 0.5
-            for x in (x for x in values[node] if x.requires_grad):
+            if node in values and (x := values[node]).requires_grad:
                 targets.append(x)
                 signs.append(torch.randint(2, x.shape, generator=self._random) * 2 * level - level)
-        sources = [x for node in self._differentiated for x in values[node]]
+        flat = [x for parts in sources.values() for x in parts]
         gradients = iter(
-            torch.autograd.grad(targets, sources, signs, keep_graph, materialize_grads=True)
-            if targets
-            else map(torch.zeros_like, sources)
+            torch.autograd.grad(targets, flat, signs, keep_graph, materialize_grads=True)
+            if targets and flat
+            else map(torch.zeros_like, flat)
         )
-        return {node: [next(gradients) for _ in values[node]] for node in self._differentiated}
+        return {
+            node: torch.cat([next(gradients) for _ in parts]) if parts[1:] else next(gradients)
+            for node, parts in sources.items()
+        }
 
-    def _differentiate(self, values: _ByNode, held: dict[str | None, list[bool]]) -> None:
-        """Adds the statistics of some calls.
-
-        ``values`` has each watched node's value in each call of its method, and ``held`` says of
-        each call of a method whether it is held out.
-        """
-
-        def calls_of(node: Node, are_held: bool) -> list[int]:
-            return [i for i, each in enumerate(held[self._owners[node]]) if each == are_held]
-
-        any_fitted = not all(map(all, held.values()))
-        passes = -(-_MIN_BACKWARD_PASSES // self._simulation.fitted_calls) if any_fitted else 1
-        share = 1 / (passes * self._simulation.fitted_calls)
+    def _differentiate(
+        self, batch: Batch, values: dict[Node, Tensor], sources: dict[Node, list[Tensor]]
+    ) -> None:
+        """Adds the statistics of a batch. Only the nodes of the methods that it calls have values."""
+        fitted_calls = self._simulation.fitted_calls
+        passes = 1 if batch.held.all() else -(-_MIN_BACKWARD_PASSES // fitted_calls)
+        share = 1 / (passes * fitted_calls)
         for remaining in reversed(range(passes)):
-            gradients = self._gradients(values, keep_graph=bool(remaining))
+            gradients = self._gradients(values, sources, keep_graph=bool(remaining))
             for q, histogram in self._rounding.items():
-                if fitted := calls_of(q, False):
-                    weights = _stacked(gradients[q], fitted).square().mul_(share)
-                    histogram.add(_stacked(values[q], fitted), weights)
-            for layer, found, uses in self._uses:
-                fitted, aside = calls_of(layer.node, False), calls_of(layer.node, True)
-                for calls in filter(None, (fitted, [] if remaining else aside)):
-                    g = _finite(_stacked(gradients[layer.node], calls))
+                if q in values and len(fitted := batch.places(self._owners[q], False)):
+                    weights = rows_at(gradients[q], fitted).square().mul_(share)
+                    histogram.add(rows_at(values[q].detach(), fitted), weights)
+            for layer, found, uses in (use for use in self._uses if use[0].node in values):
+                for held in (False,) if remaining else (False, True):
+                    if not len(calls := batch.places(self._owners[layer.node], held)):
+                        continue
+                    g = _finite(rows_at(gradients[layer.node], calls))
                     places = g.shape[layer.axis :][1:].numel()
                     g = g.reshape(len(g), -1, g.shape[layer.axis], places)
                     squares = g.square()
-                    if calls is fitted:
+                    if not held:
                         found.squares += squares.sum((0, 1, 3)) * share
                         found.squared_sums += g.sum((1, 3)).square().sum(0) * share
                     if not remaining:
-                        x = _stacked(values[layer.input], calls)
-                        self._keep_rows(layer, found, uses, x, squares, calls is aside)
+                        x = rows_at(values[layer.input].detach(), calls)
+                        self._keep_rows(layer, found, uses, x, squares, held)
 
     def _keep_rows(
         self, layer: Layer, found: LayerStatistics, uses: int, x: Tensor, g2: Tensor, held: bool

@@ -14,7 +14,8 @@ from torch_ethosu._api.source import Source
 from torch_ethosu._support.sqnr import sqnr_db
 from torch_ethosu.quantizer.algorithms.converted import Converted
 from torch_ethosu.quantizer.algorithms.layers import find_layers
-from torch_ethosu.quantizer.algorithms.simulation import Run, Simulation
+from torch_ethosu.quantizer.algorithms.run import Run
+from torch_ethosu.quantizer.algorithms.simulation import Simulation
 from torch_ethosu.quantizer.algorithms.smoothing import Smoother
 from torch_ethosu.quantizer.calibrate import calibrate
 from torch_ethosu.quantizer.segments import SegmentSampler
@@ -133,8 +134,9 @@ def test_smoothing_keeps_the_float_function(forward):
     output = next(iter(simulation.signal))
 
     def outputs():
-        calls = Run(model, False, [output]).values(found.segments, held=True)
-        return torch.stack([call[output] for call in calls])
+        parts = []
+        Run(model, False, [output]).show(simulation.held_out, True, lambda _, x: parts.append(x))
+        return torch.cat(parts)
 
     before, smoother = outputs(), Smoother(simulation, weights)
     assert smoother.apply(smoother.smoothed + smoother.equalized)
