@@ -32,7 +32,7 @@ from torch_ethosu.quantizer.algorithms.layers import Layer
 from torch_ethosu.quantizer.calibrate import unquantized
 
 NORMS = (aten.layer_norm.default, aten.rms_norm.default)
-_RESHAPES = {
+RESHAPES = {
     *(aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.flatten.using_ints),
     *(aten.unflatten.int, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
     *(aten.clone.default, aten.alias.default, aten.detach.default, aten.contiguous.default),
@@ -63,12 +63,12 @@ def _without(numbers: Tensor, axes: Sequence[int]) -> Tensor | None:
     return numbers
 
 
-def _is_norm(node: Node, varying: set[Node]) -> bool:
+def is_norm(node: Node, varying: set[Node]) -> bool:
     """Returns whether the node is a norm over the last axis, perhaps scaled and shifted after."""
     node = unquantized(node)
     if node.target in _SCALINGS | _SUMS:
         operands = [x for x in node.all_input_nodes if x in varying]
-        return len(operands) == 1 and _is_norm(operands[0], varying)
+        return len(operands) == 1 and is_norm(operands[0], varying)
     return node.target in NORMS and len(arguments(node)[1]) == 1
 
 
@@ -81,7 +81,7 @@ def _narrows(quantize: Node) -> bool:
 
 def _is_softmax(node: Node) -> bool:
     """Returns whether each row of the node's result adds up to one."""
-    while node.target in _RESHAPES | {aten.expand.default}:
+    while node.target in RESHAPES | {aten.expand.default}:
         source = node.all_input_nodes[0]
         if shape_of(source)[-1:] != shape_of(node)[-1:]:
             return False
@@ -97,7 +97,7 @@ def _path_to_softmax(node: Node) -> list[Node] | None:
         if _is_softmax(reader):
             return path
         by_number = reader.target in _SCALINGS and reader.all_input_nodes == [reader.args[0]]
-        passes = by_number or reader.target in _RESHAPES or reader.target is aten.add.Tensor
+        passes = by_number or reader.target in RESHAPES or reader.target is aten.add.Tensor
         if not passes or shape_of(reader)[-1:] != shape_of(node)[-1:]:
             return None
         path.append(node := reader)
@@ -177,9 +177,9 @@ class Channels:
         return self._mask(self._unshifted)
 
     def _start(self, source: Layer | Node, axis: int, node: Node) -> Tensor:
-        size, is_norm = shape_of(node)[axis], isinstance(source, Node)
-        calls = nearest_quantizers(node, self._varying, downstream=True)[1] if is_norm else [node]
-        keys = [(self._first_call[x], is_norm) for x in calls if x in self._layers]
+        size, from_norm = shape_of(node)[axis], isinstance(source, Node)
+        calls = nearest_quantizers(node, self._varying, downstream=True)[1] if from_norm else [node]
+        keys = [(self._first_call[x], from_norm) for x in calls if x in self._layers]
         # Only another method's channels count: in one method, two norms may lead to one layer.
         earlier = (self._started.get(key) for key in keys if key[0] not in calls)
         numbers = next((x for x in earlier if x is not None and len(x) == size), None)
@@ -200,7 +200,7 @@ class Channels:
                 self._unshifted.append(result)
         elif operands:
             result = self._through(node, operands)
-        elif node.target is QUANTIZE and _narrows(node) and _is_norm(node, self._varying):
+        elif node.target is QUANTIZE and _narrows(node) and is_norm(node, self._varying):
             result = self._start(node, -1, node)
         # A rule takes the operands that it deals with out of ``operands``.
         self._fixed += operands.values()
@@ -247,7 +247,7 @@ class Channels:
             return None
         numbers = operands[first]  # type: ignore[index]
         result = None
-        if op in _RESHAPES:
+        if op in RESHAPES:
             result = numbers.reshape(shape)
         elif op in _MOVES and len(node.all_input_nodes) == 1:
             result = op(numbers, *node.args[1:], **node.kwargs)

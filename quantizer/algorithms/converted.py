@@ -149,6 +149,19 @@ class Converted:
             node.meta["val"] = torch.empty(value.shape, dtype=value.dtype)
         return node
 
+    def add_call(self, op: Any, x: Node, constant: Tensor, before: Node) -> Node:
+        """Adds ``op(x, constant)``, which has the shape and the source line of ``x``."""
+        like = x
+        while "val" not in like.meta:
+            like = like.all_input_nodes[0]
+        operand = self.add_constant(constant, before)
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(op, (x, operand))
+        node.meta = edit.meta_of(like, (*edit.SOURCE_KEYS, "custom"))
+        with self.fake_mode:
+            node.meta["val"] = torch.empty(shape_of(x))
+        return node
+
     def has_plain_range(self, quantize: Node) -> bool:
         """Returns whether the tensor's range came from our own observer and its values alone.
 

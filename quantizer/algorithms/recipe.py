@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch_ethosu._support import progress as _progress
 from torch_ethosu.passes.canonicalize.editor import is_pure
 from torch_ethosu.passes.fx import state
-from torch_ethosu.quantizer.algorithms import cheap_widening, weighted_clipping
+from torch_ethosu.quantizer.algorithms import cheap_widening, massive_activations, weighted_clipping
 from torch_ethosu.quantizer.algorithms.cheap_widening import Hardware
 from torch_ethosu.quantizer.algorithms.coarsening import MIN_WEIGHTS, Coarsening
 from torch_ethosu.quantizer.algorithms.converted import Converted
@@ -135,6 +135,13 @@ class _Recipe:
         else:
             self.model.restore(checkpoint)
 
+    def _scale_streams(self) -> None:
+        if streams := massive_activations.find(self.simulation, self.weights):
+            with self._checked("massive activations", doubt=0.0) as extent:
+                for stream in streams:
+                    massive_activations.apply(self.model, stream, self.weights)
+                extent.append(_count(sum(int((x.scales > 1).sum()) for x in streams), "channel"))
+
     def _smooth(self) -> None:
         smoother = Smoother(self.simulation, self.weights)
         for name, sources in (
@@ -234,6 +241,7 @@ class _Recipe:
         is_accurate = self.plain.by_target.max() < 10 ** (-_ACCURATE_DB / 10)
         if is_small and is_accurate and not self.terms.for_search:
             return Improvement(skipped="that is accurate, and the weights are few")
+        self._scale_streams()
         self._smooth()
         statistics = Statistics(self.simulation, self.model.activations(), self.weights)
         self.done.coarsening = coarsening = self._round(statistics)

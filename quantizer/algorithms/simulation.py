@@ -128,6 +128,7 @@ class Simulation:
         self.model, self.segments = model, segments
         varying = varying_nodes(model.module)
         most = calls_at_once(model.graph, varying, 4 * MAX_KEPT_ELEMENTS)
+        self.batches = batches_of(segments, most)
         #: What must be run to see the calls that steps are fitted to, and the held-out ones.
         self.fitted, self.held_out = (
             batches_of([_ending_with(each, held) for each in segments if held in each.held], most)

@@ -243,7 +243,7 @@ class Smoother:
         shifts = torch.where(chosen & self._shifted, self.shifts, 0.0)
         for source, numbers in channels.sources:
             if chosen[numbers].any():
-                _divide(model, source, scales[numbers], shifts[numbers])
+                divide(model, source, scales[numbers], shifts[numbers])
         for layer, numbers in channels.readers:
             if chosen[numbers].any():
                 _multiply_back(model, layer, scales[numbers], shifts[numbers])
@@ -253,7 +253,7 @@ class Smoother:
         return changed + [q for q, keys in channels.scores if shifts[compact(keys)].any()]
 
 
-def _divide(model: Converted, source: Layer | Node, scales: Tensor, shifts: Tensor) -> None:
+def divide(model: Converted, source: Layer | Node, scales: Tensor, shifts: Tensor) -> None:
     """Makes a layer, or the input of a quantize node, give ``(y - shifts) / scales``."""
     if isinstance(source, Layer):
         weight = source.weight / scales.reshape(-1, *[1] * (source.weight.dim() - 1))
@@ -262,18 +262,8 @@ def _divide(model: Converted, source: Layer | Node, scales: Tensor, shifts: Tens
         )
         return
     # The backend merges these two with a norm's own weight and bias.
-    x = before = source.all_input_nodes[0]
-    while "val" not in before.meta:
-        before = before.all_input_nodes[0]
-    meta = edit.meta_of(before, (*edit.SOURCE_KEYS, "custom"))
-    with model.fake_mode:
-        meta["val"] = torch.empty(shape_of(x))
-    for op, constant in ((aten.mul.Tensor, 1 / scales), (aten.add.Tensor, -shifts / scales)):
-        operand = model.add_constant(constant, source)
-        with model.graph.inserting_before(source):
-            x = model.graph.call_function(op, (x, operand))
-        x.meta = dict(meta)
-    source.args = (x, *source.args[1:])
+    x = model.add_call(aten.mul.Tensor, source.all_input_nodes[0], 1 / scales, source)
+    source.update_arg(0, model.add_call(aten.add.Tensor, x, -shifts / scales, source))
 
 
 def _multiply_back(model: Converted, layer: Layer, scales: Tensor, shifts: Tensor) -> None:

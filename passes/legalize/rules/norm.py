@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.passes.fx.nodes import aten
-from torch_ethosu.passes.ir import DType
+from torch_ethosu.passes.ir import DType, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import arithmetic, reciprocal
 from torch_ethosu.passes.legalize.calls import NORMALISE
@@ -25,19 +25,54 @@ from torch_ethosu.passes.legalize.registry import (
     lowers_pattern,
 )
 from torch_ethosu.passes.legalize.rules.reduce import summed
-from torch_ethosu.passes.legalize.tensors import Const, Real, constant
-from torch_ethosu.passes.legalize.unary import affine
+from torch_ethosu.passes.legalize.tensors import Const, Quantized, Real, constant
+from torch_ethosu.passes.legalize.unary import Affine, affine
+
+#: The largest gain of a channel that a norm's input may have without being rounded to 16 bits.
+MAX_INPUT_GAIN = 1024
+# In a row that is shifted, eps counts for too much. It must be below this share of the mean square.
+_NEGLIGIBLE_EPS = 1e-3
+
+
+def _rows(x: Real, axes: Sequence[int], eps: float) -> Quantized:
+    """Returns a norm's input in 16 bits, in which each row may have been divided by any number.
+
+    16-bit data times a whole number for each channel has more than 16 bits. Rows that need them
+    are shifted right, and the others keep all their precision.
+    """
+    if not isinstance(x, Affine) or list(axes) not in ([-1], [x.rank - 1]):
+        return x.materialized(DType.INT16)
+    source, gains = x.source.calibrated_qparams, x.gain
+    is_product = not x.offset.any() and (x.low, x.high) == (-math.inf, math.inf)
+    is_whole = gains.shape == x.source.shape[-1:] and (gains == gains.round()).all()
+    if not (
+        source
+        and source.dtype is DType.INT16
+        and is_product
+        and is_whole
+        and gains.min() >= 1 and 1 < gains.max() <= MAX_INPUT_GAIN
+        and eps < _NEGLIGIBLE_EPS * (2**14 * source.scale) ** 2 / gains.size
+    ):
+        return x.materialized(DType.INT16)
+    factors = build.const(gains.reshape((1,) * (x.rank - 1) + (-1,)), DType.INT16)
+    wide = ops.MUL(x.source.materialized().centred(), build.widen(factors))
+    extra = int(gains.max()).bit_length()
+    largest = ops.REDUCE_MAX(build.rescale(ops.ABS(wide), DType.INT16, 2.0**-extra), axis=x.rank - 1)
+    # A row is below 2**(32 - CLZ + extra), and must come below 2**15.
+    excess = ops.SUB(build.scalar(17 + extra, wide), ops.CLZ(build.widen(largest)))
+    shifted = ops.ARITHMETIC_RIGHT_SHIFT(wide, build.binary(ops.MAXIMUM, excess, 0), round=True)
+    return Quantized(build.rescale(shifted, DType.INT16), source)
 
 
 @lowers_pattern(NORMALISE, role=Role.NORM)
 def normalise(_: Context, x: Real, axes: Sequence[int], eps: float, factor: float = 1.0) -> Real:
     """Lowers ``factor * x / sqrt(mean(x**2, axes) + eps)`` to sums, a lookup table and products."""
-    return affine(reciprocal.over_root_mean_square(x.materialized(DType.INT16), axes, eps), factor)
+    return affine(reciprocal.over_root_mean_square(_rows(x, axes, eps), axes, eps), factor)
 
 
 def _standardised(context: Context, x: Real, axes: Sequence[int], eps: float) -> Real:
     """Returns ``x`` with zero mean and unit variance over the axes."""
-    wide = x.materialized(DType.INT16)
+    wide = _rows(x, axes, eps)
     mean = summed(wide, axes, mean=True).quantized(wide.qparams)
     centred = arithmetic.add(wide, mean, subtract=True).quantized(wide.qparams.scaled(2))
     return normalise(context, centred, axes, eps)
