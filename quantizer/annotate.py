@@ -70,7 +70,10 @@ class _ObserverGroup:
 
     def require_values(self, values: torch.Tensor | None) -> None:
         """Makes the group's range cover these values, as far as they are finite."""
-        if values is not None and (finite := values[values.isfinite()]).numel():
+        if values is None or not values.numel():
+            return
+        ends = torch.stack([values.min(), values.max()])  # a table may be too large to copy
+        if (finite := ends if ends.isfinite().all() else values[values.isfinite()]).numel():
             low, high = self.root.info.required_range
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
             self.update_info(required_range=(low, high))

@@ -20,8 +20,6 @@ from torch_ethosu.quantizer.observing import Observing
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 from torch_ethosu.quantizer.segments import Segment, SegmentSampler
 
-_MANY_NODES = 2000
-
 
 def _copy_buffers(module: GraphModule) -> None:
     """Gives an exported module its own buffers, so that calibration leaves the caller's alone."""
@@ -90,8 +88,7 @@ def calibrate(
     initial = {name: buffer.clone() for name, buffer in buffers.items()}
     sampler = SegmentSampler(prepared.graph, bool(buffers)) if keep_segments else None
     with torch.no_grad():
-        # Plain calibration gives the very scales of torchao's flow, unless that would take long.
-        observing = Observing(prepared, keep_segments or len(prepared.graph.nodes) > _MANY_NODES)
+        observing = Observing(prepared, must_match=not keep_segments)
 
         def copy_state() -> dict[Any, torch.Tensor]:
             if buffers:

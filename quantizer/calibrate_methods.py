@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch_ethosu.passes.fx import methods, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
 from torch_ethosu.quantizer.calibrate import Calibrated, convert, prepare
+from torch_ethosu.quantizer.observing import Observing
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 from torch_ethosu.quantizer.segments import MethodSampler
 
@@ -112,17 +112,26 @@ def calibrate_methods(
     prepared = {name: prepare(module, quantizer) for name, module in modules.items()}
     buffers = _shared_buffers(prepared)
 
-    def copy_state() -> dict[Any, torch.Tensor]:
-        return {name: buffer.clone() for name, buffer in buffers.items()}
-
-    initial = copy_state()
+    initial = {name: buffer.clone() for name, buffer in buffers.items()}
     graphs = {name: module.graph for name, module in prepared.items()}
     sampler = MethodSampler(graphs, sum(x.nbytes for x in buffers.values()))
     with torch.no_grad():
+        observing = {name: Observing(each, not keep_segments) for name, each in prepared.items()}
+
+        def flush(but: str | None = None) -> None:
+            for name in observing.keys() - {but}:  # only the method called last has calls waiting
+                observing[name].flush()
+
+        def copy_state() -> dict[Any, torch.Tensor]:
+            flush()
+            return {name: buffer.clone() for name, buffer in buffers.items()}
+
         for call in calls:
             if keep_segments:
                 sampler.add(call, copy_state)
-            prepared[call.method](*copy.deepcopy(call))
+            flush(but=call.method)
+            observing[call.method].add(call)
+        flush()
         for name, buffer in buffers.items():
             buffer.copy_(initial[name])
     converted = {name: convert(module) for name, module in prepared.items()}

@@ -20,6 +20,7 @@ from torch_ethosu.quantizer.usage_tracker import Tap
 
 #: What these measure does not depend on how often they see a tensor, or with which others.
 _EXTREMES = (MinMaxObserver, PerChannelMinMaxObserver, Int32Guard)
+_MANY_NODES = 2000
 
 
 def _can_stack(prepared: GraphModule, node: Node, is_varying: bool) -> bool:
@@ -38,14 +39,17 @@ class Observing:
     and the buffers are up to date only after ``flush``.
     """
 
-    def __init__(self, prepared: GraphModule, may_stack: bool) -> None:
+    def __init__(self, prepared: GraphModule, must_match: bool = False) -> None:
+        """``must_match`` asks for the very scales of plain calls, unless those would take long."""
         self._prepared, self._waiting = prepared, list[Sequence[Any]]()
         graph, written = prepared.graph, state.written_attributes(prepared)
         self._varying = varying = stacked.varying_nodes(prepared)
         self._buffers = {name: prepared.get_buffer(name) for name in written}
         self._graph: StackedGraph | None = None
         self._most = 1
-        if may_stack and all(_can_stack(prepared, node, node in varying) for node in graph.nodes):
+        if (not must_match or len(graph.nodes) > _MANY_NODES) and all(
+            _can_stack(prepared, node, node in varying) for node in graph.nodes
+        ):
             self._most = stacked.calls_at_once(graph, varying, stacked.MAX_KEPT_ELEMENTS)
             self._graph = self._stack()
 

@@ -22,7 +22,7 @@ from torch_ethosu._support import compat
 from torch_ethosu.passes.fx import methods, nodes, state
 from torch_ethosu.passes.fx.nodes import aten
 
-# Calls are stacked until the largest tensor has this many elements, which a CPU's cache still holds.
+# Calls are stacked until the largest tensor has this many elements, which a CPU's cache holds.
 _LARGEST_TENSOR = 2**18
 #: The most elements of all tensors together, for work that keeps them. Views count too.
 MAX_KEPT_ELEMENTS = 2**27

@@ -45,6 +45,11 @@ def check_model(editor: Editor) -> None:
             )
 
 
+def _is_finite(x: Tensor) -> bool:
+    # The sum is quicker, and needs no memory. It can overflow, though.
+    return bool((x.dtype is torch.float32 and x.sum().isfinite()) or x.isfinite().all())
+
+
 def check_weights(editor: Editor) -> None:
     """Raises if a constant holds NaN, or a weight holds infinity. A mask may hold infinity."""
     for node in filter(is_selected, editor.graph.nodes):
@@ -53,7 +58,7 @@ def check_weights(editor: Editor) -> None:
             continue
         for operand in node.all_input_nodes:
             value = editor.value(operand)
-            if value is None or value.isfinite().all():
+            if value is None or _is_finite(value):
                 continue
             if rule.weights(node) or value.isnan().any():
                 raise ValueError(

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu._support import compat
+from torch_ethosu._support.copies import copies_of
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.unpredictable import UNINITIALIZED
@@ -79,7 +80,7 @@ class FrozenGraph:
 
     def _initial_state(self) -> dict[str, Any]:
         tensors = {name: x.detach() for name, x in self._stored.items() if isinstance(x, Tensor)}
-        return self._stored | copy.deepcopy(tensors)  # at once, to keep shared storage shared
+        return self._stored | copies_of(tensors)
 
     def module(self) -> GraphModule:
         """Returns a new module with this graph."""

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE, arguments, aten
 from torch_ethosu.passes.legalize.rules.norm import MAX_INPUT_GAIN
 from torch_ethosu.quantizer.algorithms.channels import NORMS, RESHAPES, is_norm
@@ -52,7 +51,9 @@ def _reads_rows(node: Node) -> bool:
 def _keeps_channels(node: Node, varying: set[Node]) -> bool:
     """Returns whether dividing each channel of the operands divides that of the result."""
     operands, rank = node.all_input_nodes, len(shape_of(node))
-    if not rank or any(x not in varying or shape_of(x)[-1:] != shape_of(node)[-1:] for x in operands):
+    if not rank or any(
+        x not in varying or shape_of(x)[-1:] != shape_of(node)[-1:] for x in operands
+    ):
         return False
     if node.target in (QUANTIZE, DEQUANTIZE):
         return qparams_of(node)[-1] is torch.int16
@@ -62,7 +63,10 @@ def _keeps_channels(node: Node, varying: set[Node]) -> bool:
         return bool(arguments(node)[1][-1] % rank == rank - 1)
     if node.target in (aten.slice.Tensor, aten.select.int):
         return bool(arguments(node)[1] not in (-1, len(shape_of(operands[0])) - 1))
-    return len(operands) == 1 and (node.target in RESHAPES or node.target is aten.mul.Tensor and not isinstance(node.args[1], Node))
+    return len(operands) == 1 and (
+        node.target in RESHAPES
+        or (node.target is aten.mul.Tensor and not isinstance(node.args[1], Node))
+    )
 
 
 @dataclass(eq=False)
@@ -93,7 +97,9 @@ class Stream:
 
 def _find_streams(model: Converted, weights: Sequence[Sequence[Layer]]) -> list[Stream]:
     varying = varying_nodes(model.module)
-    calls = {x.node: [each.node for each in group] for group in weights for x in group if x.axis == -1}
+    calls = {
+        x.node: [each.node for each in group] for group in weights for x in group if x.axis == -1
+    }
     members, waiting = set[Node](), [n.all_input_nodes[0] for n in varying if _reads_rows(n)]
     while waiting:
         if (node := waiting.pop()) not in members and _keeps_channels(node, varying):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_ethosu.passes.fx import edit, nodes
+from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import QUANTIZE, aten
 from torch_ethosu.quantizer.algorithms.channels import NORMS, Channels, compact
 from torch_ethosu.quantizer.algorithms.converted import (
@@ -25,7 +25,6 @@ from torch_ethosu.quantizer.algorithms.converted import (
     qparams_of,
     range_of,
     set_qparams,
-    shape_of,
 )
 from torch_ethosu.quantizer.algorithms.layers import Layer
 from torch_ethosu.quantizer.algorithms.run import Run

@@ -206,7 +206,7 @@ class Statistics:
     def _differentiate(
         self, batch: Batch, values: dict[Node, Tensor], sources: dict[Node, list[Tensor]]
     ) -> None:
-        """Adds the statistics of a batch. Only the nodes of the methods that it calls have values."""
+        """Adds the statistics of a batch. Only the methods that it calls have values."""
         fitted_calls = self._simulation.fitted_calls
         passes = 1 if batch.held.all() else -(-_MIN_BACKWARD_PASSES // fitted_calls)
         share = 1 / (passes * fitted_calls)

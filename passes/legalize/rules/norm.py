@@ -50,14 +50,17 @@ def _rows(x: Real, axes: Sequence[int], eps: float) -> Quantized:
         and source.dtype is DType.INT16
         and is_product
         and is_whole
-        and gains.min() >= 1 and 1 < gains.max() <= MAX_INPUT_GAIN
+        and gains.min() >= 1
+        and 1 < gains.max() <= MAX_INPUT_GAIN
         and eps < _NEGLIGIBLE_EPS * (2**14 * source.scale) ** 2 / gains.size
     ):
         return x.materialized(DType.INT16)
     factors = build.const(gains.reshape((1,) * (x.rank - 1) + (-1,)), DType.INT16)
     wide = ops.MUL(x.source.materialized().centred(), build.widen(factors))
     extra = int(gains.max()).bit_length()
-    largest = ops.REDUCE_MAX(build.rescale(ops.ABS(wide), DType.INT16, 2.0**-extra), axis=x.rank - 1)
+    largest = ops.REDUCE_MAX(
+        build.rescale(ops.ABS(wide), DType.INT16, 2.0**-extra), axis=x.rank - 1
+    )
     # A row is below 2**(32 - CLZ + extra), and must come below 2**15.
     excess = ops.SUB(build.scalar(17 + extra, wide), ops.CLZ(build.widen(largest)))
     shifted = ops.ARITHMETIC_RIGHT_SHIFT(wide, build.binary(ops.MAXIMUM, excess, 0), round=True)

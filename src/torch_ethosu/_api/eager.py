@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_ethosu._support.copies import lazy_copies
 from torch_ethosu._support.lock import TORCH_STATE
 
 _SEQUENCES = (list, tuple, deque)
@@ -129,6 +130,12 @@ def copy_of(item: Any, memo: dict[int, Any] | None = None) -> Any:
     return memo.setdefault(id(item), item)
 
 
+def _copy_with_tensors(model: torch.nn.Module, tensors: list[Tensor]) -> Any:
+    """Returns a copy of the module, and the copies of some of its tensors."""
+    held = [x for *_, x in attributes(model) if isinstance(x, Tensor)]
+    return copy_of((model, tensors), lazy_copies([*tensors, *held]))
+
+
 class _Substitution(TorchFunctionMode):
     """Gives operators our copies in place of the caller's tensors, which a closure may hold."""
 
@@ -154,7 +161,7 @@ class EagerModel:
 
     def __init__(self, model: torch.nn.Module, tensors: Iterable[Tensor], structure: Any) -> None:
         self.original, self.tensors, self.structure = model, list(tensors), structure
-        self.initial = copy_of((model, self.tensors))
+        self.initial = _copy_with_tensors(model, self.tensors)
 
 
 class EagerRun:
@@ -165,7 +172,7 @@ class EagerRun:
 
     def __init__(self, model: EagerModel) -> None:
         self._model = model
-        self.module, copies = copy_of(model.initial)
+        self.module, copies = _copy_with_tensors(*model.initial)
         self._copies = dict(zip(map(id, model.tensors), copies, strict=True))
 
     @contextlib.contextmanager

@@ -25,13 +25,13 @@ from torch_ethosu._api.samples import Listed, Samples, Signature
 from torch_ethosu._api.source import (
     NO_EAGER_RUN,
     Exported,
-    copies_of,
     export_module,
     on_cpu_module,
     parameters_of,
     stored_in,
 )
 from torch_ethosu._support.compat import storage_id
+from torch_ethosu._support.copies import copies_of
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
 from torch_ethosu.passes.fx import state

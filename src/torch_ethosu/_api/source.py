@@ -23,6 +23,7 @@ from torch_ethosu._api.export_errors import explained_export_errors
 from torch_ethosu._api.samples import Listed, Sample, Signature
 from torch_ethosu._support import compat
 from torch_ethosu._support.compat import tree_leaves, tree_map_only
+from torch_ethosu._support.copies import copies_of
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.backends.delegate.cpu_fallbacks import check_representable
@@ -108,12 +109,6 @@ def export_module(model: torch.nn.Module, example_inputs: Any) -> ExportedProgra
 def stored_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
     stored = {**exported.constants, **exported.state_dict}
     return {name: x for name, x in stored.items() if isinstance(x, torch.Tensor)}
-
-
-def copies_of(tensors: Mapping[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
-    """Returns copies, which are one tensor or share storage wherever the originals do."""
-    copies = copy.deepcopy({id(x): x.detach() for x in tensors.values()})
-    return {name: copies[id(x)] for name, x in tensors.items()}
 
 
 class Exported:

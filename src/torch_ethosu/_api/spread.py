@@ -18,6 +18,8 @@ _MOST_CALLS, _MOST_BYTES = 1024, 64 << 20
 _RUNS = 8
 #: A compile runs a large model on fewer samples: on as many as make this many activations.
 _ACTIVATIONS, _FEWEST_SAMPLES = 24 << 20, 4
+#: For a model with state, on the first calls, until they have read this many weights.
+_WEIGHTS_READ = 1 << 30
 
 
 class Spread:
@@ -105,13 +107,18 @@ def liveliest(samples: Sequence[Sample]) -> Sample | None:
 
 
 def affordable(samples: Sequence[Sample], module: GraphModule) -> Sequence[Sample]:
-    """Returns evenly spaced ones of the samples if the model is large, and else the same object."""
+    """Returns a few of the samples if the model is large, and else the same object."""
     quantized = module.graph.find_nodes(op="call_function", target=nodes.QUANTIZE)
     examples = (nodes.example(node.all_input_nodes[0]) for node in quantized)
     size = sum(x.numel() for x in examples if x is not None)
     count = max(_ACTIVATIONS // max(size, 1), _FEWEST_SAMPLES)
     if methods.names_in(module.graph):
         return first_calls(samples, count)
-    if count >= len(samples) or state.written_attributes(module):
+    if state.written_attributes(module):  # its calls depend on the earlier ones
+        stored = map(nodes.attribute, module.graph.find_nodes(op="get_attr"))
+        weights = sum(x.numel() for x in stored if isinstance(x, torch.Tensor))
+        count = max(_WEIGHTS_READ // max(weights, 1), 2 * _FEWEST_SAMPLES)
+        return samples if count >= len(samples) else samples[:count]
+    if count >= len(samples):
         return samples
     return [samples[index * (len(samples) - 1) // (count - 1)] for index in range(count)]

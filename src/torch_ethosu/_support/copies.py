@@ -1,4 +1,4 @@
-"""Copies tensors. Those of a large model share their memory with the copies until one is written."""
+"""Copies tensors. Those of a large model share memory with the copies until one is written."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_ethosu._support import compat
 
-# Only large tensors of a large model share memory, as it has a cost: the first write moves a tensor.
+# Only large tensors of a large model share memory, since the first write then moves a tensor.
 _LARGE_MODEL_BYTES, _LARGE_TENSOR_BYTES = 64 << 20, 64 << 10
 
 
@@ -48,7 +48,7 @@ def lazy_copies(tensors: Iterable[Tensor]) -> dict[int, Any]:
     return memo
 
 
-def copies_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def copies_of(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     """Returns detached copies, which are one tensor or share storage wherever the originals do."""
     detached = {id(x): x.detach() for x in tensors.values()}
     copies = copy.deepcopy(detached, lazy_copies(detached.values()))
