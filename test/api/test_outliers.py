@@ -1,0 +1,88 @@
+"""Decoders whose first token has massive activations keep their accuracy."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_ethosu
+from torch_ethosu._support.sqnr import sqnr_db
+from torch_ethosu.quantizer.algorithms import massive_activations
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch_ethosu.AccuracyWarning")
+WIDTH, TOKENS = 64, 32
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.down = norm(WIDTH), nn.Linear(48, WIDTH, bias=False)
+        self.gate, self.up = (nn.Linear(WIDTH, 48, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+
+class Planted(nn.Module):
+    """One neuron of the first block fires for token 0 alone, and writes two massive channels."""
+
+    def __init__(self, norm, strength):
+        super().__init__()
+        self.embedding = nn.Embedding(TOKENS, WIDTH)
+        self.blocks = nn.Sequential(*(Block(norm) for _ in range(3)))
+        self.norm, self.head = norm(WIDTH), nn.Linear(WIDTH, 24)
+        first = self.blocks[0]
+        self.requires_grad_(False)
+        self.embedding.weight[:, 0] = 0
+        self.embedding.weight[0, 0] = 4
+        first.gate.weight[0] = first.up.weight[0] = first.down.weight[:, 0] = 0
+        first.gate.weight[0, 0] = first.up.weight[0, 0] = 1
+        first.down.weight[[5, 9]] = 0
+        first.down.weight[[5, 9], 0] = torch.tensor([1.0, -0.2]) * strength
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.blocks(self.embedding(tokens))))
+
+
+def texts(count):
+    tokens = torch.randint(1, TOKENS, (count, 1, 6))
+    tokens[..., 0] = 0
+    return list(tokens)
+
+
+def compiled_and_sqnr(model, target):
+    torch.manual_seed(1)
+    calibration, unseen = texts(16), texts(6)
+    compiled = torch_ethosu.compile(model, calibration[0], target, calibration=calibration)
+    want, got = (torch.cat([each(x) for x in unseen]) for each in (model, compiled))
+    return compiled, sqnr_db(want[:, 0], got[:, 0]), sqnr_db(want[:, 1:], got[:, 1:])
+
+
+def steps_of(compiled):
+    return {step.name: step for step in compiled.report(accuracy="none").quantization.steps}
+
+
+@pytest.mark.parametrize(
+    ("norm", "target"),
+    [
+        (nn.RMSNorm, "ethos-u85-256"),
+        pytest.param(nn.RMSNorm, "ethos-u55-128", marks=pytest.mark.slow),
+    ],
+)
+def test_all_tokens_survive_a_massive_first_one(norm, target, monkeypatch):
+    torch.manual_seed(0)
+    model = Planted(norm, 2000).eval()
+    compiled, first, others = compiled_and_sqnr(model, target)
+    assert steps_of(compiled)["massive activations"].applied
+    assert not compiled.report(accuracy="none").fallbacks
+    assert min(first, others) > 25
+    monkeypatch.setattr(massive_activations, "find", lambda *_: [])
+    assert compiled_and_sqnr(model, target)[2] < others - 10
+
+
+def test_an_ordinary_stream_is_left_alone():
+    torch.manual_seed(0)
+    compiled, _, _ = compiled_and_sqnr(Planted(nn.RMSNorm, 1).eval(), "ethos-u85-256")
+    assert "smoothing" in steps_of(compiled) or "bias correction" in steps_of(compiled)
+    assert "massive activations" not in steps_of(compiled)
