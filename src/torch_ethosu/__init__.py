@@ -16,6 +16,8 @@ from torch_ethosu import arm
 if TYPE_CHECKING:
     from torch_ethosu._api.compile import compile, quantize
     from torch_ethosu._api.model import CompiledModel
+    from torch_ethosu._huggingface.language_model import LanguageModel, compile_language_model
+    from torch_ethosu._huggingface.whisper import Transcriber, compile_whisper
     from torch_ethosu._report.data import Report
     from torch_ethosu._support.errors import AccuracyError, FlashLimitError, SelfCheckError
     from torch_ethosu._support.warnings import AccuracyWarning, FallbackWarning
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
 _MODULES = {
     "_api.compile": "compile quantize",
     "_api.model": "CompiledModel",
+    "_huggingface.language_model": "LanguageModel compile_language_model",
+    "_huggingface.whisper": "Transcriber compile_whisper",
     "_report.data": "Report",
     "backends.delegate.quantize_io": "IOQuantization TensorQuantization quantize_io",
     "backends.compile_spec": "EthosUCompileSpec",
@@ -69,14 +73,18 @@ __all__ = [
     "FallbackWarning",
     "FlashLimitError",
     "IOQuantization",
+    "LanguageModel",
     "QuantizationConfig",
     "Report",
     "SelfCheckError",
     "SramLimitError",
     "TensorQuantization",
+    "Transcriber",
     "UnsupportedProgram",
     "VelaError",
     "compile",
+    "compile_language_model",
+    "compile_whisper",
     "get_symmetric_a8w4_quantization_config",
     "get_symmetric_a16w8_quantization_config",
     "get_symmetric_quantization_config",
