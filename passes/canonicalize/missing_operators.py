@@ -27,6 +27,7 @@ from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.cpu_support import missing_kernel, runs_undecomposed
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir.refusal import Reason
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.passes.legalize.registry import VALUE, decompositions, rule_of
 
 _Decomposition = Callable[..., Any]
@@ -179,7 +180,9 @@ def resolve_missing_operators(editor: Editor) -> None:
             continue
         missing = missing_kernel(node)
         is_copying_view = nodes.plain_operator(node.target) is not node.target
-        if selected and (missing or is_copying_view) and _replace(editor, node, _Thorough):
+        # The float profile has rules only for core ATen, and relies on PyTorch for the rest.
+        is_worth_trying = missing or is_copying_view or editor.profile is Profile.FP
+        if selected and is_worth_trying and _replace(editor, node, _Thorough):
             continue
         if missing is None:
             continue
