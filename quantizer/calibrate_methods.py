@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -115,6 +115,7 @@ def calibrate_methods(
     initial = {name: buffer.clone() for name, buffer in buffers.items()}
     graphs = {name: module.graph for name, module in prepared.items()}
     sampler = MethodSampler(graphs, sum(x.nbytes for x in buffers.values()))
+    counts = Counter[str]()
     with torch.no_grad():
         observing = {name: Observing(each, not keep_segments) for name, each in prepared.items()}
 
@@ -127,6 +128,7 @@ def calibrate_methods(
             return {name: buffer.clone() for name, buffer in buffers.items()}
 
         for call in calls:
+            counts[call.method] += 1
             if keep_segments:
                 sampler.add(call, copy_state)
             flush(but=call.method)
@@ -138,4 +140,5 @@ def calibrate_methods(
     merged, copies = methods.merge({name: each.module for name, each in converted.items()})
     observers = {copies[q]: x for each in converted.values() for q, x in each.observers.items()}
     _share_qparams(merged, observers)
+    methods.record_calls(merged.graph, counts)
     return Calibrated(merged, observers, sampler.segments())

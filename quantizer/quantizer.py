@@ -15,7 +15,7 @@ from torch_ethosu.passes.canonicalize.constants import find_constants
 from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SPECULATIVE, SUBGRAPH, Editor
 from torch_ethosu.passes.canonicalize.pipeline import canonicalize
 from torch_ethosu.passes.canonicalize.verify import results_unchanged
-from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.module_paths import restore_module_paths
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
@@ -144,8 +144,10 @@ class EthosUQuantizer(Quantizer, QuantizerAttributes):
         batch_size.record_shapes(self._editor(model))
         restore_module_paths(model)
         self._assign_configs(model)
+        buffers = state.buffers_read(model)
         with results_unchanged(model, self._editor, getattr(self.compile_spec, "self_check", True)):
             canonicalize(self._editor(model))
+        state.record_constant_buffers(model, buffers)
         model.recompile()
         return model
 

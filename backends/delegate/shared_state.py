@@ -137,10 +137,13 @@ def share_memory(programs: Iterable[ExportedProgram]) -> ExecutorchBackendConfig
 
 def _stored_forms(program: ExportedProgram) -> dict[str, tuple[bool, str]]:
     """Returns, for each buffer that a program uses, whether it writes it, and how it stores it."""
-    buffers, forms = program.graph_signature.inputs_to_buffers, {}
-    written = state.written_buffers(program)
+    buffers, written = program.graph_signature.inputs_to_buffers, state.written_buffers(program)
+    forms = dict.fromkeys(
+        state.constant_buffers(program), (False, "a constant, as it only reads it")
+    )
     for node in program.graph.find_nodes(op="placeholder"):
-        if (name := buffers.get(node.name)) is None or not node.users or state.is_shared(name):
+        name = buffers.get(node.name)
+        if name is None or name in forms or not node.users or state.is_shared(name):
             continue
         value = node.meta["val"]
         form = f"{value.dtype} {list(value.shape)}"

@@ -20,6 +20,8 @@ from torch_ethosu.passes.fx import edit, nodes, state
 _METHOD = "torch_ethosu_method"
 #: The key of the output node's ``meta`` for each method's number of results.
 _RESULTS = "torch_ethosu_results_by_method"
+#: And for how often calibration has called each.
+_CALLS = "torch_ethosu_calls_by_method"
 
 
 class Call(list[Any]):
@@ -52,6 +54,17 @@ def owners(graph: Graph) -> dict[Node, str | None]:
             inputs = (x.meta.get(_METHOD) for x in node.all_input_nodes)
             found[node] = node.meta.get(_METHOD) or next(others, None) or next(inputs, None)
     return found
+
+
+def record_calls(graph: Graph, counts: Mapping[str, int]) -> None:
+    """Records in a merged graph how often each method is called."""
+    graph.output_node().meta[_CALLS] = dict(counts)
+
+
+def frequencies(graph: Graph) -> dict[Node, int]:
+    """Returns how often each node runs in the recorded calls, or 1 where none are recorded."""
+    counts = graph.output_node().meta.get(_CALLS, {})
+    return {node: counts.get(name, 1) for node, name in owners(graph).items()}
 
 
 def written_inputs(module: GraphModule, method: str) -> list[int]:

@@ -21,6 +21,8 @@ from torch_ethosu.passes.fx.nodes import aten, attribute, mark_as_conversion
 WRITE = aten.copy_.default
 _IN_PLACE = "torch_ethosu_in_place"  # a key of ``node.meta["custom"]``
 _SHARED_PREFIX = "ethosu_shared_"
+#: A key of ``node.meta["custom"]``, which export keeps.
+_CONSTANT_BUFFERS = "torch_ethosu_constant_buffers"
 
 
 def shared_name(index: int, path: str) -> str:
@@ -123,6 +125,30 @@ def written_attributes(module: GraphModule) -> set[str]:
     """Returns the names of the attributes that a module's graph, or another method, writes."""
     destinations = [*map(destination_of, writes(module.graph)), *shared_reads(module.graph)]
     return {str(node.target) for node in destinations if node.op == "get_attr"}
+
+
+def buffers_read(module: GraphModule) -> set[str]:
+    """Returns the names of the buffers that a module's graph uses."""
+    used = {str(node.target) for node in module.graph.find_nodes(op="get_attr") if node.users}
+    return used & {name for name, _ in module.named_buffers(remove_duplicate=False)}
+
+
+def record_constant_buffers(module: GraphModule, read: set[str]) -> None:
+    """Records which of these buffers a canonical graph has taken for constants.
+
+    They may have been folded away by now, which is wrong if another method writes them.
+    """
+    results = [x for x in module.graph.output_node().all_input_nodes if x.op == "call_function"]
+    results += map(value_of, writes(module.graph))
+    if names := sorted(read - written_attributes(module)):
+        for node in results[:1]:
+            node.meta["custom"] = {**node.meta.get("custom", {}), _CONSTANT_BUFFERS: names}
+
+
+def constant_buffers(program: ExportedProgram) -> set[str]:
+    """Returns what ``record_constant_buffers`` recorded in the module behind a program."""
+    recorded = (node.meta.get("custom", {}) for node in program.graph.nodes)
+    return {name for each in recorded for name in each.get(_CONSTANT_BUFFERS, ())}
 
 
 def written_inputs(module: GraphModule) -> list[int]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.fx import Node
 
-from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx import methods, nodes
 from torch_ethosu.passes.fx.nodes import QUANTIZE, aten
 from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
 from torch_ethosu.quantizer.algorithms.converted import (
@@ -68,7 +68,8 @@ class _Costs:
         self.hardware, self.varying = hardware, varying_nodes(model.module)
         self.order = {node: index for index, node in enumerate(model.graph.nodes)}
         calls = [n for n in model.graph.nodes if n in self.varying and n.op == "call_function"]
-        self.cycles = sum(self._cycles(node, False) for node in calls) or 1.0
+        self.runs = methods.frequencies(model.graph)  # a decode step counts for each token
+        self.cycles = sum(self.runs[node] * self._cycles(node, False) for node in calls) or 1.0
         weights = sum(map(self._weights, filter(has_weights, calls)))
         self.flash = max(_BYTES_PER_WEIGHT * weights, _SMALL_FLASH)
         self.live = np.zeros(len(self.order))
@@ -125,7 +126,9 @@ class _Costs:
 
     def of(self, group: WidthGroup) -> float:
         operators = self.operators(group)
-        cycles = sum(self._cycles(node, True) - self._cycles(node, False) for node in operators)
+        cycles = sum(
+            self.runs[x] * (self._cycles(x, True) - self._cycles(x, False)) for x in operators
+        )
         tables = [node for node in operators if _is_table(node)]
         added = np.zeros_like(self.live)
         for q in group.qparams:

@@ -11,6 +11,7 @@ from torch import nn
 import torch_ethosu
 from torch_ethosu import runtime
 from torch_ethosu._support.sqnr import sqnr_db
+from torch_ethosu.passes.canonicalize import pipeline
 
 U85 = "ethos-u85-256"
 
@@ -177,6 +178,7 @@ def clips(count):
     return calls
 
 
+@pytest.mark.slow
 def test_a_decoder_reads_what_an_encoder_wrote_with_quantized_inputs():
     torch.manual_seed(0)
     model = Translator().eval()
@@ -189,17 +191,148 @@ def test_a_decoder_reads_what_an_encoder_wrote_with_quantized_inputs():
     assert [each.inputs[0].dtype for each in methods.values()] == ["int8", "int8"]
 
 
-def test_one_buffer_with_two_scales_is_an_error_in_executorchs_flow():
-    from executorch.exir import to_edge_transform_and_lower
+class Calling(nn.Module):
+    """One method of a model as ``forward``, as ExecuTorch's own flow needs it."""
 
-    model, calls = Decoder().eval(), dict(prompts(1, reset=False))
+    def __init__(self, model, name):
+        super().__init__()
+        self.model, self.name = copy.deepcopy(model), name
+
+    def forward(self, *inputs):
+        return getattr(self.model, self.name, self.model)(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("model", "calls", "message"),
+    [
+        (Decoder, lambda: prompts(1, reset=False), "prefill: .* scale .*decode: .* scale"),
+        (Translator, lambda: clips(1), "encode: .* scale .*decode: a constant"),
+    ],
+    ids=["two scales", "only read"],
+)
+def test_methods_that_were_quantized_one_by_one_cannot_share_a_buffer(model, calls, message):
+    from executorch.exir import to_edge_transform_and_lower
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    spec, model, programs = torch_ethosu.EthosUCompileSpec(U85), model().eval(), {}
+    quantizer = torch_ethosu.EthosUQuantizer(spec)
+    quantizer.set_global(torch_ethosu.get_symmetric_quantization_config())
+    for name, inputs in dict(calls()).items():
+        module = Calling(model.requires_grad_(False), name)
+        prepared = prepare_pt2e(torch.export.export(module, inputs).module(), quantizer)
+        prepared(*inputs)
+        programs[name] = torch.export.export(convert_pt2e(prepared), inputs)
+    with pytest.raises(ValueError, match=rf"(?s)buffer 'model.keys'.*{message}.*methods="):
+        to_edge_transform_and_lower(programs, partitioner=[torch_ethosu.EthosUPartitioner(spec)])
+
+
+@pytest.mark.slow
+def test_exported_programs_are_methods_too():
+    model, calls = Decoder().eval(), prompts(16)
     programs = {
-        name: torch_ethosu.quantize(model, inputs, U85, calibration=[inputs])
-        for name, inputs in calls.items()
+        name: torch.export.export(Calling(model, name), x) for name, x in dict(calls).items()
     }
-    partitioner = torch_ethosu.EthosUPartitioner(torch_ethosu.EthosUCompileSpec(U85))
-    with pytest.raises(ValueError, match=r"(?s)buffer '.*keys.*prefill: .*decode: .*methods="):
-        to_edge_transform_and_lower(programs, partitioner=[partitioner])
+    compiled = torch_ethosu.compile(programs, calibration=calls, activation_bits=16)
+    assert worst_sqnr(model, compiled.methods, prompts(3)) > 26
+
+
+@pytest.mark.slow
+def test_min_sqnr_widens_the_method_that_writes_what_another_reads():
+    model = Translator().eval()
+    compiled = compiled_with(model, clips(32), min_sqnr=42, metric=lambda want, got: len(want))
+    report = compiled.report(accuracy="layers")
+    assert report.widening.sqnr_db_before < 42 <= report.widening.sqnr_db
+    assert any("encoder" in layer for layer in report.widening.layers)
+    assert report.accuracy.metric == report.accuracy.samples == 24
+    assert {"query", "head"} <= {x.module for x in report.methods["decode"].accuracy.layers}
+    assert worst_sqnr(model, compiled.methods, clips(4)) > 38
+
+
+class Stream(nn.Module):
+    """State of three kinds, and methods without inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+        self.register_buffer("h", torch.zeros(1, 8))
+        self.register_buffer("steps", torch.zeros(1, dtype=torch.int64))
+        self.register_buffer("total", torch.zeros(1))
+
+    @torch.no_grad()
+    def push(self, x):
+        self.h = torch.tanh(self.fc(x) + self.h)
+        self.steps += 1
+        self.total += 2
+
+    def peek(self):
+        return self.h
+
+    def count(self):
+        return self.steps.float() + self.total
+
+    def reset(self):
+        self.h = torch.full_like(self.h, 5.0)  # beyond what tanh gives
+        self.steps.zero_()
+        self.total.fill_(0)
+
+
+def pushes(count):
+    steps = [[("push", (torch.rand(1, 8),)) for _ in range(3)] for _ in range(count)]
+    ends = [("peek", ()), ("count", ())]
+    return [call for each in steps for call in (("reset", ()), *ends, *each, *ends)]
+
+
+@pytest.mark.slow
+def test_counters_stay_exact_and_a_reset_value_is_not_clipped():
+    model = Stream().eval()
+    compiled = compiled_with(model, pushes(12), "ethos-u55-128")
+    assert worst_sqnr(model, compiled.methods, pushes(3)) > 35
+    assert compiled.methods["count"]().item() == 9
+
+
+@pytest.mark.slow
+def test_methods_without_state_take_the_options_of_one():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+            self.head = nn.Sequential(nn.Flatten(), nn.Linear(8 * 16, 4), nn.Softmax(-1))
+
+        def forward(self, x):
+            return self.head(self.encoder(x))
+
+    def images(count):
+        return [(name, (torch.rand(1, 3, 6, 6),)) for name in ("encoder", "forward") * count]
+
+    model, options = Classifier().eval(), {"sram_limit": 20_000, "flash_limit": 30_000}
+    with pytest.warns(torch_ethosu.FallbackWarning) as caught:
+        compiled = compiled_with(
+            model, images(16), keep_on_cpu=["head.2"], channels_last=True, **options
+        )
+    assert len(caught) == 1  # that one method lacks the module is no cause for a warning
+    assert worst_sqnr(model, compiled.methods, images(3)) > 30
+    assert compiled(torch.rand(1, 3, 6, 6)).shape == (1, 4)
+    with pytest.raises(torch_ethosu.SramLimitError):
+        compiled_with(model, images(1), sram_limit=64)
+
+
+def test_a_fault_in_a_method_without_results_shows_in_the_state_that_it_leaves(monkeypatch):
+    def wrong(editor):
+        for node in editor.graph.find_nodes(op="call_function", target=torch.ops.aten.gelu.default):
+            node.target = torch.ops.aten.relu.default
+
+    monkeypatch.setattr(pipeline, "STEPS", [wrong, *pipeline.STEPS])
+    with pytest.raises(torch_ethosu.SelfCheckError, match="step wrong"):
+        compiled_with(Translator().eval(), clips(1))
+
+
+def test_an_assignment_that_export_loses_is_refused():
+    """It records only the assignments to the outermost module's buffers."""
+    model = nn.Module()
+    model.inner = Translator()
+    model.encode, model.decode = model.inner.encode, model.inner.decode
+    with pytest.raises(ValueError, match=r"call 2, of method 'decode'.*copy_"):
+        compiled_with(model.eval(), clips(1))
 
 
 def test_state_that_methods_pass_in_a_python_attribute_is_refused():
