@@ -28,10 +28,22 @@ def _convolutions(graph: Graph) -> list[tuple[int, int]]:
     return [(v.inputs[1].size, v.size // v.shape[-1]) for v in found]
 
 
+def _cycles_to_decode_a_weight(config: VelaConfig) -> float:
+    return 1 / (_WEIGHTS_PER_CYCLE_AND_CORE * max(config.target.macs // _MACS_PER_CORE, 1))
+
+
+def fast_decoder_positions(config: VelaConfig) -> float:
+    """Returns the number of output positions below which a layer gains from the fast decoder."""
+    decoding = _cycles_to_decode_a_weight(config)
+    waits = decoding > 1 / config.bytes_per_cycle(config.memory_of("const"))
+    has_it = config.target.family == "u85" and "disable-fwd" not in config.options
+    return decoding * config.target.macs if has_it and waits else 0
+
+
 def _decoding_cycles(graph: Graph, config: VelaConfig) -> float:
     """Returns the cycles that layers would wait for the standard decoder, and not for the fast."""
     macs, bandwidth = config.target.macs, config.bytes_per_cycle(config.memory_of("const"))
-    decoding = 1 / (_WEIGHTS_PER_CYCLE_AND_CORE * max(macs // _MACS_PER_CORE, 1))
+    decoding = _cycles_to_decode_a_weight(config)
     return sum(
         weights * max(decoding - max(positions / macs, 1 / bandwidth), 0)
         for weights, positions in _convolutions(graph)

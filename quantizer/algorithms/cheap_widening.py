@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch_ethosu.passes.fx import methods, nodes
 from torch_ethosu.passes.fx.nodes import QUANTIZE, aten
 from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
+from torch_ethosu.passes.legalize.rules import prelu
 from torch_ethosu.quantizer.algorithms.converted import (
     Converted,
     has_weights,
@@ -99,6 +100,8 @@ class _Costs:
                 return 0.0
             if role is not Role.DATA_MOVEMENT:
                 size = max([size, *(_size(x) for x in node.all_input_nodes if x in self.varying)])
+            if _is_prelu_by_table(node):  # a depthwise convolution, an int16 table and a rescale
+                return size * (384 + 8 * wide) / macs + 3 * _CYCLES_PER_OPERATOR
             if _is_table(node):  # in 8 bits, it runs as part of the operator before it
                 return wide * (size * 256 / macs + _CYCLES_PER_OPERATOR)
             passes = 6 if role is Role.NORM or node.target is aten._softmax.default else 1
@@ -131,7 +134,8 @@ class _Costs:
         )
         tables = [node for node in operators if _is_table(node)]
         added = np.zeros_like(self.live)
-        for q in group.qparams:
+        is_wide_anyway = operators and all(map(_is_prelu_by_table, operators))
+        for q in () if is_wide_anyway and self.hardware.may_grow_sram else group.qparams:
             self._add_lifetime(added, q, 1)
         # Vela runs chains of layers in stripes, so its peak may be well below this one.
         growth = np.minimum(added, self.live + added - self.peak / 2).max().clip(0) / self.peak
@@ -143,6 +147,12 @@ class _Costs:
 
 def _is_table(node: Node) -> bool:
     return role_of(node) is Role.POINTWISE and node.target not in _ARITHMETIC
+
+
+def _is_prelu_by_table(node: Node) -> bool:
+    """Returns whether the node is a PReLU that works in int16, whichever type it reads."""
+    is_prelu = node.target is aten.prelu.default
+    return is_prelu and 1 < _size(node.all_input_nodes[1]) <= prelu.MOST_WIDE_CHANNELS
 
 
 def _copies(node: Node) -> bool:

@@ -4,6 +4,9 @@ A coarser scale gives smaller integers, which Vela compresses into fewer bytes. 
 saves a bit for each of its weights, so each layer gets noise in proportion to its weights. Within
 a layer, scales follow the fourth root of the channels' sensitivity: the optimum is the square
 root, but that trusts a few samples too much.
+
+The U85's fast decoder takes a whole byte for each weight, unless the layer has at most 16 different
+ones. So a layer that needs this decoder either gets 4-bit weights, or keeps its finest scales.
 """
 
 from __future__ import annotations
@@ -14,21 +17,44 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.quantizer.algorithms.converted import Converted
-from torch_ethosu.quantizer.algorithms.layers import find_layers
+from torch_ethosu.quantizer.algorithms.layers import find_layers, positions_of
 from torch_ethosu.quantizer.algorithms.rounding import Rounder
 
 #: Fewer weights than this are not worth making smaller, unless a limit asks for it.
 MIN_WEIGHTS = 8192
+# 4-bit weights save more bytes than others would for their noise, once the layer's share of all
+# noise is this part of theirs: 1 / (8 ln 2).
+_MIN_SHARE_FOR_4_BIT = 0.18
+# The fast decoder is sure to be used if the standard one would add this share to the MACs' cycles.
+_MIN_WAITING = 0.5
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
     return torch.cat([torch.zeros(0), *parts]).double()
 
 
+def _equal_to_4_bit(rounder: Rounder) -> Tensor:
+    """Returns the scales that have about as much noise as 4-bit weights."""
+    # The first is for normally distributed weights, and the second for long tails.
+    typical = 0.42 * rounder.weight.square().mean(1).sqrt()
+    return torch.maximum(typical, 11 * rounder.finest).double()
+
+
+def _needing_fast_decoder(rounders: Sequence[Rounder], fewest_positions: float) -> list[int]:
+    """Returns the indices of the layers that the fast decoder will read."""
+    sizes = [(each.weight.numel(), max(map(positions_of, each.layers))) for each in rounders]
+    waiting = sum(size * max(fewest_positions - positions, 0) for size, positions in sizes)
+    computing = sum(size * max(fewest_positions / 2, positions) for size, positions in sizes)
+    if waiting < _MIN_WAITING * computing:
+        return []
+    return [index for index, (_, positions) in enumerate(sizes) if positions < fewest_positions]
+
+
 class Coarsening:
     """Spreads an amount of noise over all layers' scales, so that it saves the most bytes."""
 
-    def __init__(self, rounders: Sequence[Rounder]) -> None:
+    def __init__(self, rounders: Sequence[Rounder], fast_decoder_positions: float = 0) -> None:
+        """Layers with fewer output positions than given are read by the fast decoder."""
         self._rounders = free = [each for each in rounders if each.may_coarsen]
         #: How many weights can be coarser.
         self.weights = sum(each.weight.numel() for each in free)
@@ -45,6 +71,12 @@ class Coarsening:
         self._sensitivity = _joined([each.sensitivity for each in free])
         self._finest = _joined([each.finest for each in free])
         self._coarsest = torch.maximum(_joined(largest) / 2, self._finest)
+        #: By the index of each layer that may get 4-bit weights, the scales with as much noise.
+        self._4_bit_scales = {
+            index: _equal_to_4_bit(free[index])
+            for index in _needing_fast_decoder(free, fast_decoder_positions)
+            if free[index].limit == 127
+        }
         #: The noise that the coarsest scales add.
         self.most_noise = self._noise(self._coarsest)
 
@@ -61,28 +93,38 @@ class Coarsening:
         parts = zip(self._rounders, (self._means / scales).split(self._channels), strict=True)
         return sum(r.weight.numel() * float((1 + 5 * x.mean()).log2()) / 8 for r, x in parts)
 
-    def _first_scales(self, is_enough: Callable[[Tensor], bool]) -> Tensor:
-        """Returns the finest scales that are coarse enough, or else the coarsest."""
+    def _scales(self, exponent: float) -> tuple[Tensor, list[int]]:
+        """Returns all channels' scales, and the indices of the layers that get 4-bit weights."""
+        scales = (self._proportions * 2**exponent).clamp(self._finest, self._coarsest)
+        parts, chosen = scales.split(self._channels), []
+        for index, equal in self._4_bit_scales.items():
+            v = self._rounders[index].sensitivity
+            if v @ parts[index] ** 2 >= _MIN_SHARE_FOR_4_BIT * (v @ equal**2):
+                parts[index].copy_(equal)
+                chosen.append(index)
+            else:
+                parts[index].copy_(self._rounders[index].finest)
+        return scales, chosen
 
-        def scales(exponent: float) -> Tensor:
-            return (self._proportions * 2**exponent).clamp(self._finest, self._coarsest)
-
+    def _last_below(self, is_too_coarse: Callable[[Tensor], bool]) -> tuple[Tensor, list[int]]:
+        """Returns what ``_scales`` does, at the largest exponent that is not too coarse."""
         low, high = -60.0, 30.0
         for _ in range(20):
             middle = (low + high) / 2
-            low, high = (low, middle) if is_enough(scales(middle)) else (middle, high)
-        return scales(high)
+            too_coarse = is_too_coarse(self._scales(middle)[0])
+            low, high = (low, middle) if too_coarse else (middle, high)
+        return self._scales(low)
 
-    def _scales(self, noise: float) -> Tensor:
-        return self._first_scales(lambda scales: self._noise(scales) >= noise)
+    def _with_noise(self, noise: float) -> tuple[Tensor, list[int]]:
+        return self._last_below(lambda scales: self._noise(scales) > noise)
 
     def bytes_at(self, noise: float) -> float:
         """Returns about how many bytes the weights that can be coarser take with this noise."""
-        return self._bytes(self._scales(noise))
+        return self._bytes(self._with_noise(noise)[0])
 
     def noise_for(self, size: float) -> float:
         """Returns the noise at which ``bytes_at`` gives this size."""
-        return self._noise(self._first_scales(lambda scales: self._bytes(scales) <= size))
+        return self._noise(self._last_below(lambda scales: self._bytes(scales) < size)[0])
 
     def describe(self, noise: float) -> str:
         """Returns how the report says how far the weights shrink."""
@@ -90,6 +132,10 @@ class Coarsening:
 
     def apply(self, model: Converted, noise: float) -> None:
         """Rounds the weights so as to add about this much noise to the targets."""
-        parts = self._scales(noise).float().split(self._channels)
-        for rounder, scales in zip(self._rounders, parts, strict=True):
-            rounder.apply(model, scales)
+        scales, four_bit = self._with_noise(noise)
+        parts = scales.float().split(self._channels)
+        for index, (rounder, part) in enumerate(zip(self._rounders, parts, strict=True)):
+            if index in four_bit:
+                rounder.apply_4_bit(model)
+            else:
+                rounder.apply(model, part)

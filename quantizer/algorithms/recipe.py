@@ -17,7 +17,7 @@ from torch_ethosu.passes.fx import state
 from torch_ethosu.quantizer.algorithms import cheap_widening, massive_activations, weighted_clipping
 from torch_ethosu.quantizer.algorithms.cheap_widening import Hardware
 from torch_ethosu.quantizer.algorithms.coarsening import MIN_WEIGHTS, Coarsening
-from torch_ethosu.quantizer.algorithms.converted import Converted
+from torch_ethosu.quantizer.algorithms.converted import Converted, shape_of
 from torch_ethosu.quantizer.algorithms.layers import find_layers
 from torch_ethosu.quantizer.algorithms.rounding import Rounder
 from torch_ethosu.quantizer.algorithms.simulation import Noise, Simulation
@@ -38,6 +38,10 @@ _NEGLIGIBLE = 0.02
 # Weights that are fitted to n samples add up to 1 + this / sqrt(n) times as much noise on real
 # data as on the held-out samples, which are more like the others.
 _DOUBT_OF_SAMPLES = 3.2
+# In a target of n values, chance can make the weights' noise 1 + this / n times what is expected.
+_DOUBT_OF_VALUES = 4.0
+# A gain of more than this for each held-out call is mostly chance, and is not spent.
+_MAX_GAIN_PER_CALL_DB = 1.0
 # Noise estimates mean little for a target below this SQNR.
 _MIN_TRUSTED_DB = 8.0
 # A trial's noise varies with the rounding, most of all in small models, whose trials are quick.
@@ -69,6 +73,8 @@ class Terms:
     on_cpu: Callable[[Collection[Node]], set[Node]] = lambda _: set()
     #: Whether spare accuracy is spent on smaller weights.
     spend: bool = True
+    #: Layers with fewer output positions than this need the U85's fast weight decoder.
+    fast_decoder_positions: float = 0
     #: Whether a search will follow, which needs ``Improvement.coarsening`` for any model.
     for_search: bool = False
 
@@ -107,11 +113,14 @@ class _Recipe:
     def _is_better(self, noise: Noise, doubt: float, least_db: float) -> bool:
         """Returns whether the targets gain ``least_db``, and ``doubt`` standard errors more."""
         gains, errors = noise.gains_over(self.noise)
-        # Noisy targets count for more, but the results always count.
-        weights = np.sqrt(self.noise.by_target)
-        weights[noise.results :] *= min(1, weights[: noise.results].sum() / weights.sum() * 2)
         over_plain, margins = noise.gains_over(self.plain)
-        matters = noise.by_target > 1e-3 * noise.by_target.max()
+        now, results = self.noise.by_target, noise.results
+        # Beside a decision with ten times its noise, a result's own noise goes unnoticed.
+        matters = now > max(1e-3 * now.max(), 0.1 * now[results:].max(initial=0))
+        # Noisy targets count for more, but the results that matter always count.
+        weights = np.sqrt(now)
+        if matters[:results].any():
+            weights[results:] *= min(1, weights[:results].sum() / weights.sum() * 2)
         return bool(
             np.average(gains - doubt * errors, weights=weights) > least_db
             and ((over_plain + margins)[matters] > -_MAX_LOSS_DB).all()
@@ -173,7 +182,7 @@ class _Recipe:
                 rounder.apply(self.model)
             if with_feedback:
                 extent.append(_count(len(with_feedback), "layer"))
-        return Coarsening(rounders)
+        return Coarsening(rounders, self.terms.fast_decoder_positions)
 
     def _widen(self, name: str, chosen: dict[WidthGroup, list[Node]], least_db: float) -> None:
         with self._checked(name, 0.0, least_db) as extent:
@@ -196,13 +205,17 @@ class _Recipe:
         They differ where the held-out samples measure the noise only roughly.
         """
         gains, errors = self.noise.gains_over(self.plain)
+        gains = np.minimum(gains, _MAX_GAIN_PER_CALL_DB * self.simulation.held_calls)
         now, results = self.noise.by_target, self.noise.results
         most_db = np.minimum(gains, np.maximum(-10 * np.log10(now) - _GOOD_DB, _MAX_SPENT_DB))
         most_db[results:] = np.maximum(gains[results:], 0) + _MAX_LOSS_DB
         # A result without a gain to spend is not the worst one, or nothing would be tried.
         most = np.maximum(10 ** ((most_db - _RESERVE_DB) / 10) - 1, _NEGLIGIBLE)
-        spare = np.minimum(10 ** ((gains - 0.5 * errors) / 10) - 1, most)
+        spare = np.minimum(10 ** ((gains - errors) / 10) - 1, most)
         spare /= 1 + _DOUBT_OF_SAMPLES / math.sqrt(self.simulation.fitted_calls)
+        spare /= 1 + _DOUBT_OF_VALUES / np.array(
+            [shape_of(x).numel() for x in self.simulation.signal]
+        )
         spare[results:] = most[results:]
         aim = now * (1 + spare.clip(_NEGLIGIBLE, most))
         return aim, np.minimum(aim * 10 ** (errors / 10), now * (1 + most))

@@ -2,7 +2,8 @@
 
 Bias correction adds the mean effect of the rounding errors to the bias. Error feedback (GPTQ)
 rounds a layer's inputs one after another, and lets the weights of correlated inputs make up for
-each error.
+each error. In a layer with few inputs, it pays to round at several nearly equal scales, and to keep
+the one whose errors happen to be least.
 """
 
 from __future__ import annotations
@@ -34,6 +35,15 @@ _FEW_VALUES = 16
 _PRUNED_SHARE = 0.1
 # With a limit up to this, clipping the largest weights can pay for itself.
 _MAX_CLIPPED_LIMIT = 31
+# The most inputs for which several scales are tried, and those scales relative to the first.
+_FEW_INPUTS, _NEARBY_SCALES = 64, torch.linspace(1, 1.09, 16)
+# The magnitudes of 4-bit weights, spaced for a distribution between a normal and a Laplace one.
+_MAGNITUDES = torch.tensor([0.0, 10, 21, 34, 49, 68, 92, 127])
+#: The nearest 4-bit weight to each whole number from -127 to 127.
+_NEAREST_4_BIT = (
+    torch.arange(-127, 128).sign()
+    * _MAGNITUDES[(torch.arange(-127, 128).abs()[:, None] - _MAGNITUDES).abs().argmin(1)]
+)
 
 
 def _is_exact(weight: Tensor, scales: Tensor) -> bool:
@@ -48,7 +58,23 @@ def _is_exact(weight: Tensor, scales: Tensor) -> bool:
     )
 
 
-def _feed_back(weights: np.ndarray, feedback: np.ndarray, limits: np.ndarray | int) -> np.ndarray:
+def _damped(covariance: Tensor, rows: float) -> Tensor:
+    """Adds to the diagonal. With few rows for its size, a covariance is mostly chance."""
+    diagonal = covariance.diagonal(dim1=1, dim2=2)
+    damping = max(_MIN_DAMPING, 0.1 * diagonal.shape[1] / rows)
+    diagonal += damping * diagonal.mean(1, keepdim=True) + 1e-30
+    return covariance
+
+
+def _nearest(units: Tensor, limit: int, four_bit: bool) -> Tensor:
+    """Rounds weights, given in units of the scale, to nearest. It may overwrite them."""
+    units = units.round_().clamp_(-limit, limit)
+    return _NEAREST_4_BIT[units.add_(127).long()] if four_bit else units
+
+
+def _feed_back(
+    weights: np.ndarray, feedback: np.ndarray, limits: np.ndarray | int, four_bit: bool
+) -> np.ndarray:
     """Rounds [blocks, inputs, outputs], given in units of the scale, from the last input back.
 
     ``feedback[b, i, j]`` is how much of input j's error is added to input i before it is rounded.
@@ -62,6 +88,8 @@ def _feed_back(weights: np.ndarray, feedback: np.ndarray, limits: np.ndarray | i
             row += wanted[:, i]
             limit = limits if isinstance(limits, int) else limits[:, i]
             np.minimum(np.maximum(np.rint(row, out=row), -limit, out=row), limit, out=row)
+            if four_bit:
+                row = _NEAREST_4_BIT.numpy()[row.astype(int) + 127]
             quantized[:, i] = row
             np.subtract(weights[:, i], row, out=errors[:, i])
     return quantized
@@ -79,6 +107,8 @@ class Rounder:
         self.may_coarsen = layer.is_per_channel and not layer.is_depthwise and not self.is_exact
         self._blocks = -(-self.weight.shape[1] // _MAX_BLOCK)
         self._feedback: np.ndarray | None = None
+        #: In a layer with few inputs, their covariance for each group.
+        self._covariance: Tensor | None = None
         self._mean = self.weight.new_zeros(self.groups * self.weight.shape[1])
         #: For each output channel, the noise at the targets for a scale of one.
         self.sensitivity = (1 / self.weight.double().square().mean()).expand(len(self.weight))
@@ -102,9 +132,14 @@ class Rounder:
         held_means.index_add_(0, calls, held * (shares / of_call[calls].sqrt())[:, None])
         rows = self._in_blocks(rows.mul_(importance.sqrt()[:, None]))
         held, held_means = map(self._in_blocks, (held * shares.sqrt()[:, None], held_means))
+        count = 1 / float(importance.square().sum())
         if self.limit <= _MAX_CLIPPED_LIMIT and layer.is_per_channel:
-            self.finest = self._clipped_scales(rows.square().sum(2))
-        seen = self._factor(rows, held, held_means, 1 / float(importance.square().sum()))
+            variances = rows.square().sum(2)[..., None]
+            variances = self._from_blocks(variances.expand(-1, -1, len(self.weight) // self.groups))
+            self.finest = self._clipped_scales(self.finest, variances, four_bit=False)
+        elif 1 < rows.shape[1] <= _FEW_INPUTS and layer.is_per_channel:
+            self._covariance = _damped(rows @ rows.mT, count)
+        seen = self._factor(rows, held, held_means, count)
         without, left = (self._noise(statistics, *each) for each in ((held, held_means), seen))
         trust = _TRUST_IN_IMAGES if layer.weight.dim() > 3 else _TRUST
         self.sensitivity = left**trust * without ** (1 - trust)
@@ -132,16 +167,14 @@ class Rounder:
 
     def _from_blocks(self, blocks: Tensor) -> Tensor:
         by_group = blocks.reshape(self.groups, -1, blocks.shape[2])[:, : self.weight.shape[1]]
-        return by_group.transpose(1, 2).reshape(self.weight.shape)
+        return by_group.transpose(1, 2).reshape(-1, self.weight.shape[1])
 
-    def _clipped_scales(self, variances: Tensor) -> Tensor:
+    def _clipped_scales(self, largest: Tensor, variances: Tensor | float, four_bit: bool) -> Tensor:
         """Returns each channel's scale with the least error on inputs of these variances."""
-        outputs = len(self.weight) // self.groups
-        variances = self._from_blocks(variances[..., None].expand(-1, -1, outputs))
-        candidates = self.finest * torch.linspace(1, 0.55, 6)[:, None]
+        candidates = largest * torch.linspace(1, 0.55, 6)[:, None]
         errors = []
         for scales in candidates[..., None]:
-            rounded = (self.weight / scales).round_().clamp_(-self.limit, self.limit).mul_(scales)
+            rounded = _nearest(self.weight / scales, self.limit, four_bit).mul_(scales)
             errors.append(rounded.sub_(self.weight).square_().mul_(variances).sum(1))
         return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
@@ -155,11 +188,7 @@ class Rounder:
         size = rows.shape[1]
         order = rows.square().sum(2).argsort(dim=1, stable=True)[..., None]
         rows = rows.gather(1, order.expand_as(rows))
-        covariance = rows @ rows.mT
-        diagonal = covariance.diagonal(dim1=1, dim2=2)
-        # With few rows for its size, the covariance is mostly chance, and must count for less.
-        diagonal += max(_MIN_DAMPING, 0.1 * size / count) * diagonal.mean(1, keepdim=True) + 1e-30
-        lower, failed = torch.linalg.cholesky_ex(covariance)
+        lower, failed = torch.linalg.cholesky_ex(_damped(rows @ rows.mT, count))
         if size == 1 or failed.any():
             return held, held_means
         lower = lower / lower.diagonal(dim1=1, dim2=2)[:, None]
@@ -177,25 +206,46 @@ class Rounder:
     def has_feedback(self) -> bool:
         return self._feedback is not None
 
-    def _quantized(self, scales: Tensor, feedback: bool) -> Tensor:
-        units = self.weight / scales[:, None]
+    def _quantized(self, units: Tensor, feedback: bool, four_bit: bool = False) -> Tensor:
+        """Rounds [outputs, inputs], given in units of the scale. It may overwrite them."""
         if not feedback or self._feedback is None:
-            return units.round_().clamp_(-self.limit, self.limit)
+            return _nearest(units, self.limit, four_bit)
         blocks = self._weights_in_blocks(units)
         order = self._order.expand_as(blocks)
         ordered = blocks.gather(1, order).numpy()
         limits: np.ndarray | int = self.limit
         if self.weight.count_nonzero() < (1 - _PRUNED_SHARE) * self.weight.numel():
             limits = (ordered != 0) * np.float32(self.limit)
-        quantized = torch.from_numpy(_feed_back(ordered, self._feedback, limits))
+        quantized = torch.from_numpy(_feed_back(ordered, self._feedback, limits, four_bit))
         return self._from_blocks(torch.empty_like(quantized).scatter_(1, order, quantized))
 
+    def _at_best_nearby_scales(self, scales: Tensor, feedback: bool) -> tuple[Tensor, Tensor]:
+        """Returns each channel's quantized weights and scale, of the nearby scale that is best."""
+        assert self._covariance is not None
+        candidates = scales[:, None] * _NEARBY_SCALES
+        units = self.weight[:, None] / candidates[..., None]
+        quantized = self._quantized(units.flatten(0, 1).clone(), feedback).reshape(units.shape)
+        errors = (units - quantized).reshape(self.groups, -1, units.shape[2])
+        noise = ((errors @ self._covariance) * errors).sum(2).reshape(candidates.shape)
+        best = torch.arange(len(scales)), (noise * _NEARBY_SCALES**2).argmin(1)
+        return quantized[best], candidates[best]
+
     def apply(self, model: Converted, scales: Tensor | None = None, feedback: bool = True) -> None:
-        """Rounds the weights and corrects the bias."""
+        """Rounds the weights at about these scales, and corrects the bias."""
         if self.is_exact:
             return
         scales = self.finest if scales is None else scales
-        quantized = self._quantized(scales, feedback)
+        if self._covariance is None:
+            self._store(model, self._quantized(self.weight / scales[:, None], feedback), scales)
+        else:
+            self._store(model, *self._at_best_nearby_scales(scales, feedback))
+
+    def apply_4_bit(self, model: Converted) -> None:
+        """Rounds 8-bit weights to 15 unevenly spaced values, and corrects the bias."""
+        scales = self._clipped_scales(self.finest, 1.0, four_bit=True)
+        self._store(model, self._quantized(self.weight / scales[:, None], True, True), scales)
+
+    def _store(self, model: Converted, quantized: Tensor, scales: Tensor) -> None:
         errors = torch.addcmul(self.weight, quantized, scales[:, None], value=-1)
         by_group = errors.reshape(self.groups, -1, errors.shape[1])
         correction = (by_group @ self._mean.reshape(self.groups, -1, 1)).flatten()

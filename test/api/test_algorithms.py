@@ -247,6 +247,30 @@ def test_the_u85_reads_compressed_weights_where_it_has_the_time():
     assert flash(build(model, data, **options)) < 0.9 * flash(own_choice)
 
 
+def test_the_u85_gets_4_bit_weights_where_it_needs_its_fast_decoder():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 16)).eval()
+    data, unseen = (torch.randn(136, 3) @ torch.randn(3, 256) + 4).split(128)
+    plain = build(model, data, target="ethos-u85-256", plain_calibration=True)
+    default = build(model, data, target="ethos-u85-256")
+    assert flash(default) < 0.7 * flash(plain)
+    assert accuracy(default, model, unseen) > accuracy(plain, model, unseen)
+
+
+def test_a_depthwise_layer_gets_the_nearby_scales_that_round_best():
+    torch.manual_seed(0)
+    model, data = nn.Conv2d(960, 960, 3, groups=960).eval(), torch.randn(12, 960, 8, 8)
+
+    def error(**options):
+        program = torch_ethosu.quantize(
+            model, data[:1], calibration=data, activation_bits=16, **options
+        )
+        unseen = torch.randn(1, 960, 8, 8).clamp(-3, 3)
+        return (program.module()(unseen)[0] - model(unseen)).square().mean()
+
+    assert error() < 0.6 * error(plain_calibration=True)
+
+
 def looped(self, x):
     def step(count, y):
         return count + 1, self.a(y).tanh()

@@ -15,8 +15,10 @@ from torch_ethosu.backends.settings import Settings
 from torch_ethosu.backends.stream.compiled import build_stream
 from torch_ethosu.backends.stream.cost import corrected_cycles
 from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.passes.fx.nodes import QUANTIZE
 from torch_ethosu.passes.ir import DType, Graph, build, ops
 from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.quantizer.algorithms.converted import qparams_of, set_qparams
 
 
 @pytest.fixture
@@ -221,6 +223,21 @@ def test_prelu_is_exact_but_for_one_rounding(lower, channels, mean):
     nn.init.uniform_(prelu.weight, -0.5, 1.2)
     graph = lower(prelu, channels_last(1, channels, 6, 6) + mean, min_sqnr=36)
     assert len(found(graph, ops.TABLE)) == -(-channels // 128) and not found(graph, ops.ADD)
+
+
+@pytest.mark.parametrize(("channels", "target"), [(2, U55), (10, U85), (24, U55)])
+def test_prelu_from_16_bits_to_8_is_one_table_that_saturates(channels, target):
+    torch.manual_seed(0)
+    prelu, x = nn.PReLU(channels).eval(), channels_last(1, channels, 8, 8)
+    nn.init.uniform_(prelu.weight, -0.5, 1.2)
+    program = torch_ethosu.quantize(prelu, x, target, calibration=x).module()
+    first, last = (q for q in program.graph.nodes if q.target is QUANTIZE)
+    set_qparams(first, (float(2 * x.abs().max() / 32767), 0, -32767, 32767, torch.int16))
+    program.recompile()
+    compiled = torch_ethosu.compile(torch.export.export(program, (x,)), target=target)
+    assert compiled.report(accuracy="none").memory.flash < 3000  # one table
+    for unseen in (x.flip(3), 10 * x):
+        assert (compiled(unseen)[0] - program(unseen)[0]).abs().max() <= 1.01 * qparams_of(last)[0]
 
 
 def test_prelu_takes_about_the_sram_of_leaky_relu():
