@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from test_layers import MODULES, PRODUCT, imports_in, is_private
 
 import torch_ethosu
-from torch_ethosu._support import compat, versions
+from torch_ethosu._support import compat, progress, versions
 from torch_ethosu._support.warnings import without_import_noise
 
 tomllib = pytest.importorskip("tomllib", reason="Python 3.10 cannot read pyproject.toml")
@@ -109,6 +109,14 @@ def test_compile_shows_the_users_warnings_and_no_others():
         warnings.simplefilter("always")
         torch_ethosu.compile(Warns(4, 4).eval(), x[:1], calibration=x, plain_calibration=True)
     assert {str(each.message) for each in caught} == {"mine"}
+
+
+def test_rich_draws_our_progress_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with progress.showing():
+        assert list(progress.track(range(3), "Counting [bold]")) == [0, 1, 2]
+    assert "Counting [bold]" in capsys.readouterr().err
 
 
 def printed_by(code):

@@ -86,7 +86,7 @@ def test_the_header_holds_the_aligned_program_and_its_figures(project, tmp_path,
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        (["--bundleio"], 2, "--bundleio is not supported"),
+        (["--bundleio", "-o", "net.pte"], 1, ".bpte"),
         (["--direct_drive"], 2, "--direct_drive is not supported"),
         (["--sram-limit", "lots"], 2, "not a size such as"),
         (["--calibraton", "x"], 2, "unrecognized arguments: --calibraton"),

@@ -19,7 +19,6 @@ from torch_ethosu.scripts.cli.arguments.values import byte_count, number
 _IO_TYPES = ("float32", "int8", "uint8", "int16")
 #: Flags of ExecuTorch's aot_arm_compiler that have no counterpart.
 _REFUSED = {
-    ("--bundleio",): "BundleIO files are not made. Check a program with 'torch-ethosu evaluate'",
     ("--direct_drive",): "the Linux driver's program form is not made",
     ("--cortex-m-explicit-layout",): "only Ethos-U NPUs are targets",
     ("-e", "--evaluate"): "use 'torch-ethosu evaluate'",
@@ -167,6 +166,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         help="what the report measures (default: layers for .html, else outputs)",
     )
     add("-i", "--intermediates", metavar="FOLDER", help="each delegate's TOSA, IR and Vela flags")
+    add("--bundleio", action="store_true", help="a .bpte: the program with a test, for a board")
     add("--etrecord", action="store_true", help="OUT_etrecord.bin, for ExecuTorch's Inspector")
     add("--quiet", action="store_true", help="print warnings and errors only")
     model_options(parser)

@@ -24,13 +24,14 @@ from torch_ethosu.scripts.cli.entry import tell
 from torch_ethosu.scripts.cli.loaders.model_names import ModelName
 
 
-def _program_path(output: str, model: ModelName, target: Target) -> Path:
+def _program_path(output: str, model: ModelName, target: Target, is_bundle: bool) -> Path:
     """Returns the file to write for ``--output``, which may name a folder."""
     path = Path(output)
-    if path.suffix.lower() == ".bpte":
-        raise ValueError(f"cannot write {path}: BundleIO files are not made")
     if path.is_dir() or output.endswith("/") or not (path.suffix or path.exists()):
-        return path / f"{model.stem}_arm_delegate_{target.name}.pte"  # as aot_arm_compiler does
+        stem = f"{model.stem}_arm_delegate_{target.name}"  # as aot_arm_compiler does
+        return path / f"{stem}.{'bpte' if is_bundle else 'pte'}"
+    if is_bundle:
+        destinations.require_suffix(output, [".bpte"], "with --bundleio, --output")
     return path
 
 
@@ -113,7 +114,7 @@ def main(arguments: Namespace) -> None:
         raise ValueError("--min-metric is a floor for --metric: give that too")
     for path in arguments.report:
         destinations.require_suffix(path, list(FORMS), "--report")
-    program = _program_path(arguments.output, name, target)
+    program = _program_path(arguments.output, name, target, arguments.bundleio)
     record = program.with_name(f"{program.stem}_etrecord.bin") if arguments.etrecord else None
     library_files = []
     if arguments.library:
@@ -137,10 +138,11 @@ def main(arguments: Namespace) -> None:
     with _progress.showing(not arguments.quiet), hidden:
         compiled, report = _compile(arguments, name)
 
-    files: dict[Path, bytes | str] = {program: compiled.pte}
-    if record:
-        from torch_ethosu._api.model import etrecord_of
+    from torch_ethosu._api.model import bundle_of, etrecord_of
 
+    is_bundle = program.suffix.lower() == ".bpte"
+    files: dict[Path, bytes | str] = {program: bundle_of(compiled) if is_bundle else compiled.pte}
+    if record:
         files[record] = etrecord_of(compiled)
     if arguments.header:
         header = Path(arguments.header)

@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from torch_ethosu import runtime
 from torch_ethosu._api import reporting
 from torch_ethosu._api.accuracy import by_layer as accuracy_by_layer
+from torch_ethosu._api.bundle import bundle_samples
 from torch_ethosu._api.execute import RealMethods
 from torch_ethosu._api.findings import Measurement, Model, Remedies, measure
 from torch_ethosu._api.kernel_errors import raise_if_a_kernel_failed
@@ -82,8 +83,24 @@ class CompiledModel:
         self._findings: list[str] = []
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the ``.pte``. A failure or an interrupt leaves an earlier file as it was."""
-        write_atomically(path, self.pte)
+        """Writes the ``.pte``. A failure or an interrupt leaves an earlier file as it was.
+
+        For a name that ends in ``.bpte``, this is ``save_bundle``.
+        """
+        is_bundle = os.fsdecode(path).lower().endswith(".bpte")
+        write_atomically(path, bundle_of(self) if is_bundle else self.pte)
+
+    def save_bundle(self, path: str | os.PathLike[str], data: Any = None) -> None:
+        """Writes a BundleIO ``.bpte``, with which ExecuTorch's runner checks a board.
+
+        It holds the program, test inputs, and the outputs that the emulator gives for them.
+
+        Args:
+            path: the file to write.
+            data: the test inputs, in any form that calibration takes. Each call is a test case. By
+                default there is one case for each method, from the calibration data.
+        """
+        write_atomically(path, bundle_of(self, data))
 
     def save_library(
         self,
@@ -286,6 +303,12 @@ def check_outputs(model: CompiledModel) -> None:
     model._findings = found
     for text in (*model._source.caveats, *found):
         warnings.warn(text, AccuracyWarning, stacklevel=3)
+
+
+def bundle_of(model: CompiledModel, data: Any = None) -> bytes:
+    """Returns the bytes of a compiled model's BundleIO file."""
+    samples = model._quantized.samples if data is None else model._source.samples(data)
+    return bundle_samples(model.pte, samples, one_per_method=data is None)
 
 
 def etrecord_of(model: CompiledModel) -> bytes:
