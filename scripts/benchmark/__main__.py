@@ -23,11 +23,11 @@ def _silence() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-def _isolated(model: str, target: str, route: str) -> measure.Record:
+def _isolated(model: str, target: str, route: str, system: measure.System) -> measure.Record:
     """Measures in a child process, so that a crash is a result and routes share no caches."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _silence) as child:
         try:
-            return child.submit(measure.measure, model, target, route).result()
+            return child.submit(measure.measure, model, target, route, system).result()
         except Exception as error:
             return {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"}
 
@@ -48,6 +48,9 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--target", action="append", help="ethos-u55-128 and ethos-u85-256 by default"
     )
+    parser.add_argument("--config-ini", help="a vendor's vela.ini, in place of Vela's own")
+    parser.add_argument("--system-config", help="a section of it")
+    parser.add_argument("--memory-mode", help="another")
     parser.add_argument("--route", action="append", choices=measure.ROUTES, help="all by default")
     parser.add_argument(
         "--mlperf-tiny", metavar="FOLDER", help="with weights/*.npz, and perhaps tflite/"
@@ -84,14 +87,17 @@ def main(arguments: list[str] | None = None) -> None:
     results: present.Results = (
         json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
     )
+    names = ("config_ini", "system_config", "memory_mode")
+    system = {name: value for name in names if (value := getattr(options, name))}
     for target in options.target:
+        title = ", ".join([target, *(Path(value).name for value in system.values())])
         for model in options.models:
             for route in options.route:
                 if route == "tflite" and not _has_tflite_file(model):
                     continue
-                record = _isolated(model, target, route)
-                results.setdefault(target, {}).setdefault(model, {})[route] = record
-                print(target, model, route, record, file=sys.stderr, flush=True)
+                record = _isolated(model, target, route, system)
+                results.setdefault(title, {}).setdefault(model, {})[route] = record
+                print(title, model, route, record, file=sys.stderr, flush=True)
                 if options.json:
                     write_atomically(options.json, json.dumps(results, indent=1) + "\n")
     print(present.as_markdown(results))

@@ -20,6 +20,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torch_ethosu
 from torch_ethosu import runtime
+from torch_ethosu._api.model import build_of
 from torch_ethosu._support.compat import delegate_info
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu.runtime.commands import Commands
@@ -27,6 +28,8 @@ from torch_ethosu.runtime.pte import read_pte
 from torch_ethosu.scripts.benchmark.models import Workload, load, pretrained, tiny
 
 Record = dict[str, Any]
+#: The arguments of a compile spec: ``target``, and perhaps those that name a system.
+System = dict[str, str]
 ROUTES = ("ours", "one-call", "incumbent", "tflite")
 #: What no delegate can take: conversions, int64 casts, and the copy of new state into a buffer.
 _BOUNDARY_OPERATORS = ("quantize", "_to_dim_order", "aten::copy_")
@@ -51,12 +54,12 @@ def _from_vela_files(folder: Path) -> Record:
     return _figures(int(float(row["cycles_total"])), sram, *blocks)
 
 
-def _lower(api: Callable[[str], Any], work: Workload, target: str, checks: bool) -> Any:
+def _lower(api: Callable[[str], Any], work: Workload, system: System, checks: bool) -> Any:
     """Quantizes and lowers a model with the classes that ``api`` returns by name.
 
     The incumbent needs ``checks`` off, which are export's guards and the edge IR's validation.
     """
-    spec = api("EthosUCompileSpec")(target)
+    spec = api("EthosUCompileSpec")(**system)
     quantizer = api("EthosUQuantizer")(spec).set_global(api("get_symmetric_quantization_config")())
     graph = prepare_pt2e(
         torch.export.export(work.module, work.example).module(check_guards=checks), quantizer
@@ -110,58 +113,59 @@ def warm_up(routes: list[str]) -> None:
     torch.export.export(torch.nn.Linear(2, 2), (torch.zeros(1, 2),)).run_decompositions()
 
 
-def _tflite(model: str, target: str) -> Record:
+def _tflite(model: str, system: System) -> Record:
     file = Path(os.environ[tiny.FOLDER_VARIABLE], "tflite", tiny.TFLITE_FILES[model])
     with tempfile.TemporaryDirectory() as folder:
-        flags = torch_ethosu.EthosUCompileSpec(target).compiler_flags
+        flags = torch_ethosu.EthosUCompileSpec(**system).compiler_flags
         vela.main([*flags, "--output-format=raw", f"--output-dir={folder}", str(file)])
         return _from_vela_files(Path(folder))
 
 
-def _compile_in_one_call(work: Workload, target: str) -> tuple[bytes, Record]:
+def _totals(delegates: list[Record]) -> Record:
+    sums = {key: sum(each[key] for each in delegates) for key in ("cycles", "commands", "flash")}
+    return sums | {"sram": max((each["sram"] for each in delegates), default=0)}
+
+
+def _of_stream(stream: Any) -> Record:
+    return _figures(stream.cycles, stream.scratch, stream.commands, stream.weights)
+
+
+def _compile_in_one_call(work: Workload, system: System) -> tuple[bytes, Record]:
     """Returns the program that ``torch_ethosu.compile`` makes, and its figures."""
-    start = _cpu_seconds()
-    compiled = torch_ethosu.compile(work.module, work.example, target, calibration=work.calibration)
-    seconds = _cpu_seconds() - start
-    report = compiled.report(accuracy="none")
-    return compiled.pte, {
-        "seconds": seconds,
-        "cycles": report.cycles,
-        "sram": report.memory.sram_peak,
-        "flash": report.memory.flash,
-    }
+    start, spec = _cpu_seconds(), torch_ethosu.EthosUCompileSpec(**system)
+    compiled = torch_ethosu.compile(work.module, work.example, spec, calibration=work.calibration)
+    record = {"seconds": _cpu_seconds() - start}
+    delegates = [_of_stream(each.stream) for each in build_of(compiled).delegates]
+    return compiled.pte, record | _totals(delegates)
 
 
-def _compile_with_three_objects(work: Workload, target: str, is_ours: bool) -> tuple[bytes, Record]:
+def _compile_with_three_objects(
+    work: Workload, system: System, is_ours: bool
+) -> tuple[bytes, Record]:
     """Returns the program that our or the incumbent's three-object flow makes, and its figures."""
     delegates = [] if is_ours else _record_vela_runs()
     start = _cpu_seconds()
-    edge = _lower(torch_ethosu.__getattr__ if is_ours else _incumbent, work, target, checks=is_ours)
+    edge = _lower(torch_ethosu.__getattr__ if is_ours else _incumbent, work, system, checks=is_ours)
     record = {"seconds": _cpu_seconds() - start}
     if is_ours:
-        for module in get_lowered_backend_modules(edge.exported_program().graph_module):
-            stream = delegate_info(module).stream
-            delegates.append(
-                _figures(stream.cycles, stream.scratch, stream.commands, stream.weights)
-            )
-    for key in ("cycles", "commands", "flash"):
-        record[key] = sum(each[key] for each in delegates)
-    record["sram"] = max((each["sram"] for each in delegates), default=0)
-    return edge.to_executorch().buffer, record
+        modules = get_lowered_backend_modules(edge.exported_program().graph_module)
+        delegates = [_of_stream(delegate_info(module).stream) for module in modules]
+    return edge.to_executorch().buffer, record | _totals(delegates)
 
 
 @torch.no_grad()
-def measure(model: str, target: str, route: str) -> Record:
+def measure(model: str, target: str, route: str, system: System | None = None) -> Record:
     """Compiles a model by one of ``ROUTES``, runs it on the emulator, and returns its figures."""
+    system = {"target": target, **(system or {})}
     if route == "tflite":
-        return _tflite(model, target)
+        return _tflite(model, system)
     work = load(model)
     reference = copy.deepcopy(work.module)
     want = [tensors_in(reference(*call)) for call in work.evaluation]
     if route == "one-call":
-        pte, record = _compile_in_one_call(work, target)
+        pte, record = _compile_in_one_call(work, system)
     else:
-        pte, record = _compile_with_three_objects(work, target, is_ours=route == "ours")
+        pte, record = _compile_with_three_objects(work, system, is_ours=route == "ours")
     method = read_pte(pte).method()
     record["cpu_operators"] = sum(
         not any(word in op for word in _BOUNDARY_OPERATORS) for op in method.cpu_operators

@@ -31,7 +31,7 @@ def _cell(record: dict[str, Any], key: str) -> str:
 
 
 def gains(
-    models: dict[str, dict[str, dict[str, Any]]], key: str, route: str = "ours"
+    models: dict[str, dict[str, dict[str, Any]]], key: str, route: str = "one-call"
 ) -> dict[str, float]:
     """Returns the incumbent's figure divided by this route's, for each model that both run."""
     pairs = {
@@ -51,24 +51,20 @@ def _row(*cells: str) -> str:
 
 def _tables(target: str, models: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
     yield f"### {target}\n"
-    yield _row("Model", *_COLUMNS.values(), "One call (s)")
-    yield _row("---", *["---:"] * (len(_COLUMNS) + 1))
+    yield _row("Model", *_COLUMNS.values())
+    yield _row("---", *["---:"] * len(_COLUMNS))
     for name, routes in models.items():
-        records = [routes.get(route, {}) for route in ("ours", "incumbent")]
+        records = [routes.get(route, {}) for route in ("one-call", "incumbent")]
         cells = [" / ".join(_cell(each, key) for each in records) for key in _COLUMNS]
         marks = "".join(
             mark for mark, each in zip("*†", records, strict=True) if each.get("cpu_operators")
         )
-        yield _row(
-            name + marks.replace("*", "\\*"), *cells, _cell(routes.get("one-call", {}), "seconds")
-        )
-    means = [gains(models, key) if key != "sqnr_db" else {} for key in _COLUMNS] + [
-        gains(models, "seconds", "one-call")
-    ]
-    yield _row(
-        "**Gain**",
-        *(f"**{statistics.geometric_mean(m.values()):.2f}x**" if m else "" for m in means),
-    )
+        yield _row(name + marks.replace("*", "\\*"), *cells)
+    for title, route in (("**Gain**", "one-call"), ("Gain of the three objects", "ours")):
+        means = [gains(models, key, route) if key != "sqnr_db" else {} for key in _COLUMNS]
+        if any(means):
+            cells = [f"{statistics.geometric_mean(m.values()):.2f}x" if m else "" for m in means]
+            yield _row(title, *cells)
     if reference := {name: routes for name, routes in models.items() if "tflite" in routes}:
         keys = list(_COLUMNS)[:4]
         yield "\n" + _row("Ours / TFLite route", *map(_COLUMNS.__getitem__, keys))
@@ -77,13 +73,13 @@ def _tables(target: str, models: dict[str, dict[str, dict[str, Any]]]) -> Iterat
             yield _row(
                 name,
                 *(
-                    " / ".join(_cell(routes.get(r, {}), key) for r in ("ours", "tflite"))
+                    " / ".join(_cell(routes.get(r, {}), key) for r in ("one-call", "tflite"))
                     for key in keys
                 ),
             )
     judged = {n: r for n, r in models.items() if any("agreement" in x for x in r.values())}
     if judged:
-        yield "\n" + _row("Agreement with float", "One call", "Three objects", "Incumbent")
+        yield "\n" + _row("Agreement with float", "`compile`", "Three objects", "Incumbent")
         yield _row("---", *["---:"] * 3)
         for name, routes in judged.items():
             found = (routes.get(route, {}) for route in ("one-call", "ours", "incumbent"))
@@ -94,7 +90,7 @@ def _tables(target: str, models: dict[str, dict[str, dict[str, Any]]]) -> Iterat
 def as_markdown(results: Results) -> str:
     """Returns the Markdown tables of every target."""
     legend = (
-        "Cells are ours / the incumbent's. "
+        "Cells are ours, by `compile`, / the incumbent's. "
         "Operators stay on the CPU in ours (\\*) or the incumbent's (†).\n"
     )
     return "\n".join(

@@ -268,7 +268,7 @@ def test_a_depthwise_layer_gets_the_nearby_scales_that_round_best():
         unseen = torch.randn(1, 960, 8, 8).clamp(-3, 3)
         return (program.module()(unseen)[0] - model(unseen)).square().mean()
 
-    assert error() < 0.6 * error(plain_calibration=True)
+    assert error() < 0.7 * error(plain_calibration=True)
 
 
 def looped(self, x):

@@ -41,8 +41,9 @@ def test_the_benchmark_measures_a_model(tmp_path, capsys):
         ]
     )
     routes = json.loads((tmp_path / "results.json").read_text())["ethos-u85-256"]["tcn"]
-    record = routes["ours"]
-    assert not regressions(routes["one-call"], read_baselines()["ethos-u85-256"]["tcn"])
+    record = routes["one-call"]
+    assert record["flash"] < routes["ours"]["flash"]
+    assert not regressions(record, read_baselines()["ethos-u85-256"]["tcn"])
     assert (
         f"| tcn | {record['cycles'] / 1000:.1f} / - | {record['commands']} / - |"
         in capsys.readouterr().out
@@ -51,10 +52,10 @@ def test_the_benchmark_measures_a_model(tmp_path, capsys):
 
 def test_gains_leave_out_what_either_side_failed_on():
     models = {
-        "a": {"ours": {"cycles": 100}, "incumbent": {"cycles": 800}},
-        "b": {"ours": {"cycles": 100}, "incumbent": {"cycles": 50}},
-        "c": {"ours": {"cycles": 1}, "incumbent": {"cycles": 9, "error": "it does not run"}},
+        "a": {"one-call": {"cycles": 100}, "incumbent": {"cycles": 800}},
+        "b": {"one-call": {"cycles": 100}, "incumbent": {"cycles": 50}},
+        "c": {"one-call": {"cycles": 1}, "incumbent": {"cycles": 9, "error": "it does not run"}},
     }
     assert statistics.geometric_mean(present.gains(models, "cycles").values()) == pytest.approx(2)
-    assert "| **Gain** | **2.00x** |" in present.as_markdown({"npu": models})
+    assert "| **Gain** | 2.00x |" in present.as_markdown({"npu": models})
     assert b">8.00<" in present.as_chart({"npu": models})
