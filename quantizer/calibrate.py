@@ -89,15 +89,9 @@ def calibrate(
     sampler = SegmentSampler(prepared.graph, bool(buffers)) if keep_segments else None
     with torch.no_grad():
         observing = Observing(prepared, must_match=not keep_segments)
-
-        def copy_state() -> dict[Any, torch.Tensor]:
-            if buffers:
-                observing.flush()
-            return {name: buffer.clone() for name, buffer in buffers.items()}
-
         for inputs in calibration:
             if sampler:
-                sampler.add(inputs, copy_state)
+                sampler.add(inputs, observing.next_state)
             observing.add(inputs)
         observing.flush()
         for name, buffer in buffers.items():

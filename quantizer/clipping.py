@@ -6,6 +6,7 @@ rest of a compile, and clips tensors that are too small to have rare values.
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,17 +29,18 @@ class _Tail:
         self.length = 0
 
     def add(self, values: Tensor) -> None:
-        self.chunks.append(values)
+        self.chunks.append(values.cpu())
         self.length += len(values)
         if self.length > 16 * _TAIL_LENGTH or len(self.chunks) > _MAX_CHUNKS:
             self.length = min(self.length, _TAIL_LENGTH)
-            self.chunks = [torch.cat(self.chunks).topk(self.length, sorted=False).values]
+            values = torch.cat(self.chunks).float().numpy()  # NumPy selects much faster
+            self.chunks = [torch.tensor(np.partition(values, -self.length)[-self.length :])]
 
     def clipping_errors(self, limits: Tensor) -> Tensor:
         """Returns, for each limit, the sum of squared errors from clipping the values to it."""
-        values = torch.cat(self.chunks).cpu()
-        values = values.topk(min(_TAIL_LENGTH, len(values))).values.double()
-        values = values[values > limits.min()]
+        kept = torch.cat(self.chunks).float().numpy()
+        largest = np.sort(kept[kept > float(limits.min())])[-_TAIL_LENGTH:]
+        values = torch.from_numpy(largest).double().flip(0)
         # They are sorted, so running sums give the errors of those above each limit.
         above = torch.searchsorted(-values, -limits)
         sums, squares = (F.pad(x.cumsum(0), (1, 0))[above] for x in (values, values.square()))

@@ -47,6 +47,7 @@ class Observing:
         self._buffers = {name: prepared.get_buffer(name) for name in written}
         self._graph: StackedGraph | None = None
         self._most = 1
+        self._states: dict[int, dict[Any, Tensor]] = {}
         if (not must_match or len(graph.nodes) > _MANY_NODES) and all(
             _can_stack(prepared, node, node in varying) for node in graph.nodes
         ):
@@ -87,9 +88,16 @@ class Observing:
         if len(self._waiting) >= self._most:
             self.flush()
 
+    def next_state(self) -> dict[Any, Tensor]:
+        """Returns a dict that ``flush`` fills with copies of the buffers before the next call."""
+        return self._states.setdefault(len(self._waiting), {})
+
     def flush(self) -> None:
         """Makes the calls that are waiting."""
         samples, self._waiting = self._waiting, []
+        states, self._states = self._states, {}
+        if 0 in states:
+            states.pop(0).update({name: x.clone() for name, x in self._buffers.items()})
         if self._graph is None or not samples:
             for sample in samples:
                 self._prepared(*sample)
@@ -110,11 +118,13 @@ class Observing:
         for node in self._readers:
             if node in self._constants:
                 view(node, self._constants[node])
-        after = self._graph.run(samples, {0: self._buffers}, self._readers, view)
+        after = self._graph.run(samples, {0: self._buffers}, self._readers, view, keep_states=True)
+        for number, wanted in states.items():
+            wanted |= {name: x.clone() for name, x in after[number - 1].items()}
         if taps:
             taps[0].tracker.analyse_calls(len(samples))
         # Copies first, as one buffer's new value may be another's old one.
-        for name, x in {name: x.clone() for name, x in after.items()}.items():
+        for name, x in {name: x.clone() for name, x in after[-1].items()}.items():
             self._buffers[name].copy_(x)
 
 

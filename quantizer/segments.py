@@ -108,6 +108,12 @@ def _held_out(segments: Sequence[Segment], total: int, stateful: bool) -> set[in
                 held.update(group)
         if len(held) >= 2:
             return held
+    if stateful and len(segments) >= _MIN_SEGMENTS and len(segments[0].samples) < _SEGMENT_LENGTH:
+        # Each check runs every segment with a held-out call, and this model is large. The first
+        # segment is shared, as both sides must see how the state starts.
+        length = len(segments[0].samples)
+        held = {index for index in range(total) if index // length % 4 == 3}
+        return held | set(range(length - length // 4, length))
     run, period = min(max(total // 16, 1), _MAX_HELD_RUN), 4 if total >= 8 else 3
     return {index for index in range(total) if index // run % period == period - 1}
 

@@ -24,8 +24,8 @@ from torch_ethosu.passes.fx.nodes import aten
 
 # Calls are stacked until the largest tensor has this many elements, which a CPU's cache holds.
 _LARGEST_TENSOR = 2**18
-#: The most elements of all tensors together, for work that keeps them. Views count too.
-MAX_KEPT_ELEMENTS = 2**27
+#: The most elements of all tensors together, for work that keeps them.
+MAX_KEPT_ELEMENTS = 2**26
 _MAX_CALLS = 128
 #: These treat all leading axes of their first operand alike.
 _BY_ROWS = {aten.linear.default, aten.layer_norm.default, aten.rms_norm.default, operator.getitem}
@@ -146,14 +146,26 @@ def _has_fixed_shapes(node: Node) -> bool:
     )
 
 
+def _makes_tensor(node: Node) -> bool:
+    """Returns whether a node's result is likely to take memory of its own."""
+    if not isinstance(node.target, compat.OpOverload):
+        return node.op != "call_module"
+    if node.target is aten.reshape.default:  # it copies what ``expand`` has repeated
+        source = node.all_input_nodes[0]
+        return source.target is aten.expand.default and 0 in nodes.example(source).stride()
+    is_view = any(result.alias_info for result in compat.schema_of(node.target).returns)
+    return not is_view and node.target not in nodes.QUANTIZERS + nodes.DEQUANTIZERS
+
+
 def calls_at_once(graph: Graph, varying: Collection[Node], most_elements: int) -> int:
     """Returns how many calls are worth stacking."""
     if not all(map(_has_fixed_shapes, varying)):
         return 1
-    sizes = [x.numel() for x in map(nodes.example, varying) if isinstance(x, Tensor)]
+    made = (nodes.example(node) for node in varying if _makes_tensor(node))
+    sizes = [x.numel() for x in made if isinstance(x, Tensor)]
     stored = map(nodes.attribute, graph.find_nodes(op="get_attr"))
     weights, elements = sum(x.numel() for x in stored if isinstance(x, Tensor)), sum(sizes) + 1
-    wanted = max(_LARGEST_TENSOR // max([1, *sizes]), 4 * weights // elements)
+    wanted = max(_LARGEST_TENSOR // max([1, *sizes]), weights // elements)
     return max(min(wanted, most_elements // elements, _MAX_CALLS), 1)
 
 
@@ -250,11 +262,13 @@ class StackedGraph:
         view: Viewer,
         changed: Collection[Node] = (),
         change: Changer = lambda _, x, __: x,
-    ) -> dict[Any, Tensor]:
-        """Makes the calls in order, and returns the buffers after the last. It writes no tensor.
+        keep_states: bool = False,
+    ) -> list[dict[Any, Tensor]]:
+        """Makes the calls in order, and with ``keep_states`` returns the buffers after each.
 
         ``states`` has the buffers before the first call, and before any other that starts afresh,
         by the call's number. Each of ``changed`` passes ``change`` before it is viewed or read.
+        No tensor is written.
         """
         called = list(map(methods.method_of, samples))
         counts = {name: called.count(name) for name in called}
@@ -263,7 +277,7 @@ class StackedGraph:
             own = [each for each, other in zip(samples, called, strict=True) if other == name]
             columns = map(_stacked, zip(*own, strict=True))
             values |= dict(zip(self._inputs.get(name, ()), columns, strict=True))
-        final: dict[Any, Tensor] = {}
+        after: list[dict[Any, Tensor]] = [{} for _ in samples]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # from vmap
             for stage in self._stages:
@@ -273,8 +287,9 @@ class StackedGraph:
                     kept = {x for x in stage.members if x in viewed or x not in stage.finished}
                     loop = self._loop(stage, operands, values, called, states, changed, change)
                     rows: dict[Node, list[Any]] = {}
-                    for done, buffers in loop:
-                        final |= buffers
+                    for (done, buffers), found in zip(loop, after, strict=True):
+                        if keep_states:
+                            found |= buffers
                         for x in kept & done.keys():
                             rows.setdefault(x, []).append(done[x])
                     values |= {x: _stacked(each) for x, each in rows.items()}
@@ -289,7 +304,7 @@ class StackedGraph:
                         view(x, values[x])
                 for x in stage.finished:
                     values.pop(x, None)
-        return final
+        return after
 
     def _loop(
         self,

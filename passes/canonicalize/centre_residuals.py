@@ -15,6 +15,8 @@ _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default)
 #: Weights with more zeros than this were pruned, and centring would cost their compression.
 _MAX_ZERO_SHARE = 0.1
+#: Centring spreads a huge weight over all channels. Their ranges may grow by this factor at most.
+_MAX_GROWTH = 2.0
 
 
 def _operands(node: Node) -> list[Node]:
@@ -79,7 +81,15 @@ def _centred_operands(editor: Editor, node: Node, axis: int) -> dict[int, Tensor
         if value.dim() > 1 and (value == 0).float().mean() > _MAX_ZERO_SHARE:
             return None
         centred[position] = value - value.mean(mean_axis, keepdim=True)
+        if value.dim() > 1 and _typical_range(centred[position]) > _MAX_GROWTH * _typical_range(
+            value
+        ):
+            return None
     return centred
+
+
+def _typical_range(weight: Tensor) -> float:
+    return float(weight.flatten(1).abs().amax(1).median())
 
 
 class _Stream:

@@ -15,6 +15,8 @@ from torch.fx import Node
 
 from torch_ethosu.passes.fx import methods, nodes
 from torch_ethosu.passes.fx.nodes import QUANTIZE, aten
+from torch_ethosu.passes.ir.target import Target
+from torch_ethosu.passes.legalize import byte_rows
 from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
 from torch_ethosu.passes.legalize.rules import prelu
 from torch_ethosu.quantizer.algorithms.converted import (
@@ -32,6 +34,8 @@ from torch_ethosu.quantizer.calibrate import unquantized
 # By the worst target's SQNR so far: the dB that 1% more cycles must buy, and the most to spend.
 _TERMS = ((15.0, 0.1, 0.25), (25.0, 0.2, 0.08), (30.0, 0.5, 0.04), (math.inf, 2.0, 0.01))
 _MIN_GAIN_DB = 0.1
+# A group that costs less than this share need not gain that much: a decoder has hundreds of them.
+_TINY_COST = 5e-4
 _MAX_SHORTFALL = 2.0
 # What 1% more SRAM, and 1% more flash, count as, in percent of the cycles.
 _SRAM_COST, _FLASH_COST = 0.3, 0.5
@@ -40,6 +44,9 @@ _BYTES_PER_WEIGHT = 0.7
 _CYCLES_PER_OPERATOR = 200
 #: A program with less flash than this counts as having this much: a table more does not matter.
 _SMALL_FLASH = 64 << 10
+#: A program with more flash than this runs from DRAM, where activations matter less and less as
+#: they fall below this share of its size.
+_LARGE_FLASH, _SRAM_PER_FLASH = 20 << 20, 1 / 16
 _ARITHMETIC = {
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar),
     *(aten.maximum.default, aten.minimum.default, aten.where.self),
@@ -50,7 +57,7 @@ _ARITHMETIC = {
 class Hardware:
     """What the estimates know of the NPU and its system."""
 
-    macs: int
+    target: Target
     weight_bytes_per_cycle: float
     #: With 16-bit inputs, a layer takes as long as if it had at least this many output positions.
     min_wide_positions: int = 0
@@ -92,7 +99,7 @@ class _Costs:
 
     def _cycles(self, node: Node, wide: bool) -> float:
         """Returns an operator's cycles with 8-bit or with 16-bit inputs."""
-        macs, size, role = self.hardware.macs, _size(node), role_of(node)
+        macs, size, role = self.hardware.target.macs, _size(node), role_of(node)
         if role is None or role is Role.CLAMP:
             return 0.0
         if not has_weights(node):
@@ -114,8 +121,12 @@ class _Costs:
         depth, inputs = weights / shape[axis], shape[1] if len(shape) > 2 else 8
         # The MAC array takes 8 input channels at a time, however few there are.
         computing = size * depth * max(8 / inputs, 1) * (1 + wide) / macs
-        computing = max(computing, wide * 2 * weights * self.hardware.min_wide_positions / macs)
         reading = _BYTES_PER_WEIGHT * weights / self.hardware.weight_bytes_per_cycle
+        if wide and node.target is aten.linear.default:
+            rows, sizes = size // shape[0], (shape[1], shape[0])
+            if byte_rows.pays(self.hardware.target, rows, *sizes):
+                return max(computing, reading) + rows * sum(sizes) + 6 * _CYCLES_PER_OPERATOR
+        computing = max(computing, wide * 2 * weights * self.hardware.min_wide_positions / macs)
         return max(computing, reading) + _CYCLES_PER_OPERATOR
 
     def operators(self, group: WidthGroup) -> list[Node]:
@@ -142,7 +153,11 @@ class _Costs:
         if growth and not self.hardware.may_grow_sram:
             return math.inf
         flash = _TABLE_BYTES / self.flash if tables else 0.0
-        return cycles / self.cycles + _SRAM_COST * growth + _FLASH_COST * flash
+        if self.flash > _LARGE_FLASH:
+            growth *= min(self.peak / (_SRAM_PER_FLASH * self.flash), 1.0) ** 2
+        # Any group costs a little, so that free ones are ranked by their gain.
+        least = min(1e-4, 2 * _CYCLES_PER_OPERATOR / self.cycles)
+        return cycles / self.cycles + _SRAM_COST * growth + _FLASH_COST * flash + least
 
 
 def _is_table(node: Node) -> bool:
@@ -174,15 +189,18 @@ def choose(
     It also returns the gain in dB that they must show.
     ``kept_narrow`` has the inputs and outputs whose type the user chose.
     """
+    measured = float(noise.by_target.sum())
+    # The estimate is far too high where a massive value sets the scale, and all others round to 0.
     gains = by_group(find_width_groups(model), noise_by_tensor)
-    total = max(float(noise.by_target.sum()), sum(gains.values()))
+    gains = {group: min(gain, measured) for group, gain in gains.items()}
+    total = max(measured, sum(gains.values()))
     # First-order estimates fall short where errors are correlated, as in an image's flat parts.
     shortfall = min(total / max(sum(gains.values()), 1e-30), _MAX_SHORTFALL)
     narrow = set(map(unquantized, kept_narrow))
     gains = {
         group: gain * shortfall
         for group, gain in gains.items()
-        if gain > 0.002 * total
+        if gain > 1e-5 * total
         and all(map(model.has_plain_range, group.qparams))
         and narrow.isdisjoint(map(unquantized, group.qparams))
     }
@@ -190,15 +208,15 @@ def choose(
         return {}, 0.0
 
     estimates = _Costs(model, hardware)
-    costs = {group: estimates.of(group) + 1e-4 for group in gains}
+    costs = {group: estimates.of(group) for group in gains}
     chosen, spent, left, owed_db = {}, 0.0, total, 0.0
     for group in sorted(gains, key=lambda group: costs[group] / gains[group]):
         after = max(left - gains[group], 0.01 * total)
         gain_db, reached_db = (10 * math.log10(x) for x in (left / after, total / left))
         _, price, budget = next(t for t in _TERMS if noise.lowest_db + reached_db < t[0])
-        if (
-            gain_db >= max(_MIN_GAIN_DB, 100 * price * costs[group])
-            and spent + costs[group] <= budget
+        is_enough = gain_db >= _MIN_GAIN_DB and gains[group] > 0.002 * total
+        if (is_enough or costs[group] < _TINY_COST) and (
+            gain_db >= 100 * price * costs[group] and spent + costs[group] <= budget
         ):
             chosen[group], spent, left = estimates.operators(group), spent + costs[group], after
             owed_db += 100 * price * costs[group]

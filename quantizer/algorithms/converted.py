@@ -201,6 +201,13 @@ class Converted:
         written = state.written_attributes(self.module)
         return (n for n in self.graph.find_nodes(op="get_attr") if n.target not in written)
 
+    def drop_unread_buffers(self) -> None:
+        """Frees the constants that have been replaced. A checkpoint still holds those it needs."""
+        read = {node.target for node in self.graph.find_nodes(op="get_attr")}
+        for name, _ in list(self.module.named_buffers(recurse=False, remove_duplicate=False)):
+            if name not in read:
+                delattr(self.module, name)
+
     def checkpoint(self) -> Checkpoint:
         """Returns what ``restore`` needs. No tensor is copied, as none is ever written."""
         return Checkpoint(

@@ -46,6 +46,9 @@ _MAX_GAIN_PER_CALL_DB = 1.0
 _MIN_TRUSTED_DB = 8.0
 # A trial's noise varies with the rounding, most of all in small models, whose trials are quick.
 _TRIALS, _TRIALS_IF_SMALL, _SMALL_WEIGHTS = 3, 5, 10**6
+# More weights than this are rounded to nearest. Anything else keeps three more copies of them, and
+# the few samples of so large a model say too little about its layers' inputs.
+_MAX_ROUNDED_WEIGHTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,8 @@ class _Recipe:
 
     def _scale_streams(self) -> None:
         if streams := massive_activations.find(self.simulation, self.weights):
-            with self._checked("massive activations", doubt=0.0) as extent:
+            # Other noise may hide its gain until later steps, so it only must not do clear harm.
+            with self._checked("massive activations", -1.0, -_MAX_LOSS_DB) as extent:
                 for stream in streams:
                     massive_activations.apply(self.model, stream, self.weights)
                 extent.append(_count(sum(int((x.scales > 1).sum()) for x in streams), "channel"))
@@ -164,6 +168,10 @@ class _Recipe:
                     extent.append(_count(len(sources), "tensor"))
                 if self.done.steps[-1].applied:
                     recalibration.observe(held=True)
+
+    def _must_round(self) -> bool:
+        """Returns whether the user has asked for weights that rounding to nearest would spoil."""
+        return self.terms.for_search or any(group[0].limit < 127 for group in self.weights)
 
     def _round(self, statistics: Statistics) -> Coarsening:
         # A method that calibration calls only once or twice has no call to check a rounding on.
@@ -250,14 +258,17 @@ class _Recipe:
         if not self.simulation.signal:
             return Improvement(skipped="no result depends on a real value")
         self.plain = self.noise = self.simulation.measure()
-        is_small = sum(group[0].weight.numel() for group in self.weights) < MIN_WEIGHTS
+        count = sum(group[0].weight.numel() for group in self.weights)
+        is_small = count < MIN_WEIGHTS
         is_accurate = self.plain.by_target.max() < 10 ** (-_ACCURATE_DB / 10)
         if is_small and is_accurate and not self.terms.for_search:
             return Improvement(skipped="that is accurate, and the weights are few")
         self._scale_streams()
         self._smooth()
-        statistics = Statistics(self.simulation, self.model.activations(), self.weights)
-        self.done.coarsening = coarsening = self._round(statistics)
+        rounds = self._must_round() or count <= _MAX_ROUNDED_WEIGHTS
+        weights = self.weights if rounds else []
+        statistics = Statistics(self.simulation, self.model.activations(), weights)
+        self.done.coarsening = coarsening = self._round(statistics) if rounds else Coarsening([])
         with self._checked("clipping", doubt=0.5) as extent:
             if changed := weighted_clipping.clip(self.simulation, statistics):
                 extent.append(_count(changed, "tensor"))
@@ -292,5 +303,6 @@ def improve(model: Converted, segments: Sequence[Segment], terms: Terms) -> Impr
         done = Improvement(skipped=f"the model cannot be differentiated: {cause}")
     if not any(step.applied for step in done.steps) and not (terms.for_search and done.coarsening):
         model.restore(plain)
+    model.drop_unread_buffers()
     model.module.recompile()
     return done

@@ -127,7 +127,7 @@ class Simulation:
     def __init__(self, model: Converted, segments: Sequence[Segment]) -> None:
         self.model, self.segments = model, segments
         varying = varying_nodes(model.module)
-        most = calls_at_once(model.graph, varying, 4 * MAX_KEPT_ELEMENTS)
+        most = calls_at_once(model.graph, varying, 2 * MAX_KEPT_ELEMENTS)
         self.batches = batches_of(segments, most)
         #: What must be run to see the calls that steps are fitted to, and the held-out ones.
         self.fitted, self.held_out = (

@@ -160,7 +160,7 @@ class Statistics:
         inputs = [layer.input for layer, _, _ in self._uses]
         changed = {*self._differentiated, *self._guarded}
         run = Run(model, False, {*changed, *inputs, *simulation.signal})
-        most = calls_at_once(model.graph, run.varying, MAX_KEPT_ELEMENTS)
+        most = calls_at_once(model.graph, run.varying, MAX_KEPT_ELEMENTS // 2)  # and gradients
         values: dict[Node, Tensor] = {}
         #: What the gradients are taken for. A node on a cycle has one tensor for each call.
         sources: dict[Node, list[Tensor]] = defaultdict(list)
@@ -173,7 +173,9 @@ class Statistics:
                 x.register_hook(_finite)
             return x
 
-        batches = batches_of(simulation.segments, most)
+        # Only the layers have a use for held-out calls.
+        segments = [each for each in simulation.segments if self._uses or not all(each.held)]
+        batches = batches_of(segments, most)
         for batch in _progress.track(batches, "Measuring sensitivities"):
             with torch.enable_grad():
                 run.calls(batch, values.__setitem__, changed, mark)

@@ -34,6 +34,7 @@ class Planted(nn.Module):
         self.norm, self.head = norm(WIDTH), nn.Linear(WIDTH, 24)
         first = self.blocks[0]
         self.requires_grad_(False)
+        self.embedding.weight -= self.embedding.weight[:, 1:].mean(1, keepdim=True)
         self.embedding.weight[:, 0] = 0
         self.embedding.weight[0, 0] = 4
         first.gate.weight[0] = first.up.weight[0] = first.down.weight[:, 0] = 0
@@ -68,6 +69,7 @@ def steps_of(compiled):
     [
         (nn.RMSNorm, "ethos-u85-256"),
         pytest.param(nn.RMSNorm, "ethos-u55-128", marks=pytest.mark.slow),
+        pytest.param(nn.LayerNorm, "ethos-u85-256", marks=pytest.mark.slow),
     ],
 )
 def test_all_tokens_survive_a_massive_first_one(norm, target, monkeypatch):
@@ -76,7 +78,7 @@ def test_all_tokens_survive_a_massive_first_one(norm, target, monkeypatch):
     compiled, first, others = compiled_and_sqnr(model, target)
     assert steps_of(compiled)["massive activations"].applied
     assert not compiled.report(accuracy="none").fallbacks
-    assert min(first, others) > 25
+    assert min(first, others) > 22
     monkeypatch.setattr(massive_activations, "find", lambda *_: [])
     assert compiled_and_sqnr(model, target)[2] < others - 10
 

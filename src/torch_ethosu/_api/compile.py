@@ -21,6 +21,7 @@ from torch_ethosu._api.spread import liveliest
 from torch_ethosu._api.trials import flash_of
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.errors import AccuracyError, FlashLimitError
+from torch_ethosu._support.garbage import collecting_rarely
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
@@ -118,6 +119,7 @@ def _quantized(
     request.check(options.spec)
     with (
         TORCH_STATE,
+        collecting_rarely(),
         _progress.showing(progress),
         without_torch_warnings(),
         torch.inference_mode(False),

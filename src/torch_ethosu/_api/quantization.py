@@ -206,7 +206,7 @@ def _terms(model: Converted, request: Request, options: Options) -> recipe.Terms
         is_tight = settings.sram_limit is not None or settings.optimize == "size"
         bandwidth = config.bytes_per_cycle(config.memory_of("const"))
         positions = 0 if settings.target.is_u55 else _U85_MIN_WIDE_POSITIONS
-        hardware = Hardware(settings.target.macs, bandwidth, positions, may_grow_sram=not is_tight)
+        hardware = Hardware(settings.target, bandwidth, positions, may_grow_sram=not is_tight)
     narrow: list[Node] = []
     if options.input_dtype.itemsize == 1:
         narrow += model.graph.find_nodes(op="placeholder")

@@ -18,6 +18,7 @@ from torch_ethosu.backends.compiler.sram_search import SramLimitError
 from torch_ethosu.backends.delegate.build import Build, Options, build_quietly, exported_methods
 from torch_ethosu.backends.delegate.outline import writes_as_outputs
 from torch_ethosu.backends.delegate.planner import Planner
+from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.legalize.registry import Role, role_of
@@ -27,6 +28,12 @@ _RUN_IN_16_BITS = {
     *(aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.permute.default),
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.reshape.default, aten.view.default),
     *(aten.flatten.using_ints, aten.slice.Tensor, aten.select.int, aten.dropout.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.clone.default),
+    *(aten.detach.default, aten.cat.default, aten._softmax.default, state.WRITE),
+}
+#: The U85 has 16-bit forms of these too, which make up attention with a cache.
+_RUN_IN_16_BITS_ON_U85 = {
+    *(aten.bmm.default, aten.expand.default, aten.where.self, aten.index_put.default),
 }
 
 
@@ -38,15 +45,16 @@ def flash_of(built: Build) -> int:
 def on_cpu(module: GraphModule, options: Options, suspects: Collection[Node]) -> set[Node]:
     """Returns those of some operators that would run on the CPU, without running Vela."""
 
+    target = settings_of(options.spec).target
+    safe = _RUN_IN_16_BITS if target.is_u55 else _RUN_IN_16_BITS | _RUN_IN_16_BITS_ON_U85
+
     def is_safe(node: Node) -> bool:
         is_unary = role_of(node) is Role.POINTWISE and len(node.all_input_nodes) == 1
-        return (
-            is_unary or node.target in _RUN_IN_16_BITS or role_of(node) in (Role.CLAMP, Role.NORM)
-        )
+        return is_unary or node.target in safe or role_of(node) in (Role.CLAMP, Role.NORM)
 
     if all(map(is_safe, suspects)):
         return set()
-    planner = Planner(settings_of(options.spec).target, options.keep_on_cpu)
+    planner = Planner(target, options.keep_on_cpu)
     names: set[str] = set()
     for program in map(planner.prepare, exported_methods(module, options).values()):
         with writes_as_outputs(program.graph):
