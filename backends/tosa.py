@@ -14,6 +14,8 @@ from torch_ethosu.passes.ir import DType, Graph, Shape, Value, ops
 from torch_ethosu.runtime.reference_model import run_reference as run_reference
 
 _PROPAGATE = ts.NanPropagationMode.PROPAGATE
+#: Vela's time and memory grow with the square of a tensor's readers.
+_MAX_READERS = 32
 
 
 class _Block:
@@ -23,8 +25,8 @@ class _Block:
         self.name, self.block = name, BlockWriter(name)
         self.counter = itertools.count()
         self.names: dict[Value, list[str]] = {}
-        #: The names of the zero points, shifts and shapes so far, which operators share.
-        self.shared: dict[Any, str] = {}
+        #: The name of each zero point, shift and shape so far, once for each reader it can take.
+        self.spare: dict[Any, list[str]] = {}
         self.regions: list[tuple[str, Graph]] = []
         self.sources: list[Value | None] = []
         for value in graph.values():
@@ -53,17 +55,17 @@ class _Block:
         return name
 
     def numbers(self, numbers: Sequence[int], dtype: DType) -> str:
-        """Returns a constant that stands for an attribute. Equal ones are written once."""
-        if (key := (dtype, *numbers)) not in self.shared:
-            self.shared[key] = self.const(numbers, dtype)
-        return self.shared[key]
+        """Returns a constant that stands for an attribute. Operators share equal ones."""
+        if not self.spare.get(key := (dtype, *numbers)):
+            self.spare[key] = [self.const(numbers, dtype)] * _MAX_READERS
+        return self.spare[key].pop()
 
     def shape(self, numbers: Sequence[int]) -> str:
-        if (key := tuple(numbers)) not in self.shared:
-            self.shared[key] = name = self.new_name()
+        if not self.spare.get(key := tuple(numbers)):
+            self.spare[key] = [name := self.new_name()] * _MAX_READERS
             self.block.add_shape(name, numbers)
             self.emit("CONST_SHAPE", [], [name])
-        return self.shared[key]
+        return self.spare[key].pop()
 
     def region(self, graph: Graph) -> str:
         """Queues a subgraph to be written as a region, and returns the region's name."""

@@ -52,9 +52,11 @@ def _values(
         else:
             values[node] = _as_input(node, next(given))
     needed, found = wanted | set(state.writes(graph)), {}
+    last_reader: dict[Node, Node] = {}
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
+            last_reader |= {x: node for x in node.all_input_nodes if x not in last_reader}
     for _ in range(2 if state.writes(graph) else 1):
         for node in filter(needed.__contains__, graph.nodes):
             if node.op == "get_attr":
@@ -64,6 +66,9 @@ def _values(
                 values[node] = node.target(*args, **kwargs)
             if node in wanted:
                 found[node] = values[node].detach().cpu().numpy().copy()
+            for x in node.all_input_nodes:  # or all weights would be held in float
+                if x.op == "call_function" and last_reader[x] is node:
+                    del values[x]
     return found
 
 

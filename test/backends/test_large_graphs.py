@@ -1,5 +1,7 @@
 """What keeps the compile time of a large graph in proportion to its size."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +91,12 @@ def test_weights_in_8_bits_lower_as_their_floats_do():
     assert np.shares_memory(rows.quantized(wanted.scales)[0], integers.numpy())
     coarser = wanted.scales * np.where(np.arange(300) % 3, 1, 1.7)
     np.testing.assert_equal(rows.quantized(coarser), wanted.quantized(coarser))
+
+
+def test_no_constant_has_many_readers(monkeypatch):
+    readers = Counter()
+    monkeypatch.setattr(
+        tosa_file.BlockWriter, "add_operator", lambda _, op, inputs, *rest: readers.update(inputs)
+    )
+    tosa.serialize(layers([16] * 100))
+    assert 1 < max(readers.values()) <= 32
