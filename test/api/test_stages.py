@@ -72,6 +72,14 @@ def test_a_canonicalization_step_is_named_with_its_node(monkeypatch, flow):
     assert "aten.tanh.default in module 'squash'" in message
 
 
+def test_a_failure_before_the_backend_leaves_the_exported_graph(monkeypatch, tmp_path):
+    monkeypatch.setattr(canonicalization, "STEPS", [*canonicalization.STEPS, tanh_to_sigmoid])
+    spec = te.EthosUCompileSpec(U55).dump_intermediate_artifacts_to(str(tmp_path / "new"))
+    message = blamed("canonicalize", target=spec)
+    assert message in (tmp_path / "new/compile.error").read_text()
+    assert "aten.tanh" in (tmp_path / "new/exported.graph").read_text()
+
+
 def test_a_step_that_loses_state_shows_in_the_second_call(monkeypatch):
     def forget(editor):
         for node in editor.graph.find_nodes(op="call_function", target=aten.copy_.default):

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from torch_ethosu._api import input_names
 from torch_ethosu._api.chip_memory import build_for_chip
+from torch_ethosu._api.failure_dump import dumping_on_failure
 from torch_ethosu._api.method_sources import MethodSources
 from torch_ethosu._api.model import CompiledModel, Quantized, check_outputs
 from torch_ethosu._api.quantization import Request, quantize_source
@@ -124,15 +125,19 @@ def _quantized(
         without_torch_warnings(),
         torch.inference_mode(False),
         torch.random.fork_rng(devices=[]),
+        dumping_on_failure(options.spec.path_for_intermediates) as graphs,
     ):
         with _progress.stage("Exporting"):
             source = _source(model, example_inputs, methods)
         if isinstance(source, MethodSources):
             own = {name: _options_of(method) for name, method in source.methods.items()}
             options = replace(options, methods=own)
+            graphs |= {f"exported_{k}": each.exported.graph for k, each in source.methods.items()}
         else:
+            graphs["exported"] = source.exported.graph
             options = replace(options, **vars(_options_of(source)))
         quantized, missed = quantize_source(source, request, options)
+        graphs["quantized"] = quantized.module.graph
         if missed:
             raise _with_program(missed, source, quantized, options, cortex_m)
         yield source, quantized, options
