@@ -122,7 +122,7 @@ class Commands:
             waits[offset] = waits.get(offset, b"") + encode_code(code, value)
         return waits
 
-    def weight_hashes(self, constants: bytes, channels: int) -> list[int]:
+    def weight_hashes(self, constants: bytes | bytearray, channels: int) -> list[int]:
         """Returns a hash of the weights of each of the convolutions' ``channels`` output channels.
 
         Raises:

@@ -38,12 +38,20 @@ class LibraryFirmware:
         self._state = None
 
     def run(
-        self, calls: Sequence[Sequence[bytes]], output_sizes: Sequence[int]
+        self,
+        calls: Sequence[Sequence[bytes]],
+        output_sizes: Sequence[int],
+        method: str | None = None,
     ) -> list[list[bytes]]:
-        """Returns the outputs of consecutive calls, all made in one start. A failure resets."""
+        """Returns the outputs of consecutive calls, all made in one start. A failure resets.
+
+        They call the method with this name, by default the library's first.
+        """
+        number = 0 if method is None else self._library.methods.index(method)
         state, self._state = self._state, None
         with _working_folder() as folder:
             (folder / "calls.bin").write_bytes(struct.pack("<I", len(calls)))
+            (folder / "method.bin").write_bytes(struct.pack("<I", number))
             for index, data in enumerate(itertools.chain.from_iterable(calls)):
                 (folder / f"input{index}.bin").write_bytes(data)
             if state is not None:

@@ -48,19 +48,25 @@ def tensor_argument(address: int, shape: Sequence[int]) -> adapter.Tensor:
     return adapter.Tensor(address, (ctypes.c_int32 * len(shape))(*shape), len(shape))
 
 
-def run_on_bytes(pte: Pte, method: Method, calls: Sequence[Sequence[bytes]]) -> list[list[bytes]]:
-    """Returns the output bytes of consecutive calls of a method with static shapes."""
-    inputs = [x for x in method.inputs if isinstance(x, TensorSpec)]
-    outputs = [x for x in method.outputs if isinstance(x, TensorSpec)]
-    loaded, results = load_method(pte, method), []
-    for call in calls:
-        arrays = [
-            np.frombuffer(data, np.uint8).copy() for data in call
-        ]  # a method may write to its inputs
+def run_on_bytes(pte: Pte, calls: Sequence[tuple[str, Sequence[bytes]]]) -> list[list[bytes]]:
+    """Returns the output bytes of consecutive calls, each a method's name and its input bytes.
+
+    The methods must have static shapes.
+    """
+    loaded: dict[str, adapter.Method] = {}
+    results = []
+    for name, call in calls:
+        method = pte.method(name)
+        if name not in loaded:
+            loaded |= load_together(pte, method)
+        inputs = [x for x in method.inputs if isinstance(x, TensorSpec)]
+        outputs = [x for x in method.outputs if isinstance(x, TensorSpec)]
+        # Copies, as a method may write to its inputs.
+        arrays = [np.frombuffer(data, np.uint8).copy() for data in call]
         arguments = [
             tensor_argument(array.ctypes.data, spec.shape)
             for array, spec in zip(arrays, inputs, strict=True)
         ]
-        given = zip(loaded.execute(arguments, len(outputs), None), outputs, strict=True)
+        given = zip(loaded[name].execute(arguments, len(outputs), None), outputs, strict=True)
         results.append([ctypes.string_at(x.data, spec.nbytes) for x, spec in given])
     return results

@@ -30,6 +30,8 @@ class _Shared:
         self.pte, self.turn = pte, threading.Lock()
         #: The methods that are loaded into ExecuTorch.
         self.methods: dict[str, adapter.Method] = {}
+        #: On a simulator, the library of all the methods that share state.
+        self.firmware: LibraryFirmware | None = None
 
 
 class Program:
@@ -123,18 +125,22 @@ class Program:
         return self._shared.methods[self._plan.name]
 
     def _build_firmware(self, simulator: Simulator) -> LibraryFirmware | None:
-        if self._pte.shares_state:
-            self.library_refusal = "the program's methods share state"
-            return None
+        if self._shared.firmware:
+            return self._shared.firmware
         if not has_cross_compiler():  # the cache may still have the firmware for a payload
             self.library_refusal = "no library can be built, as arm-none-eabi-g++ is not on PATH"
             return None
+        together = self._pte.shares_state and self._plan.name in self._pte.callable_methods
         try:
-            library = codegen.generate(self._pte.data, method=self._plan.name, self_test=False)
+            only = None if together else self._plan.name
+            library = codegen.generate(self._pte.data, method=only, self_test=False)
         except codegen.UnsupportedProgram as error:
             self.library_refusal = str(error)
             return None
-        return LibraryFirmware(simulator, library)
+        firmware = LibraryFirmware(simulator, library)
+        if together:
+            self._shared.firmware = firmware
+        return firmware
 
     def _run_library(
         self, firmware: LibraryFirmware, calls: list[list[torch.Tensor]]
@@ -142,7 +148,7 @@ class Program:
         from . import tensors
 
         inputs = [list(map(tensors.to_bytes, call)) for call in calls]
-        results = firmware.run(inputs, [spec.nbytes for spec in self.outputs])
+        results = firmware.run(inputs, [spec.nbytes for spec in self.outputs], self._plan.name)
         self.cycles = firmware.cycles
         return [list(map(tensors.from_bytes, outputs, self.outputs)) for outputs in results]
 

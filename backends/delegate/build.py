@@ -34,6 +34,8 @@ from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, partit
 from torch_ethosu.backends.delegate.plan import Plan
 from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.backends.delegate.quantize_io import quantize_io
+from torch_ethosu.backends.delegate.state_layouts import state_layouts
+from torch_ethosu.backends.delegate.state_rows import with_rows_written_on_cpu, write_rows_in_place
 from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel, cpu_operators_in
@@ -218,6 +220,9 @@ def _lower(
     for name in methods.keys() & constant_methods.keys():
         raise ValueError(f"rename the method '{name}': a constant of the program has that name")
     prepared = {name: planner.prepare(program) for name, program in programs.items()}
+    if settings_of(options.spec).target.is_npu:
+        layouts = state_layouts(prepared.values())
+        prepared = {name: with_rows_written_on_cpu(x, layouts) for name, x in prepared.items()}
     found = {name: _plan(method, planner, prepared[name]) for name, method in methods.items()}
     plans = {name: plan for name, plan in found.items() if plan is not None}
     if len(plans) < len(found):
@@ -296,6 +301,8 @@ def build(module: GraphModule, options: Options, extra_outputs: Sequence[Node] =
         lowered = {name: edge.exported_program(name) for name in plans}
         decisions = _decisions(list(lowered.values()), list(plans.values()))
         by_method = {name: _decisions([lowered[name]], [plans[name]]) for name in options.methods}
+        for each in lowered.values():
+            write_rows_in_place(each)
         config = shared_state.share_memory(lowered.values())
         with explained_executorch_errors(decisions["fallbacks"]):
             program = edge.to_executorch(config)

@@ -18,12 +18,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from executorch.exir.dialects._ops import ops as edge_ops
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
+from torch_ethosu._support import compat
 from torch_ethosu.backends.delegate.export import assemble_program
 from torch_ethosu.backends.delegate.outline import can_outline
+from torch_ethosu.backends.delegate.repeated_heads import share_repeated_heads
 from torch_ethosu.passes.fx import edit, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE, aten
 from torch_ethosu.passes.fx.programs import constants_of, editable
@@ -134,6 +135,7 @@ class _Rewriter:
             history = history_of(write) if write else None
             if history or layout:
                 self._rewrite(buffer, write, history, layout)
+        share_repeated_heads(graph)
         for node in reversed(graph.nodes):
             if node.op == "call_function" and not node.users and not node.is_impure():
                 graph.erase_node(node)
@@ -183,14 +185,31 @@ class _Rewriter:
         if write and history:
             write.update_arg(1, current)
         elif write and layout:
-            value, limits = state.value_of(write), torch.iinfo(buffer.meta["val"].dtype)
-            qparams = (1.0, 0, limits.min, limits.max, buffer.meta["val"].dtype)  # any will do
             with self._graph.inserting_before(state.final_writes(self._graph)[0]):
-                real = self._call(write, DEQUANTIZE, value, *qparams)
-                moved = self._call(write, aten.permute.default, real, layout)
-                write.update_arg(1, self._call(write, QUANTIZE, moved, *qparams))
+                write.update_arg(1, self._permuted_value(write, layout))
         if write:
             write.meta["val"] = buffer.meta["val"]
+
+    def _permuted_value(self, write: Node, layout: Layout) -> Node:
+        """Returns the value that replaces a whole buffer, with its axes in the stored order."""
+        source = value = state.value_of(write)
+        stored = state.destination_of(write).meta["val"]
+        shape = [stored.shape[layout.index(axis)] for axis in range(len(layout))]
+        if value.meta["val"].numel() == 1:
+            return value
+        while source.target in COPIES:
+            source = source.all_input_nodes[0]
+        if (constant := self._constants(source)) is not None:
+            permuted = self._constant(constant.expand(shape).permute(layout))
+            nodes.mark_as_conversion(clone := self._call(write, aten.clone.default, permuted))
+            return clone
+        limits = torch.iinfo(stored.dtype)
+        qparams = (1.0, 0, limits.min, limits.max, stored.dtype)  # any will do to move data
+        real = self._call(write, DEQUANTIZE, value, *qparams)
+        if list(real.meta["val"].shape) != shape:
+            real = self._call(write, aten.expand.default, real, shape)
+        moved = self._call(write, aten.permute.default, real, layout)
+        return self._call(write, QUANTIZE, moved, *qparams)
 
     def _read(
         self, user: Node, old: Node, stored: Node, history: History | None, layout: Layout | None
@@ -324,7 +343,7 @@ def write_rows_in_place(edge: ExportedProgram) -> None:
             value = value.args[0]
         if chain and spec.target and signature.inputs_to_buffers.get(value.name) == spec.target:
             for node in chain:
-                node.target = edge_ops.edge.aten.index_put_.default
+                node.target = compat.edge_operator(aten.index_put_.default)
     edge.graph_module.recompile()
 
 

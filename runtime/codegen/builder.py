@@ -24,13 +24,15 @@ class KernelBuilder:
     def __init__(self, operator: str, outputs: Sequence[Buffer]) -> None:
         #: Outputs that need no memory, each with the buffer that already has its bytes.
         self.aliases: dict[Buffer, Buffer] = {}
+        #: Outputs that start as a copy, each with the buffer that it is a copy of.
+        self.copies: dict[Buffer, Buffer] = {}
         self._kernel = Kernel(operator, {}, list(outputs), [], [])
         self._depth = 0
         self._numbers = itertools.count()
 
     def finish(self) -> Kernel:
-        writes = [buffer for buffer in self._kernel.writes if buffer not in self.aliases]
-        return replace(self._kernel, writes=writes)
+        writes = [x for x in self._kernel.writes if x not in self.aliases and x not in self.copies]
+        return replace(self._kernel, writes=writes, updates=list(self.copies))
 
     def __getitem__(self, view: View) -> str:
         if not view.fits():
@@ -144,6 +146,16 @@ class KernelBuilder:
         """Gives a whole output its value, without a copy if the bytes would be the same."""
         if source.has_layout_of(output):
             self.aliases[output.buffer] = source.buffer
+        else:
+            self.copy(output, source)
+
+    def start_from(self, output: View, source: View) -> None:
+        """Gives an output the value of which the operator then replaces a part.
+
+        That takes no copy if the source is state, and nothing reads its old value afterwards.
+        """
+        if source.has_layout_of(output):
+            self.copies[output.buffer] = source.buffer
         else:
             self.copy(output, source)
 

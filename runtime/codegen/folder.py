@@ -12,15 +12,16 @@ from typing import Any
 from torch_ethosu._support.files import write_together
 
 from ..input_limits import input_limits
-from ..pte import Method, read_pte
-from ..summary import summarize
+from ..pte import Pte, read_pte
+from ..summary import Port, summarize
 from .arrays import Arrays
-from .importer import import_method
+from .importer import import_methods
 from .self_test import make_self_test
-from .source import MethodSource
+from .source import LibrarySource
 from .template import fill, substitute
 
 Source = str | os.PathLike[str] | bytes
+SelfTestInputs = bool | Sequence[Any] | Mapping[str, Sequence[Any]]
 
 _LONGEST_NAME = 40
 # The library's header would hide one of these, or its functions would clash with the driver's.
@@ -48,6 +49,7 @@ class Library:
     name: str
     files: Mapping[str, str]  # by path in its folder
     sizes: LibrarySizes
+    methods: tuple[str, ...] = ("forward",)  # in the order of FOR_EACH_METHOD
 
     def in_folder(self, folder: str | os.PathLike[str]) -> dict[Path, bytes | str]:
         """Returns the files by their paths in a folder that ``check_folder`` accepts."""
@@ -55,34 +57,34 @@ class Library:
         return {Path(folder, path): text for path, text in self.files.items()}
 
 
-def library_sizes(pte: Source, method: str = "forward") -> LibrarySizes:
+def library_sizes(pte: Source, method: str | None = None) -> LibrarySizes:
     """Returns the sizes of a program's library. Raises UnsupportedProgram if it can have none."""
-    arrays = Arrays()
-    return _sizes(MethodSource(import_method(read_pte(pte).method(method)), arrays), arrays)
+    program, arrays = read_pte(pte), Arrays()
+    return _sizes(
+        LibrarySource(import_methods(program, methods_of(program, method)), arrays), arrays
+    )
 
 
 def generate(
     pte: Source,
     name: str = "model",
     *,
-    method: str = "forward",
-    self_test: bool | Sequence[Any] = True,
+    method: str | None = None,
+    self_test: SelfTestInputs = True,
 ) -> Library:
     """Returns a program's library. The arguments are those of :func:`save_library`."""
     check_name(name)
-    program = read_pte(pte)
-    plan, arrays = program.method(method), Arrays()
-    graph = import_method(plan)
-    source = MethodSource(graph, arrays)
+    program, arrays = read_pte(pte), Arrays()
+    methods = methods_of(program, method)
+    given = _input_bytes(program, methods, self_test)
+    source = LibrarySource(import_methods(program, methods), arrays)
+    source.streams.check()
     sizes, test = _sizes(source, arrays), None
     if self_test is not False:
-        given = None if self_test is True else _input_bytes(plan, self_test)
-        test = make_self_test(program, plan, bool(graph.states), given)
-    summary = summarize(program.data, method)
-    input_names = dict(enumerate(program.input_names(method) or []))
-    inputs = [replace(port, name=input_names.get(i)) for i, port in enumerate(summary.inputs)]
+        test = make_self_test(program, methods, sizes.state > 0, given)
+    ports = {each: _ports(program, each) for each in methods}
     texts = [
-        source.header(inputs, summary.outputs, test is not None),
+        source.header(ports, test is not None),
         source.source(test),
         fill("model_data.h", arrays=arrays.source(False), self_test=arrays.source(True)),
         *map(fill, ("CMakeLists.txt", "module.yml", "main.c")),
@@ -91,7 +93,7 @@ def generate(
     files = {
         path: substitute(text, **names) for path, text in zip(_paths(name), texts, strict=True)
     }
-    return Library(name, files, sizes)
+    return Library(name, files, sizes, tuple(methods))
 
 
 def save_library(
@@ -99,8 +101,8 @@ def save_library(
     folder: str | os.PathLike[str],
     name: str = "model",
     *,
-    method: str = "forward",
-    self_test: bool | Sequence[Any] = True,
+    method: str | None = None,
+    self_test: SelfTestInputs = True,
 ) -> LibrarySizes:
     """Writes a program as a C library that needs no ExecuTorch, and returns its sizes.
 
@@ -110,9 +112,10 @@ def save_library(
         pte: The path or the bytes of a ``.pte`` file.
         folder: Where the files go. Only those of an earlier library of this name are replaced.
         name: A C identifier, with which the library's files, functions and macros begin.
-        method: The method that the library runs.
-        self_test: A list of the inputs for the self-test, as the program takes them. With True
-            they are made up, and with False the library has no self-test.
+        method: The only method that the library is to run. By default it runs them all.
+        self_test: A list of the inputs for the self-test, as the program takes them, or such
+            lists by the names of methods. With True they are made up, and with False the library
+            has no self-test.
 
     Raises:
         UnsupportedProgram: The program has an operator, or something else, that a library cannot.
@@ -160,15 +163,39 @@ def _notice(name: str) -> str:
     return f"Generated by torch-ethosu for the library {name}. Edits are lost when it runs again."
 
 
-def _sizes(source: MethodSource, arrays: Arrays) -> LibrarySizes:
+def _sizes(source: LibrarySource, arrays: Arrays) -> LibrarySizes:
     ram = source.arena_size, source.fast_scratch_size, source.state_size
     return LibrarySizes(*ram, arrays.size, source.estimated_code_size)
 
 
-def _input_bytes(method: Method, inputs: object) -> list[bytes]:
+def methods_of(program: Pte, method: str | None) -> list[str]:
+    """Returns the methods that a library runs: the one that is given, or else all."""
+    return [method] if method is not None else program.callable_methods or ["forward"]
+
+
+def _ports(program: Pte, method: str) -> tuple[list[Port], list[Port]]:
+    summary = summarize(program.data, method)
+    names = dict(enumerate(program.input_names(method) or []))
+    return [replace(x, name=names.get(i)) for i, x in enumerate(summary.inputs)], summary.outputs
+
+
+def _input_bytes(program: Pte, methods: Sequence[str], given: object) -> dict[str, list[bytes]]:
+    """Returns the self-test's inputs that the caller gave, by the names of their methods."""
+    if isinstance(given, bool):
+        return {}
     from .. import tensors  # imports torch
 
-    if not isinstance(inputs, list | tuple):
-        raise TypeError("self_test must be True, False or a list of tensors")
-    prepared = tensors.prepare_inputs(method.inputs, input_limits(method), inputs)
-    return list(map(tensors.to_bytes, prepared))
+    if not isinstance(given, Mapping):
+        if isinstance(given, list | tuple) and len(methods) > 1 and "forward" not in methods:
+            raise TypeError(f"self_test must be a dict that has a list for any of {list(methods)}")
+        given = {methods[0] if len(methods) == 1 else "forward": given}
+    found = {}
+    for name, inputs in given.items():
+        if name not in methods:
+            raise ValueError(f"self_test names {name!r}, but the library runs {list(methods)}")
+        if not isinstance(inputs, list | tuple):
+            raise TypeError("self_test must be True, False, a list of tensors or a dict of lists")
+        method = program.method(name)
+        prepared = tensors.prepare_inputs(method.inputs, input_limits(method), inputs)
+        found[name] = list(map(tensors.to_bytes, prepared))
+    return found

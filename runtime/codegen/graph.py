@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from ..pte import Delegate, TensorSpec
@@ -30,6 +31,8 @@ class Kernel:
     writes: list[Buffer]
     lines: list[str]
     helpers: list[str]  # the source of each function that they call
+    #: The results of which it writes only a part. The step before copies the rest into each.
+    updates: list[Buffer] = field(default_factory=list)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -60,6 +63,12 @@ class NpuCall:
     reads: list[Buffer]
     writes: list[Buffer]
     scratch: Buffer
+    #: Where each of those lies in the scratch. None is an input that is read wherever it lies.
+    offsets: list[int | None]
+
+    @property
+    def reads_in_place(self) -> list[Buffer]:
+        return [x for x, offset in zip(self.reads, self.offsets, strict=False) if offset is None]
 
 
 Step = Kernel | Copy | NpuCall
@@ -67,16 +76,20 @@ Step = Kernel | Copy | NpuCall
 
 @dataclass(frozen=True)
 class State:
-    """A mutable buffer of the model. Each call ends by copying ``after`` to ``before``."""
+    """A mutable buffer of the model. A call ends by copying ``after`` to ``before``, if need be."""
 
+    #: The same in each method that shares the buffer.
+    key: Hashable
     before: Buffer
     after: Buffer
     initial: bytes = field(repr=False)
+    #: The values that updates give it, in order. Each can have the memory of the one before.
+    versions: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True)
 class Graph:
-    """One method. Constants and state are not tied to it, so methods could share them."""
+    """One method."""
 
     inputs: list[tuple[TensorSpec, Buffer]]
     outputs: list[tuple[TensorSpec, Buffer]]

@@ -6,36 +6,57 @@ the importer follows what each address holds, step by step.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from .. import pte
 from ..errors import ExecutionError
-from ..pte import BACKEND_ID, Delegate, Method, TensorSpec, ValueList
+from ..pte import BACKEND_ID, Delegate, Method, Pte, TensorSpec, ValueList
 from .builder import KernelBuilder
 from .c_types import C_TYPES, element_size, is_float
-from .graph import Buffer, Copy, Graph, NpuCall, State, Step, UnsupportedProgram
+from .graph import Buffer, Copy, Graph, Kernel, NpuCall, State, Step, UnsupportedProgram
 from .operators import RULES
 from .views import View
 
 _VIEW = "executorch_prim::et_view.default"
+_SHARED = 2  # the planned arena that holds the state of all methods
 _LARGEST_TENSOR = 1 << 30  # bytes, so that every index fits int32
 
 
-def import_method(method: Method) -> Graph:
-    """Raises UnsupportedProgram, or ExecutionError if a delegate does not fit its tensors."""
-    if causes := _obstacles(method):
+def import_methods(program: Pte, names: Sequence[str]) -> dict[str, Graph]:
+    """Returns the graphs of some methods, by their names.
+
+    Raises UnsupportedProgram, or ExecutionError if a delegate does not fit its tensors.
+    """
+    methods = [program.method(name) for name in names]
+    if causes := _obstacles(methods):
         raise UnsupportedProgram(f"no library can be generated, as {'; and '.join(causes)}")
-    return _Importer(method).graph()
+    shared = _shared_state(program)
+    return {method.name: _Importer(method, shared).graph() for method in methods}
 
 
-def _obstacles(method: Method) -> list[str]:
-    tensors = [value for value in method.values if isinstance(value, TensorSpec)]
-    ours = [delegate for delegate in method.delegates if delegate.backend == BACKEND_ID]
+def _shared_state(program: Pte) -> dict[Hashable, bytes]:
+    """Returns the initial value of each buffer that the methods share, by its address."""
+    found: dict[Hashable, bytes] = {}
+    for name in program.callable_methods if program.shares_state else ():
+        for x in program.methods[name].values:
+            if isinstance(x, TensorSpec) and x.address and x.address[0] == _SHARED and x.nbytes:
+                if x.data is not None:  # which only one method need have
+                    found[x.address] = bytes(x.data)
+                elif x.address not in found:
+                    found[x.address] = bytes(min(x.nbytes, _LARGEST_TENSOR))
+    return found
+
+
+def _obstacles(methods: Sequence[Method]) -> list[str]:
+    tensors = [x for method in methods for x in method.values if isinstance(x, TensorSpec)]
+    delegates = [delegate for method in methods for delegate in method.delegates]
+    operators = [name for method in methods for name in method.cpu_operators]
+    ours = [delegate for delegate in delegates if delegate.backend == BACKEND_ID]
     npus = sorted({str(delegate.payload.npu) for delegate in ours})
     lacking = {
-        "operator": [name for name in method.cpu_operators if name not in (*RULES, _VIEW)],
-        "backend": [each.backend for each in method.delegates if each.backend != BACKEND_ID],
+        "operator": [name for name in operators if name not in (*RULES, _VIEW)],
+        "backend": [each.backend for each in delegates if each.backend != BACKEND_ID],
         "dtype": [tensor.dtype for tensor in tensors if tensor.dtype not in C_TYPES],
     }
     causes = [
@@ -45,7 +66,7 @@ def _obstacles(method: Method) -> list[str]:
         if names
     ]
     found = {
-        "the program has control flow on the CPU": method.has_control_flow,
+        "the program has control flow on the CPU": any(each.has_control_flow for each in methods),
         "the program has dynamic shapes": any(tensor.dynamic for tensor in tensors),
         "the program's constants are in another file": any(tensor.external for tensor in tensors),
         "a tensor is larger than 1 GiB": any(each.nbytes > _LARGEST_TENSOR for each in tensors),
@@ -55,8 +76,8 @@ def _obstacles(method: Method) -> list[str]:
 
 
 class _Importer:
-    def __init__(self, method: Method) -> None:
-        self._method = method
+    def __init__(self, method: Method, shared: Mapping[Hashable, bytes]) -> None:
+        self._method, self._shared = method, shared
         self._steps: list[Step] = []
         self._contents: dict[Hashable, Buffer] = {}  # what each storage holds by now
         self._bases: dict[int, Hashable] = {}  # the storage of each view that has an instruction
@@ -69,6 +90,9 @@ class _Importer:
     def graph(self) -> Graph:
         method = self._method
         inputs = [(method.tensor(i), self._write(i)) for i in method.tensor_ids(method.input_ids)]
+        for value_id, value in enumerate(method.values):
+            if isinstance(value, TensorSpec) and method.storage(value_id) in self._shared:
+                self._read(value_id)  # it is state, even if this method only writes it
         for step in method.steps:
             if isinstance(step.target, Delegate):
                 self._call_npu(step.target, step.args)
@@ -90,10 +114,19 @@ class _Importer:
         outputs = [
             (method.tensor(i), kept(results[i])) for i in method.tensor_ids(method.output_ids)
         ]
-        states = [
-            State(before, kept(self._contents[storage]), initial)
-            for storage, (before, initial) in self._initial.items()
-        ]
+        finals = {
+            storage: before if self._contents[storage] is before else kept(self._contents[storage])
+            for storage, (before, _) in self._initial.items()
+        }
+        needed = [*(buffer for _, buffer in outputs), *finals.values()]
+        successors = _updates_in_place(self._steps, needed)
+        states = []
+        for storage, (before, initial) in self._initial.items():
+            key, versions = storage if storage in self._shared else (method.name, storage), [before]
+            while versions[-1] in successors:
+                versions.append(successors[versions[-1]])
+            in_place = tuple(versions[1:]) if versions[-1] is finals[storage] else ()
+            states.append(State(key, before, finals[storage], initial, in_place))
         return Graph(inputs, outputs, states, self._steps)
 
     def _storage(self, value_id: int) -> Hashable:
@@ -126,6 +159,13 @@ class _Importer:
         spans = {(each.address, each.nbytes) for each in sharing}
         if spans != {(tensor.address, tensor.nbytes)}:
             raise UnsupportedProgram("the program reads memory that no step has written as a whole")
+        if storage in self._shared:
+            if len(self._shared[storage]) != tensor.nbytes:
+                raise UnsupportedProgram(
+                    "the program's methods disagree on the size of their state"
+                )
+            self._initial[storage] = Buffer(tensor.dtype, tensor.nbytes), self._shared[storage]
+            return self._initial[storage][0]
         # A view has no data of its own. Without any, ExecuTorch's runners start from zeros.
         stored = (bytes(each.data) for each in sharing if each.data is not None)
         initial = next(stored, bytes(tensor.nbytes))
@@ -157,7 +197,8 @@ class _Importer:
                 raise ExecutionError(f"wrong {side} size", detail)
         reads = [self._read(each) for each in ids[: len(payload.inputs)]]
         writes = [self._write(each) for each in ids[len(payload.inputs) :]]
-        self._steps.append(NpuCall(delegate, reads, writes, Buffer("uint8", payload.scratch_size)))
+        scratch, offsets = Buffer("uint8", payload.scratch_size), [port.offset for port in ports]
+        self._steps.append(NpuCall(delegate, reads, writes, scratch, [*offsets]))
 
     def _call_kernel(self, operator: str, step: pte.Step) -> None:
         method, written = self._method, self._method.operands(step)[1]
@@ -185,6 +226,7 @@ class _Importer:
             ) from error
         for value_id, buffer in outputs.items():
             self._contents[self._storage(value_id)] = builder.aliases.get(buffer, buffer)
+        self._steps += [Copy(source, output) for output, source in builder.copies.items()]
         if (kernel := builder.finish()).lines:
             self._steps.append(kernel)
 
@@ -195,6 +237,20 @@ class _Importer:
         if isinstance(value, ValueList):
             return [self._argument(each, outputs) for each in value.ids]
         return value
+
+
+def _updates_in_place(steps: Sequence[Step], needed: Sequence[Buffer]) -> dict[Buffer, Buffer]:
+    """Maps each buffer whose last use is an update to the result of that update.
+
+    ``needed`` are the buffers that are read after the last step.
+    """
+    updated = {x for step in steps if isinstance(step, Kernel) for x in step.updates}
+    last_reader = {buffer: step for step in steps for buffer in step.reads}
+    return {
+        buffer: step.destination
+        for buffer, step in last_reader.items()
+        if isinstance(step, Copy) and step.destination in updated and buffer not in needed
+    }
 
 
 def _overlap(a: TensorSpec, b: TensorSpec) -> bool:

@@ -3,17 +3,19 @@
 A command stream expects its inputs and outputs at fixed offsets in its scratch. A buffer that is
 *pinned* lies at such an offset, and needs no copy. Any buffer may lie inside a scratch while that
 stream is not running.
+
+State may instead have a *home*: a place at the start of the arena that nothing else is given.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .c_types import element_size
-from .graph import Buffer, Copy, Graph, NpuCall, Step
+from .graph import Buffer, Copy, Graph, NpuCall, State, Step
 
 #: A cache line. The arena's size and each scratch's offset are multiples of it.
 LINE = 32
@@ -40,45 +42,65 @@ def align(size: int, alignment: int) -> int:
     return size + -size % alignment
 
 
-def plan_memory(graph: Graph) -> Plan:
-    """Pins as many bytes as it can without making the arena larger."""
+def homes_of(states: Iterable[State]) -> dict[Hashable, int]:
+    """Returns a home for each state, by its key."""
+    homes, end = {}, HEADER
+    for key, size in {state.key: state.before.size for state in states}.items():
+        homes[key], end = end, align(end + size, _TENSOR_ALIGNMENT)
+    return homes
+
+
+def plan_memory(graph: Graph, fixed: Mapping[Buffer, int], first: int) -> Plan:
+    """Pins as many bytes as it can without making the arena larger.
+
+    The ``fixed`` buffers have their offsets already. All others lie from the offset ``first`` on.
+    """
+    plan = _best_plan(graph, fixed.keys())
+    shift = align(first, LINE) - HEADER
+    offsets = {buffer: offset + shift for buffer, offset in plan.offsets.items()}
+    return Plan(plan.steps, offsets | dict(fixed), plan.arena_size + shift)
+
+
+def _best_plan(graph: Graph, fixed: Collection[Buffer]) -> Plan:
     pinned: dict[Buffer, _Pin] = {}
-    best = _plan(graph, pinned)
+    best = _plan(graph, pinned, fixed)
     assert best is not None
-    smallest, candidates = best.arena_size, _candidates(graph)
+    smallest, candidates = best.arena_size, _candidates(graph, fixed)
     # A large program's candidates are tried several at a time.
     trials = max(8, _SEARCH_EFFORT // max(len(best.offsets), 1) ** 2)
     at_once = len(candidates) // trials + 1
     for start in range(0, len(candidates), at_once):
         trial = dict(reversed(candidates[start : start + at_once])) | pinned
-        plan = _plan(graph, trial) if trial != pinned else None
+        plan = _plan(graph, trial, fixed) if trial != pinned else None
         if plan and plan.arena_size <= smallest + _BYTES_WORTH_A_COPY:
             best, pinned, smallest = plan, trial, min(smallest, plan.arena_size)
     return best
 
 
-def _ports(call: NpuCall) -> Iterator[tuple[Buffer, int]]:
-    payload = call.delegate.payload
-    offsets = (tensor.offset for tensor in (*payload.inputs, *payload.outputs))
-    return zip((*call.reads, *call.writes), offsets, strict=True)
+def _ports(call: NpuCall) -> Iterator[tuple[Buffer, int | None]]:
+    return zip((*call.reads, *call.writes), call.offsets, strict=True)
 
 
-def _candidates(graph: Graph) -> list[tuple[Buffer, _Pin]]:
+def _candidates(graph: Graph, fixed: Collection[Buffer]) -> list[tuple[Buffer, _Pin]]:
     """Returns where each buffer could be pinned, largest first."""
-    lifetimes = _lifetimes(graph, graph.steps)
+    lifetimes = _lifetimes(graph, graph.steps, fixed)
+    calls = (step for step in graph.steps if isinstance(step, NpuCall))
+    read_in_place = {buffer for call in calls for buffer in call.reads_in_place}
     found = [
         (buffer, (index, position))
         for index, step in enumerate(graph.steps)
         if isinstance(step, NpuCall)
         for position, (buffer, offset) in enumerate(_ports(step))
-        if buffer.data is None
-        and offset % element_size(buffer.dtype) == 0
+        if buffer in lifetimes
+        and offset is not None
+        and offset % (_TENSOR_ALIGNMENT if buffer in read_in_place else element_size(buffer.dtype))
+        == 0
         and not _coexist(lifetimes[buffer], lifetimes[step.scratch])
     ]
     return sorted(found, key=lambda candidate: -candidate[0].size)
 
 
-def _plan(graph: Graph, pinned: dict[Buffer, _Pin]) -> Plan | None:
+def _plan(graph: Graph, pinned: dict[Buffer, _Pin], fixed: Collection[Buffer]) -> Plan | None:
     """Returns None if a pinned buffer would be overwritten."""
     steps: list[Step] = []
     groups: list[_Group] = []
@@ -87,7 +109,12 @@ def _plan(graph: Graph, pinned: dict[Buffer, _Pin]) -> Plan | None:
             steps.append(step)
             continue
         ports = [
-            (x if pinned.get(x) == (index, position) else Buffer(x.dtype, x.size), offset)
+            (
+                x
+                if offset is None or pinned.get(x) == (index, position)
+                else Buffer(x.dtype, x.size),
+                offset,
+            )
             for position, (x, offset) in enumerate(_ports(step))
         ]
         count, buffers = len(step.reads), [buffer for buffer, _ in ports]
@@ -95,9 +122,9 @@ def _plan(graph: Graph, pinned: dict[Buffer, _Pin]) -> Plan | None:
         steps += [Copy(*x) for x in zip(step.reads, call.reads, strict=True) if x[0] is not x[1]]
         steps.append(call)
         steps += [Copy(*x) for x in zip(call.writes, step.writes, strict=True) if x[0] is not x[1]]
-        groups.append([(step.scratch, 0), *ports])
+        groups.append([(step.scratch, 0), *((x, at) for x, at in ports if at is not None)])
 
-    lifetimes = _lifetimes(graph, steps)
+    lifetimes = _lifetimes(graph, steps, fixed)
     for group in groups:
         # A stream may give two outputs, or two inputs that it ignores, one offset. Copies cope.
         for (a, at), (b, bt) in itertools.combinations(group, 2):
@@ -115,14 +142,14 @@ def _plan(graph: Graph, pinned: dict[Buffer, _Pin]) -> Plan | None:
     return min(plans, key=lambda plan: plan.arena_size)
 
 
-def _lifetimes(graph: Graph, steps: Sequence[Step]) -> _Lifetimes:
+def _lifetimes(graph: Graph, steps: Sequence[Step], fixed: Collection[Buffer]) -> _Lifetimes:
     """A step has three ticks: it reads, works, and has written. State has two lifetimes."""
     steps = [*steps, *(Copy(state.after, state.before) for state in graph.states)]
     before = [state.before for state in graph.states]
     lifetimes: _Lifetimes = defaultdict(list)
 
     def extend(buffer: Buffer, tick: int) -> None:
-        if buffer.data is None:
+        if buffer.data is None and buffer not in fixed:
             first, _ = lifetimes[buffer].pop() if lifetimes[buffer] else (tick, tick)
             lifetimes[buffer].append((first, tick))
 
@@ -135,9 +162,11 @@ def _lifetimes(graph: Graph, steps: Sequence[Step]) -> _Lifetimes:
         for buffer in step.reads:
             extend(buffer, working - gap)
         for buffer in step.writes:
-            lifetimes[buffer].append((working + gap, working + 1))
+            if buffer not in fixed:
+                lifetimes[buffer].append((working + gap, working + 1))
         if isinstance(step, NpuCall):
-            extend(step.scratch, working)
+            for buffer in (step.scratch, *step.reads_in_place):
+                extend(buffer, working)
     for buffer in (*(buffer for _, buffer in graph.outputs), *before):
         extend(buffer, 3 * len(steps))
     return dict(lifetimes)

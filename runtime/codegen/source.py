@@ -1,21 +1,18 @@
-"""Writes the C for a graph whose memory is planned."""
+"""Plans one arena for a library's methods, and writes the C that they have in common."""
 
 from __future__ import annotations
 
-import math
+import itertools
 import re
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from ..payload import commands_and_weights
-from ..pte import TensorSpec
 from ..summary import Port
 from .arrays import Arrays
-from .c_types import C_TYPES, literal
-from .fast_scratch import fast_scratch_size
-from .graph import Buffer, Copy, Graph, Kernel, NpuCall, UnsupportedProgram
-from .memory import LINE, align, plan_memory
+from .graph import Buffer, Graph, NpuCall, UnsupportedProgram
+from .memory import HEADER, LINE, Plan, align, homes_of, plan_memory
+from .method_source import MethodSource, block
 from .self_test import SelfTest
+from .streams import Stream, Streams
 from .template import fill
 
 _LARGEST_ARENA = 1 << 30
@@ -23,39 +20,75 @@ _LARGEST_ARENA = 1 << 30
 _CODE_BASE, _CODE_PER_LINE, _CODE_PER_HELPER_LINE = 200, 20, 5
 
 
-def _block(lines: Sequence[str]) -> str:
-    return textwrap.indent("\n".join(lines), "  ")
+def _labels(names: Sequence[str]) -> list[str]:
+    """Returns what each method's C names have in them: nothing, for ``forward`` or an only one."""
+    if len(names) == 1:
+        return [""]
+    for name in names:
+        is_taken = [other.upper() for other in names].count(name.upper()) > 1
+        if is_taken or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise UnsupportedProgram(
+                f"no library can be generated, as the method {name!r} needs a name that is a C "
+                "identifier, and that differs from the others in more than case"
+            )
+    return ["" if name == "forward" else name for name in names]
 
 
-class MethodSource:
-    """The parts of the templates that depend on one method. The library's name is left open."""
+class LibrarySource:
+    """The parts of the templates that depend on the program. The library's name is left open."""
 
-    def __init__(self, graph: Graph, arrays: Arrays) -> None:
-        self._graph, self._arrays = graph, arrays
-        self._plan = plan_memory(graph)
-        self.arena_size = self._plan.arena_size
+    def __init__(self, graphs: Mapping[str, Graph], arrays: Arrays) -> None:
+        self._arrays, self.streams = arrays, Streams()
+        labels = _labels(list(graphs))
+        self._states = {x.key: x for graph in graphs.values() for x in graph.states}
+        sizes = [state.before.size for state in self._states.values()]
+        self.state_size = sum(sizes)
+        self._state_offsets = dict(
+            zip(self._states, itertools.accumulate([0, *sizes]), strict=False)
+        )
+
+        # Otherwise state is best placed where its stream wants it, and the streams stay Vela's.
+        in_place = len(graphs) > 1 or any(state.versions for state in self._states.values())
+        graphs = {name: self.streams.add(graph, in_place) for name, graph in graphs.items()}
+        homes = homes_of(self._states.values()) if in_place else {}
+        plans = [self._plan(graph, homes) for graph in graphs.values()]
+        self.arena_size = max(plan.arena_size for plan in plans)
         if self.arena_size > _LARGEST_ARENA:
             raise UnsupportedProgram("no library can be generated, as its arena would exceed 1 GiB")
-        self._calls = [step for step in self._plan.steps if isinstance(step, NpuCall)]
-        fast_sizes = [fast_scratch_size(call.delegate) for call in self._calls]
+        self._homes = homes or {key: plans[0].offsets[x.before] for key, x in self._states.items()}
+
+        self._calls: list[Stream] = []
+        self._methods: dict[str, MethodSource] = {}
+        for (name, graph), label, plan in zip(graphs.items(), labels, plans, strict=True):
+            self._methods[name] = MethodSource(
+                label, graph, plan, arrays, len(self._calls), self._state_offsets
+            )
+            for call in (step for step in plan.steps if isinstance(step, NpuCall)):
+                self.streams.place(call, plan.offsets, self.arena_size)
+                self._calls.append(self.streams[call])
+        self.streams.finish()
+        fast_sizes = (stream.fast_scratch_size for stream in self._calls)
         self.fast_scratch_size = align(max(fast_sizes, default=0), LINE)
-        self.state_size = sum(state.before.size for state in graph.states)
-        kernels = [step for step in self._plan.steps if isinstance(step, Kernel)]
-        self._helpers = list(dict.fromkeys(text for each in kernels for text in each.helpers))
-        self._streams = list(map(self._stream, self._calls, fast_sizes))
-        self._steps = list(self._step_lines())
+        self._table = list(map(self._table_row, self._calls))
+        self._helpers = list(dict.fromkeys(x for m in self._methods.values() for x in m.helpers))
         self._reset = list(self._reset_lines())
 
     @property
     def estimated_code_size(self) -> int:
-        statements = sum(line.endswith((";", "{")) for line in (*self._steps, *self._reset))
+        lines = [
+            *(line for method in self._methods.values() for line in method.steps),
+            *self._reset,
+        ]
+        statements = sum(line.endswith((";", "{")) for line in lines)
         helper_lines = sum(text.count(";") for text in self._helpers)
         return _CODE_BASE + _CODE_PER_LINE * statements + _CODE_PER_HELPER_LINE * helper_lines
 
-    def header(self, inputs: Sequence[Port], outputs: Sequence[Port], has_self_test: bool) -> str:
-        """The ports give the scales and zero points, and the names that the model has for them."""
-        tensors = zip(self._tensors(), (*inputs, *outputs), strict=True)
-        npu = self._calls[0].delegate.payload.npu if self._calls else None
+    def header(
+        self, ports: Mapping[str, tuple[Sequence[Port], Sequence[Port]]], has_self_test: bool
+    ) -> str:
+        """``ports`` describes the inputs and the outputs of each method."""
+        npu = self._calls[0].call.delegate.payload.npu if self._calls else None
+        methods = self._methods.values()
         return fill(
             "model.h",
             target=npu or "the CPU alone",
@@ -65,102 +98,45 @@ class MethodSource:
             state_size=self.state_size,
             fast_scratch_size=self.fast_scratch_size,
             has_self_test=int(has_self_test),
-            input_count=len(inputs),
-            output_count=len(outputs),
-            each_input="".join(f" X(input{i}, @NAME@_INPUT{i})" for i in range(len(inputs))),
-            each_output="".join(f" X(output{i}, @NAME@_OUTPUT{i})" for i in range(len(outputs))),
-            tensors="\n".join(_describe(name, spec, port) for (name, spec, _), port in tensors),
-            pointers=_block([f"{_pointer(name, x)} {name};" for name, _, x in self._tensors()]),
+            each_method="".join(f" X({x.function}, {x.macros})" for x in methods),
+            methods="".join(x.macro_definitions(*ports[name]) for name, x in self._methods.items()),
+            pointers=block([line for method in methods for line in method.fields()]),
+            functions="\n".join(f"int {x.function}(@name@_instance* self);" for x in methods),
         )
 
     def source(self, self_test: SelfTest | None) -> str:
-        pointers = [
-            f"self->{name} = ({_pointer(name, buffer)})(void*)(self->arena + {self._at(buffer)});"
-            for name, _, buffer in self._tensors()
-        ]
+        methods = self._methods.values()
         return fill(
             "model.c",
-            npu=fill("npu.c", streams=_block(self._streams)) if self._calls else "",
+            npu=fill("npu.c", streams=block(self._table)) if self._calls else "",
             helpers="".join(f"\n{text}" for text in self._helpers),
-            steps=_block(self._steps),
-            pointers=_block(pointers),
-            reset=_block(self._reset),
+            methods="".join(method.functions() for method in methods),
+            pointers=block([line for method in methods for line in method.field_values()]),
+            reset=block(self._reset),
             self_test=self._self_test(self_test) if self_test else "",
         )
 
-    def _tensors(self) -> Iterator[tuple[str, TensorSpec, Buffer]]:
-        for side, tensors in (("input", self._graph.inputs), ("output", self._graph.outputs)):
-            for index, (spec, buffer) in enumerate(tensors):
-                yield f"{side}{index}", spec, buffer
+    def _plan(self, graph: Graph, homes: Mapping[Hashable, int]) -> Plan:
+        fixed: dict[Buffer, int] = {
+            buffer: homes[state.key]
+            for state in (graph.states if homes else ())
+            for buffer in (state.before, *state.versions)
+        }
+        ends = (home + self._states[key].before.size for key, home in homes.items())
+        return plan_memory(graph, fixed, max(ends, default=HEADER))
 
-    def _at(self, buffer: Buffer) -> int:
-        return self._plan.offsets[buffer]
-
-    def _address(self, buffer: Buffer) -> str:
-        if buffer.data is not None:
-            return self._arrays.for_cpu("constant", buffer.dtype, buffer.data)
-        return f"self->arena + {self._at(buffer)}"
-
-    def _stream(self, call: NpuCall, fast_size: int) -> str:
-        commands, weights = commands_and_weights(call.delegate.data)
+    def _table_row(self, stream: Stream) -> str:
         fields = (
-            *(self._arrays.for_npu("commands", commands), self._arrays.for_npu("weights", weights)),
-            *(len(commands), len(weights), self._at(call.scratch), call.scratch.size, fast_size),
+            self._arrays.for_npu("commands", stream.commands),
+            self._arrays.for_npu("weights", stream.weights),
+            *(len(stream.commands), len(stream.weights), *stream.region, stream.fast_scratch_size),
         )
         return f"{{{', '.join(map(str, fields))}}},"
 
-    def _state_offsets(self) -> Iterator[int]:
-        """Yields where each state lies in the caller's state buffer."""
-        offset = 0
-        for state in self._graph.states:
-            yield offset
-            offset += state.before.size
-
-    def _step_lines(self) -> Iterator[str]:
-        states = list(zip(self._graph.states, self._state_offsets(), strict=True))
-        if states:
-            yield "if (self->state != NULL) {"
-            for state, offset in states:
-                before = state.before
-                yield f"  memcpy({self._address(before)}, self->state + {offset}, {before.size});"
-            yield "}"
-        calls = iter(range(len(self._calls)))
-        for step in self._plan.steps:
-            if isinstance(step, NpuCall):
-                yield "{"
-                yield f"  const int status = call_npu(self, &streams[{next(calls)}]);"
-                yield "  if (status != @NAME@_OK) return status;"
-                yield "}"
-            elif isinstance(step, Copy):
-                to, of = self._address(step.destination), self._address(step.source)
-                if to != of and step.source.size:
-                    yield f"memmove({to}, {of}, {step.source.size});"
-            else:
-                yield from self._kernel_lines(step)
-        for state, offset in states:
-            home, source = (
-                self._at(state.before),
-                f"{self._address(state.after)}, {state.after.size}",
-            )
-            if self._at(state.after) == home:
-                yield f"if (self->state != NULL) memcpy(self->state + {offset}, {source});"
-            else:
-                yield f"memmove(state_at(self, {home}, {offset}), {source});"
-
-    def _kernel_lines(self, kernel: Kernel) -> Iterator[str]:
-        yield f"{{ /* {kernel.operator} */"
-        for buffer, name in kernel.pointers.items():
-            qualifier = "" if buffer in kernel.writes else "const "
-            pointer = f"{qualifier}{C_TYPES[buffer.dtype]}*"
-            address = self._address(buffer)
-            cast = address if buffer.data is not None else f"({pointer})(void*)({address})"
-            yield f"  {pointer} const {name} = {cast};"
-        yield from (f"  {line}" for line in kernel.lines)
-        yield "}"
-
     def _reset_lines(self) -> Iterator[str]:
-        for state, offset in zip(self._graph.states, self._state_offsets(), strict=True):
-            to, initial = f"state_at(self, {self._at(state.before)}, {offset})", state.initial
+        for key, state in self._states.items():
+            to = f"state_at(self, {self._homes[key]}, {self._state_offsets[key]})"
+            initial = state.initial
             if initial.count(initial[0]) == len(initial):
                 yield f"memset({to}, {initial[0]}, {len(initial)});"
             else:
@@ -168,45 +144,11 @@ class MethodSource:
                 yield f"memcpy({to}, {array}, {len(initial)});"
 
     def _self_test(self, test: SelfTest) -> str:
-        fills, checks = [], []
-        for index, data in enumerate(test.inputs):
-            if data:
-                array = self._arrays.for_self_test("test_input", data)
-                size = f"@NAME@_INPUT{index}_SIZE"
-                fills.append(f"  repeat_into(self->input{index}, {size}, {array}, {len(data)});")
-        for index, data in enumerate(test.outputs):
-            if data:
-                array = self._arrays.for_self_test("test_output", data)
-                checks.append(
-                    f"same = same && memcmp(self->output{index}, {array}, {len(data)}) == 0;"
-                )
+        lines = [x for call in test.calls for x in self._methods[call.method].self_test_lines(call)]
+        has_inputs = any(data for call in test.calls for data in call.inputs)
         return fill(
             "self_test.c",
-            repeat=fill("repeat.c") if fills else "",
-            calls=test.calls,
-            fills=_block(fills),
-            checks=_block(checks),
+            repeat=fill("repeat.c") if has_inputs else "",
+            rounds=test.rounds,
+            calls=block([f"  {line}" for line in lines]),
         )
-
-
-def _pointer(name: str, buffer: Buffer) -> str:
-    return f"{'const ' * name.startswith('output')}{C_TYPES[buffer.dtype]}*"
-
-
-def _describe(name: str, spec: TensorSpec, port: Port) -> str:
-    def braces(numbers: Sequence[int]) -> str:
-        return f"{{{', '.join(map(str, numbers)) or 0}}}"
-
-    macros = {
-        "RANK": len(spec.shape),
-        "SHAPE": braces(spec.shape),
-        "DIM_ORDER": braces(spec.dim_order),
-        "ELEMENTS": f"{math.prod(spec.shape)}u",
-        "SIZE": f"{spec.nbytes}u",
-    }
-    if port.scale is not None:
-        macros |= {"SCALE": literal(port.scale, "float32"), "ZERO_POINT": f"({port.zero_point})"}
-    lines = [f"#define @NAME@_{name.upper()}_{key} {value}\n" for key, value in macros.items()]
-    # Only a plain identifier is safe inside a comment.
-    own_name = f" ({port.name})" if re.fullmatch(r"\w+", port.name or "", re.ASCII) else ""
-    return f"/* {name}{own_name}: {spec.dtype}{list(spec.shape)} */\n{''.join(lines)}"

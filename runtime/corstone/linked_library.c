@@ -10,17 +10,24 @@
 
 static MODEL(instance) instance;
 
-static int init(void* arena, void* fast_scratch, void* state, LinkedTensor* tensors) {
+static int init(void* arena, void* fast_scratch, void* state) {
   int status = MODEL(init)(&instance, arena, MACRO(ARENA_SIZE));
   if (!status) status = MODEL(set_fast_scratch)(&instance, fast_scratch, MACRO(FAST_SCRATCH_SIZE));
   if (!status) status = MODEL(set_state_buffer)(&instance, state, MACRO(STATE_SIZE));
-#define LIST(field, PREFIX) *tensors++ = (LinkedTensor){(void*)instance.field, PREFIX##_SIZE};
-  MACRO(FOR_EACH_INPUT)(LIST);
-  MACRO(FOR_EACH_OUTPUT)(LIST);
   return status;
 }
 
-static int run(void) { return MODEL(run)(&instance); }
+#define LIST(field, PREFIX) *tensors++ = (LinkedTensor){(void*)instance.field, PREFIX##_SIZE};
+#define DEFINE_METHOD(function, PREFIX)                          \
+  static void list_##function(LinkedTensor* tensors) {           \
+    PREFIX##_FOR_EACH_INPUT(LIST) PREFIX##_FOR_EACH_OUTPUT(LIST) \
+  }                                                              \
+  static int call_##function(void) { return function(&instance); }
+MACRO(FOR_EACH_METHOD)(DEFINE_METHOD)
+
+#define DESCRIBE_METHOD(function, PREFIX) \
+  {PREFIX##_INPUT_COUNT, PREFIX##_OUTPUT_COUNT, list_##function, call_##function},
+    static const LinkedMethod methods[] = {MACRO(FOR_EACH_METHOD)(DESCRIBE_METHOD)};
 
 #if MACRO(SELF_TEST)
 static int self_test(void) { return MODEL(self_test)(&instance); }
@@ -46,10 +53,9 @@ const LinkedLibrary linked_library = {
     .arena_size = MACRO(ARENA_SIZE),
     .fast_scratch_size = MACRO(FAST_SCRATCH_SIZE),
     .state_size = MACRO(STATE_SIZE),
-    .input_count = MACRO(INPUT_COUNT),
-    .output_count = MACRO(OUTPUT_COUNT),
+    .method_count = sizeof methods / sizeof methods[0],
+    .methods = methods,
     .init = init,
-    .run = run,
 #if MACRO(SELF_TEST)
     .self_test = self_test,
 #endif

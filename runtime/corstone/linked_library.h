@@ -11,11 +11,16 @@ typedef struct {
 
 // The functions return the library's status.
 typedef struct {
-  uint32_t npu_config;
-  size_t arena_size, fast_scratch_size, state_size, input_count, output_count;
-  // Also fills `tensors` with the inputs, then the outputs.
-  int (*init)(void* arena, void* fast_scratch, void* state, LinkedTensor* tensors);
+  size_t input_count, output_count;
+  void (*list)(LinkedTensor* tensors);  // The inputs, then the outputs. Call it after `init`.
   int (*run)(void);
+} LinkedMethod;
+
+typedef struct {
+  uint32_t npu_config;
+  size_t arena_size, fast_scratch_size, state_size, method_count;
+  const LinkedMethod* methods;
+  int (*init)(void* arena, void* fast_scratch, void* state);
   int (*self_test)(void);  // Null if the library has none.
   // Returns a cause for the result record, or null if the driver failed.
   const char* (*cause)(int status);

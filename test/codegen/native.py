@@ -44,17 +44,24 @@ def build_runner(pte, folder, flags=(), self_test=True):
     return build(folder, "-I", folder, folder / "model.c", HERE / "c/runner.c", flags=flags)
 
 
+def _named(program, calls):
+    """A call is a method's name and its inputs, or the inputs of the only method."""
+    first = program.callable_methods[0]
+    return [call if call and isinstance(call[0], str) else (first, call) for call in calls]
+
+
+def _tensors(values):
+    return [x for x in values if isinstance(x, TensorSpec)]
+
+
 def run(runner, pte, calls, *mode):
     """Returns the library's status, and the outputs of each call."""
-    method = read_pte(pte).method()
-    inputs, outputs = (
-        [x for x in side if isinstance(x, TensorSpec)] for side in (method.inputs, method.outputs)
-    )
-    data = b"".join(
-        tensors.to_bytes(x.permute(spec.dim_order).contiguous())
-        for call in calls
-        for x, spec in zip(call, inputs, strict=True)
-    )
+    program, data = read_pte(pte), b""
+    calls = _named(program, calls)
+    for name, inputs in calls:
+        data += bytes([program.callable_methods.index(name)])
+        for x, spec in zip(inputs, _tensors(program.method(name).inputs), strict=True):
+            data += tensors.to_bytes(x.permute(spec.dim_order).contiguous())
     done = subprocess.run(
         [runner, str(len(calls)), *mode],
         input=data,
@@ -64,7 +71,10 @@ def run(runner, pte, calls, *mode):
     )
     assert not done.stderr, done.stderr.decode()
     results, rest = [], done.stdout
-    while rest:
+    for name, _ in calls:
+        outputs = _tensors(program.method(name).outputs)
+        if not rest and any(spec.nbytes for spec in outputs):
+            break
         results.append([])
         for spec in outputs:
             results[-1].append(tensors.from_bytes(rest[: spec.nbytes], spec))
@@ -84,7 +94,8 @@ def assert_same(got, wanted, names=None):
 
 def check_against_executorch(pte, calls, folder, names=None, **options):
     """Runs the library with its state in the arena and, if it has state, in a buffer."""
-    runner, wanted = build_runner(pte, folder, **options), runtime.load(pte).run_all(calls)
+    runner, methods = build_runner(pte, folder, **options), runtime.load_methods(pte)
+    wanted = [methods[name](*inputs) for name, inputs in _named(read_pte(pte), calls)]
     has_state = "MODEL_STATE_SIZE 0u" not in (folder / "model.h").read_text()
     for mode in [(), ("shared",)][: 1 + has_state]:
         status, got = run(runner, pte, calls, *mode)

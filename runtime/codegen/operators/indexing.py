@@ -54,7 +54,7 @@ def _gather(k: KernelBuilder, x: View, axis: int, indices: View, sparse: bool, o
 def _scatter(
     k: KernelBuilder, x: View, axis: int, indices: View, values: View | Scalar, out: View
 ) -> None:
-    k.copy(out, x)
+    k.start_from(out, x)
     if indices.count:
         tensors = [values] if isinstance(values, View) else []
         with _each_index(k, out, axis, indices, *tensors) as (destination, *source):
@@ -93,7 +93,7 @@ def _index_put(
 ) -> None:
     if add:
         raise UnsupportedProgram("with accumulate=True")
-    k.copy(out, x)
+    k.start_from(out, x)
     if values.count:
         with _each_part(k, out, indices, values) as (destination, source):
             k.copy(destination, source)

@@ -69,13 +69,13 @@ def _select(k: KernelBuilder, x: View, axis: int, index: int, out: View) -> None
 def _slice_scatter(
     k: KernelBuilder, x: View, part: View, axis: int, start: Any, end: Any, step: int, out: View
 ) -> None:
-    k.copy(out, x)
+    k.start_from(out, x)
     k.copy(_sliced(out, axis, start, end, step), part)
 
 
 @rule("select_scatter.out")
 def _select_scatter(k: KernelBuilder, x: View, part: View, axis: int, at: int, out: View) -> None:
-    k.copy(out, x)
+    k.start_from(out, x)
     k.copy(out.select(axis, range(x.shape[axis])[at]), part)
 
 

@@ -17,7 +17,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add = Group(parser, "the usual").add
     add("-o", "--output", required=True, metavar="FOLDER", help="where the library's files go")
     add("--name", default="model", metavar="NAME", help=LIBRARY_NAME)
-    add("--method", default="forward", metavar="NAME", help="default: forward")
+    add("--method", metavar="NAME", help="the only method to run (default: all)")
 
     add = Group(parser, "the self-test").add
     add("--test-on", choices=["qemu", "fvp"], help="build the library, and run its self-test there")

@@ -40,7 +40,7 @@ from torch_ethosu.passes.fx.methods import written_inputs
 from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.quantizer.algorithms import sensitivity
 from torch_ethosu.quantizer.algorithms.goal import Metric
-from torch_ethosu.runtime.codegen import LibrarySizes, save_library
+from torch_ethosu.runtime.codegen import LibrarySizes, SelfTestInputs, save_library
 from torch_ethosu.runtime.summary import combined, summarize
 
 
@@ -107,7 +107,7 @@ class CompiledModel:
         folder: str | os.PathLike[str],
         name: str = "model",
         *,
-        self_test: bool | Sequence[Any] = True,
+        self_test: SelfTestInputs = True,
     ) -> LibrarySizes:
         """Writes the program as a C library. See :func:`torch_ethosu.save_library`."""
         return save_library(self.pte, folder, name, self_test=self_test)

@@ -71,7 +71,5 @@ def with_totals(report: Report, spec: EthosUCompileSpec, pte: bytes, summary: Su
         chip=chip.name if chip else None,
         fits=fit.verdict(totals),
         totals=totals,
-        library_totals=fit.library_totals(pte, config, chip)
-        if config and not report.methods
-        else [],
+        library_totals=fit.library_totals(pte, config, chip) if config else [],
     )

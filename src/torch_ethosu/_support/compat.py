@@ -282,6 +282,13 @@ def unwrap_edge_operator(op: Any) -> Any:
     return getattr(op, "_parent_overload_packet", op)
 
 
+def edge_operator(op: OpOverload) -> Any:
+    """Returns an ATen operator's counterpart in the edge dialect."""
+    from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
+
+    return aten_to_edge(op)
+
+
 def out_variant_of(op: Any) -> torch.FunctionSchema | None:
     """Returns the schema that ExecuTorch calls for an ATen or edge operator, if there is one."""
     from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge

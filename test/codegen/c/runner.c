@@ -1,4 +1,5 @@
-// runner CALLS [shared]: reads each call's inputs from stdin, and writes its outputs to stdout.
+// runner CALLS [shared]: for each call, reads a byte with the method's number and then its inputs
+// from stdin, and writes its outputs to stdout.
 // With "shared" the state has its own buffer, and the arena is overwritten between calls.
 
 #include <stdio.h>
@@ -29,10 +30,14 @@ int main(int argc, char** argv) {
     if (shared) memset(arena, call, MODEL_ARENA_SIZE);
 #define READ(field, PREFIX) \
   if (fread(model.field, 1, PREFIX##_SIZE, stdin) != PREFIX##_SIZE) return 100;
-    MODEL_FOR_EACH_INPUT(READ)
-    status = model_run(&model);
 #define WRITE(field, PREFIX) fwrite(model.field, 1, PREFIX##_SIZE, stdout);
-    MODEL_FOR_EACH_OUTPUT(WRITE)
+#define CALL(function, PREFIX)                               \
+  if (method-- == 0) {                                       \
+    PREFIX##_FOR_EACH_INPUT(READ) status = function(&model); \
+    PREFIX##_FOR_EACH_OUTPUT(WRITE)                          \
+  }
+    int method = getchar();
+    MODEL_FOR_EACH_METHOD(CALL)
   }
   return status;
 }
