@@ -173,8 +173,8 @@ class Translator(nn.Module):
 def clips(count):
     calls = []
     for _ in range(count):
-        calls.append(("encode", (torch.randn(1, 6, 8) + torch.randn(8),)))
-        calls += [("decode", (torch.randn(1, 1, 16),)) for _ in range(2)]
+        calls.append(("encode", (torch.rand(1, 6, 8) * 3 - torch.rand(8) * 3,)))
+        calls += [("decode", (torch.rand(1, 1, 16) * 2 - 1,)) for _ in range(2)]
     return calls
 
 
