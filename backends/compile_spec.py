@@ -183,15 +183,6 @@ class EthosUCompileSpec(ArmCompileSpec):
         self._settings = dataclasses.replace(self._settings, max_scratch_size=size)
 
     @property
-    def path_for_intermediates(self) -> str | None:
-        """The folder of ``dump_intermediate_artifacts_to``, as an absolute path."""
-        return self._dump_folder
-
-    @path_for_intermediates.setter
-    def path_for_intermediates(self, path: str | os.PathLike[str] | None) -> None:
-        self.dump_intermediate_artifacts_to(path)
-
-    @property
     def fast_matmul(self) -> bool:
         """Whether products may run as convolutions: it was asked for, on a U55 or U65."""
         settings = settings_of(self)

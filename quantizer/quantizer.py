@@ -172,8 +172,11 @@ class EthosUQuantizer(Quantizer, QuantizerAttributes):
                     _remove_working_meta(subgraph)
         return model
 
-    def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Any, Any]) -> None:
+    def prepare_obs_or_fq_callback(
+        self, model: GraphModule, edge_or_node_to_obs_or_fq: dict[Any, Any]
+    ) -> None:
         """Adds what finds masked and unused values. torchao calls this before it adds observers."""
+        observers = edge_or_node_to_obs_or_fq
         if (plan := model.meta.pop(usage_tracker.PLAN, None)) is not None:
             usage_tracker.attach(model, plan, observers)
         # A model that is prepared under inference_mode may be calibrated outside it.

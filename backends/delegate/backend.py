@@ -7,7 +7,7 @@ import itertools
 import os
 import shlex
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
 import numpy as np
 import torch
@@ -128,7 +128,7 @@ class TorchEthosUBackend(BackendDetails):
 
     @classmethod
     def copy_exported_program_for_preprocess(
-        cls, edge_program: ExportedProgram, *_: Any
+        cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> ExportedProgram:
         return edge_program  # we only read it
 

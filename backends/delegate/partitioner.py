@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from torch_ethosu._support.compat import OpOverload, methods_being_lowered, tree_leaves
+from torch_ethosu.arm.bases.partitioner import PartitionerAttributes
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, delegate_specs_of, settings_of
 from torch_ethosu.backends.delegate import outline, real_inputs, shared_state
 from torch_ethosu.backends.delegate.backend import backend_id
@@ -61,7 +63,7 @@ def _check_loops_are_delegated(program: ExportedProgram, plan: Plan) -> None:
 
 
 @final
-class EthosUPartitioner(Partitioner):
+class EthosUPartitioner(Partitioner, PartitionerAttributes):
     """Sends every quantized operator that the NPU can run to it, in as few delegates as possible.
 
     Args:
@@ -85,15 +87,24 @@ class EthosUPartitioner(Partitioner):
             kind = f"{type(compile_spec).__module__}.{type(compile_spec).__name__}"
             raise TypeError(f"expected a torch_ethosu.EthosUCompileSpec, not a {kind}")
         self.compile_spec = compile_spec
+        self._additional_checks = tuple(additional_checks or ())
         target = settings_of(compile_spec).target
         #: None if the program has been planned and outlined already.
         self._planner: Planner | None = Planner(
-            target, keep_on_cpu, additional_checks or (), offload_scalar_broadcast
+            target, keep_on_cpu, self._additional_checks, offload_scalar_broadcast
         )
+        #: Whether the user may apply the Cortex-M passes to the lowered program.
+        self._for_cmsis_nn = True
         #: The last methods' example inputs, which ExecuTorch has dropped when it partitions them.
         self._examples: deque[list[Any]] = deque(maxlen=16)
         # to_executorch() needs the out variants of quantize and dequantize.
         importlib.import_module("executorch.kernels.quantized")
+
+    @property
+    def delegation_spec(self) -> DelegationSpec:
+        """The backend's id, and a new list of the compile specs that it receives."""
+        spec = self.compile_spec
+        return DelegationSpec(backend_id(settings_of(spec)), delegate_specs_of(spec))
 
     def register_custom_partition_op(self, op: OpOverload) -> None:
         """Checks that an operator has a rule. One that has is delegated without this call."""
@@ -122,7 +133,7 @@ class EthosUPartitioner(Partitioner):
             return program
         if settings_of(self.compile_spec).target.profile is Profile.FP:
             program = canonicalize_program(program, self.compile_spec.self_check)
-        return self._planner.prepare(program)
+        return self._planner.prepare(program, self._for_cmsis_nn)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """Tags the nodes of each partition, and the constants and subgraphs that they read."""
@@ -136,10 +147,10 @@ class EthosUPartitioner(Partitioner):
         else:
             partitions = [[call, *call.users] for call in outline.outlined_calls(graph)]
 
-        backend, tags = backend_id(settings_of(self.compile_spec)), {}
+        tags = {}
         for index, partition in enumerate(partitions):
             tag = f"ethosu{index}"
-            tags[tag] = DelegationSpec(backend, delegate_specs_of(self.compile_spec))
+            tags[tag] = self.delegation_spec
             for node in partition:
                 node.meta[_TAG] = tag
                 for operand in node.all_input_nodes:
@@ -153,6 +164,13 @@ class EthosUPartitioner(Partitioner):
             )
         # to_edge(...).to_backend(...) does not call transform_for_pre_decomposition.
         return PartitionResult(on_cpu(exported_program), tags)
+
+
+def for_portable_kernels(partitioner: EthosUPartitioner) -> EthosUPartitioner:
+    """Returns a copy that leaves the CPU's layers as they are, for a flow with no later passes."""
+    partitioner = copy.copy(partitioner)
+    partitioner._for_cmsis_nn = False
+    return partitioner
 
 
 def partitioner_for_outlined(spec: EthosUCompileSpec) -> EthosUPartitioner:

@@ -215,6 +215,8 @@ def _does_work(group: Group) -> bool:
 
     ``x * 2`` is, although it only changes the scale: the CPU would pass over the data three times.
     """
+    if not group.operators and nodes.QUANTIZE not in map(nodes.operator_of, group.nodes):
+        return False  # only the copies that we added around an operator on the CPU
     values = group.lowered.graph.values() if group.lowered else []
     if any(value.inputs and value.op is not ops.RESHAPE for value in values):
         return True

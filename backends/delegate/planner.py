@@ -21,6 +21,7 @@ from torch_ethosu._support.warnings import (
     FallbackWarning,
     UnmatchedSelectionWarning,
 )
+from torch_ethosu.backends.delegate import cmsis_nn
 from torch_ethosu.backends.delegate.cpu_layouts import has_channels_last, with_contiguous_operands
 from torch_ethosu.backends.delegate.output_concats import concatenate_after_dequantizing
 from torch_ethosu.backends.delegate.plan import Plan, plan_partitions
@@ -130,19 +131,25 @@ class Planner:
         self._selections = [(entry, _predicate_for(entry)) for entry in keep_on_cpu]
         self._offload_scalar_broadcast = offload_scalar_broadcast
 
-    def prepare(self, program: ExportedProgram) -> ExportedProgram:
+    def prepare(self, program: ExportedProgram, for_cmsis_nn: bool = False) -> ExportedProgram:
         """Returns the program as it is to be partitioned. The argument is not changed.
 
         Its state is stored quantized, the parts of an output keep their own scales, and the CPU's
-        operators get contiguous operands.
+        operators get contiguous operands. ``for_cmsis_nn`` is for a flow in which the user can
+        apply the Cortex-M passes afterwards.
         """
         program = concatenate_after_dequantizing(store_state_quantized(program))
         if self._target.profile is Profile.FP:
             program = narrow_int64(program, lambda each: self.plan(each.graph, constants_of(each)))
-        if not has_channels_last(program):
+        is_channels_last = has_channels_last(program)  # before the copies for CMSIS-NN
+        if for_cmsis_nn and self._target.is_npu:
+            has_choices = bool(self._checks or self._selections)
+            program = cmsis_nn.prepare_layers(program, self.plan, has_choices)
+        if not is_channels_last:
             return program
         fallbacks = self.plan(program.graph, constants_of(program)).fallbacks
-        return with_contiguous_operands(program, {origin.node for origin, _ in fallbacks})
+        layers = {node.name for node in program.graph.nodes if cmsis_nn.is_marked(node)}
+        return with_contiguous_operands(program, {origin.node for origin, _ in fallbacks} - layers)
 
     def plan(self, graph: Graph, constants: Constants) -> Plan:
         """Returns the partitions and the fallbacks of a graph, without a warning."""

@@ -25,7 +25,7 @@ from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
 from torch_ethosu.backends.compiler import self_check
 from torch_ethosu.backends.compiler.pipeline import Compiled
 from torch_ethosu.backends.delegate.backend import delegates_in
-from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner
+from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, for_portable_kernels
 from torch_ethosu.passes.fx.cpu_kernels import cpu_operators_in
 from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.passes.optimize.tosa_level import level_8k_violations
@@ -118,7 +118,7 @@ def _lower_with_three_objects(
     if quantizer:
         converted = calibrate.quantize(exported.module(), quantizer, calibration, fold_quantize)
         exported = torch.export.export(converted, example)
-    edge = to_edge_transform_and_lower(exported, partitioner=[partitioner])
+    edge = to_edge_transform_and_lower(exported, partitioner=[for_portable_kernels(partitioner)])
     program = edge.exported_program()
     delegates, cpu_operators = delegates_in(program), cpu_operators_in(program.graph)
     return _Lowered(edge.to_executorch(), delegates, cpu_operators)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import enum
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
@@ -51,13 +52,14 @@ def _tosa_spec_of(target: str) -> TosaSpecification:
     return TosaSpecification(version, [x.upper() if x in ("int", "fp") else x for x in extras])
 
 
-class ArmCompileSpec:
+class ArmCompileSpec(abc.ABC):
     """The base of ``EthosUCompileSpec``. ``target`` is an NPU's full name, or TOSA's as given."""
 
     class DebugMode(enum.Enum):
         JSON = 1
         TOSA = 2
 
+    _dump_folder: str | None
     tosa_debug_mode: DebugMode | None = None
     delegate_mutable_buffers: bool = False
     preserve_io_quantization: bool = False
@@ -84,6 +86,18 @@ class ArmCompileSpec:
     def tosa_spec(self) -> TosaSpecification:
         """The TOSA profile and extensions that the target takes."""
         return self._tosa_spec
+
+    @abc.abstractmethod
+    def dump_intermediate_artifacts_to(self, output_path: Any) -> Any: ...
+
+    @property
+    def path_for_intermediates(self) -> str | None:
+        """The folder of ``dump_intermediate_artifacts_to``, as an absolute path."""
+        return self._dump_folder
+
+    @path_for_intermediates.setter
+    def path_for_intermediates(self, path: Any) -> None:
+        self.dump_intermediate_artifacts_to(path)
 
     def set_pass_pipeline_config(self, config: ArmPassPipelineConfig) -> None:
         """Warns that it has no effect."""

@@ -22,6 +22,7 @@ class SDPASafeSoftmaxGuardPolicy(Enum):
     PRESERVE = 1
     REMOVE = 2
     AUTO = 3
+    REMOVE_WHEN_PROVEN = 3  # its name in ExecuTorch 1.5
 
 
 @dataclass
