@@ -21,7 +21,12 @@ from torch.fx import GraphModule, Node
 
 from torch_ethosu._support import compat
 from torch_ethosu._support.warnings import FallbackWarning, without_torch_warnings
-from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
+from torch_ethosu.backends.compile_spec import (
+    EthosUCompileSpec,
+    settings_of,
+    with_settings,
+    without_output,
+)
 from torch_ethosu.backends.delegate import export, outline, real_inputs, shared_state
 from torch_ethosu.backends.delegate.backend import delegates_in
 from torch_ethosu.backends.delegate.cpu_fallbacks import (
@@ -30,7 +35,11 @@ from torch_ethosu.backends.delegate.cpu_fallbacks import (
     with_runnable_fallbacks,
 )
 from torch_ethosu.backends.delegate.cpu_layouts import put_outputs_channels_last
-from torch_ethosu.backends.delegate.partitioner import EthosUPartitioner, partitioner_for_outlined
+from torch_ethosu.backends.delegate.partitioner import (
+    EthosUPartitioner,
+    for_portable_kernels,
+    partitioner_for_outlined,
+)
 from torch_ethosu.backends.delegate.plan import Plan
 from torch_ethosu.backends.delegate.planner import Planner
 from torch_ethosu.backends.delegate.quantize_io import quantize_io
@@ -80,9 +89,10 @@ class Options:
         return replace(self, methods={}, **vars(self.methods[name]))
 
     def for_trials(self, self_check: bool) -> Options:
-        """Returns the options for a program that is only measured: no SRAM limit, and no files."""
-        spec = with_settings(self.spec, sram_limit=None, sram_budget=None, self_check=self_check)
-        return replace(self, spec=spec.dump_intermediate_artifacts_to(None), etrecord=False)
+        """Returns the options for a program that is only measured: no memory limit, no output."""
+        limits = dict.fromkeys(("sram_limit", "sram_budget", "max_scratch_size"))
+        spec = with_settings(without_output(self.spec), **limits, self_check=self_check)
+        return replace(self, spec=spec, etrecord=False)
 
 
 @dataclass(frozen=True)
@@ -193,7 +203,8 @@ def _to_edge(
         return edge.to_backend(outlined)
     partitioners: dict[str, list[Any]] = {name: [outlined] for name in programs}
     for name in whole:
-        partitioners[name] = [EthosUPartitioner(options.spec, keep_on_cpu=options.keep_on_cpu)]
+        partitioner = EthosUPartitioner(options.spec, keep_on_cpu=options.keep_on_cpu)
+        partitioners[name] = [for_portable_kernels(partitioner)]
     with warnings.catch_warnings():
         if whole:
             warnings.simplefilter("ignore", FallbackWarning)  # the first plan has given them
