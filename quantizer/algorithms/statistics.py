@@ -50,13 +50,13 @@ class Histogram:
     least: float = 0.0
     most: float = 0.0
 
-    def add(self, x: Tensor, weights: Tensor) -> None:
-        """Adds some values with their weights, which it overwrites."""
+    def add(self, x: Tensor, weights: Tensor, share: float) -> None:
+        """Adds some values with a share of their weights, which it overwrites."""
         least, most = x.aminmax()
         self.least, self.most = min(self.least, float(least)), max(self.most, float(most))
         self.count += x.numel()
         bins = (x - self.low).mul_(BINS / (self.high - self.low)).nan_to_num_().clamp_(0, BINS - 1)
-        self.weights += torch.bincount(
+        self.weights += share * torch.bincount(
             bins.short().flatten(), weights.mul_(x.sign().abs_()).flatten(), BINS
         )
 
@@ -212,12 +212,15 @@ class Statistics:
         fitted_calls = self._simulation.fitted_calls
         passes = 1 if batch.held.all() else -(-_MIN_BACKWARD_PASSES // fitted_calls)
         share = 1 / (passes * fitted_calls)
+        sums: dict[Node, Tensor] = {}
         for remaining in reversed(range(passes)):
             gradients = self._gradients(values, sources, keep_graph=bool(remaining))
             for q, histogram in self._rounding.items():
                 if q in values and len(fitted := batch.places(self._owners[q], False)):
-                    weights = rows_at(gradients[q], fitted).square().mul_(share)
-                    histogram.add(rows_at(values[q].detach(), fitted), weights)
+                    g = rows_at(gradients[q], fitted)
+                    sums[q] = sums[q].addcmul_(g, g) if q in sums else g.square()
+                    if not remaining:
+                        histogram.add(rows_at(values[q].detach(), fitted), sums.pop(q), share)
             for layer, found, uses in (use for use in self._uses if use[0].node in values):
                 for held in (False,) if remaining else (False, True):
                     if not len(calls := batch.places(self._owners[layer.node], held)):
