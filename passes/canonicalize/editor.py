@@ -6,7 +6,6 @@ Only the operator being replaced is traced, never the model, so this takes about
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from torch_ethosu._support.compat import (
     OpOverload,
     TorchDispatchMode,
     below_autograd,
-    core_aten_decompositions,
+    core_decompositions,
     schema_of,
     tree_leaves,
     tree_map_only,
@@ -51,7 +50,6 @@ SHAPE_ONLY = {aten.fill.Scalar, aten.zero.default} | {
     for form in ("{}_like", "new_{}")
     for fill in ("full", "zeros", "ones", "empty")
 }
-_core_decompositions = functools.cache(lambda: dict(core_aten_decompositions().materialize()))
 
 
 def is_selected(node: Node) -> bool:
@@ -292,8 +290,8 @@ class Recorder(TorchDispatchMode):
             return self.record(op, args, kwargs)
         with self:
             result = op.decompose(*args, **kwargs)
-            if result is NotImplemented and op in _core_decompositions():
-                result = _core_decompositions()[op](*args, **kwargs)
+            if result is NotImplemented and op in core_decompositions():
+                result = core_decompositions()[op](*args, **kwargs)
         if result is NotImplemented:
             raise NoRule(str(op))
         return result

@@ -71,20 +71,24 @@ def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-@contextlib.contextmanager
-def preserved(model: torch.nn.Module) -> Iterator[None]:
+def _mutable_parts(model: torch.nn.Module) -> list[Any]:
+    held = {id(x): x for _, holder, _, value in attributes(model) for x in (holder, value)}
+    return [x for x in held.values() if isinstance(x, dict | list | set | deque | np.ndarray)]
+
+
+def preserved(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
     """Undoes what the block does to the model's Python attributes, lists and arrays.
 
     Export leaves fake tensors in some of them. A copy of the model can write them too, through a
     closure or a hook that refers to the original.
     """
-    held = {id(x): x for _, holder, _, value in attributes(model) for x in (holder, value)}
-    containers = [
-        (x, _contents(x)) for x in held.values() if isinstance(x, dict | list | set | deque)
-    ]
-    arrays = [
-        (x, x.copy()) for x in held.values() if isinstance(x, np.ndarray) and x.flags.writeable
-    ]
+    return _restoring(_mutable_parts(model))
+
+
+@contextlib.contextmanager
+def _restoring(parts: list[Any]) -> Iterator[None]:
+    containers = [(x, _contents(x) if x else []) for x in parts if not isinstance(x, np.ndarray)]
+    arrays = [(x, x.copy()) for x in parts if isinstance(x, np.ndarray) and x.flags.writeable]
     try:
         yield
     finally:
@@ -174,11 +178,12 @@ class EagerRun:
         self._model = model
         self.module, copies = _copy_with_tensors(*model.initial)
         self._copies = dict(zip(map(id, model.tensors), copies, strict=True))
+        self._parts = _mutable_parts(model.original)  # slow to find for each call
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Keeps the calls in the block from changing the caller's module, or compiling anything."""
-        with TORCH_STATE, preserved(self._model.original), torch.compiler.set_stance("force_eager"):
+        with TORCH_STATE, _restoring(self._parts), torch.compiler.set_stance("force_eager"):
             yield
 
     def __call__(self, *arguments: Any) -> Any:

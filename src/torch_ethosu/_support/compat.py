@@ -24,7 +24,7 @@ with naming_versions():
     import torch
     import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
     from torch import Tensor
-    from torch._decomp import core_aten_decompositions, decomposition_table
+    from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
     from torch._export.verifier import SpecViolationError, TrainingIRVerifier
     from torch._guards import detect_fake_mode
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -45,7 +45,6 @@ __all__ = [
     "TorchDispatchMode",
     "TrainingIRVerifier",
     "TreeSpec",
-    "core_aten_decompositions",
     "detect_fake_mode",
     "tree_leaves",
     "tree_map",
@@ -125,6 +124,15 @@ def below_autograd() -> AbstractContextManager[Any]:
 def is_composite(op: OpOverload) -> bool:
     """Returns whether an operator is defined only by calls of others."""
     return op._can_decompose()
+
+
+@functools.cache
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Returns PyTorch's decompositions into core ATen, but for those of composite operators.
+
+    Listing those too would take longer than quantizing a small model.
+    """
+    return _core_aten_decompositions_post_autograd()
 
 
 def any_decomposition(op: OpOverload) -> Callable[..., Any] | None:
