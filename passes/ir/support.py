@@ -44,7 +44,17 @@ _U55_TYPES: dict[Op, tuple[DType, ...]] = {
 
 
 # The operators of the float profile that take or give integers, besides casts and indices.
-_INTEGER_OPS_IN_FLOAT = (ops.INPUT, ops.CONST, ops.IDENTITY, ops.ADD, ops.SUB, ops.MUL, ops.INTDIV)
+_INTEGER_OPS_IN_FLOAT = (
+    ops.INPUT,
+    ops.CONST,
+    ops.IDENTITY,
+    ops.ADD,
+    ops.SUB,
+    ops.MUL,
+    ops.INTDIV,
+    ops.LOGICAL_LEFT_SHIFT,
+    ops.LOGICAL_RIGHT_SHIFT,
+)
 
 
 class _Form(NamedTuple):

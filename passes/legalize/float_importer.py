@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_ethosu._support.compat import OpOverload, name_of, tree_leaves
+from torch_ethosu._support.compat import OpOverload, name_of, tree_leaves, tree_map_only
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
@@ -15,7 +15,7 @@ from torch_ethosu.passes.ir.target import Profile, Target
 from torch_ethosu.passes.legalize import plain
 from torch_ethosu.passes.legalize.boundary import memory_order
 from torch_ethosu.passes.legalize.calls import Call
-from torch_ethosu.passes.legalize.plain import BOOL, FLOAT, Plain
+from torch_ethosu.passes.legalize.plain import BOOL, FLOAT, Plain, PlainConst
 from torch_ethosu.passes.legalize.qparams import INT32, INTEGER_QPARAMS
 from torch_ethosu.passes.legalize.registry import Context, Role, rule_of
 from torch_ethosu.passes.legalize.tensors import Const, Real
@@ -62,7 +62,7 @@ def _feeds_a_step(node: Node, distance: int = 0) -> bool:
             continue
         name, rule = name_of(op), rule_of(op, Profile.FP)
         is_integer_cast = name == "_to_copy" and not nodes.is_float(user)
-        if name in _ROUNDINGS or is_integer_cast or (name in _COMPARISONS and not distance):
+        if name in _ROUNDINGS or is_integer_cast or name in _COMPARISONS:
             return True
         moves = rule is not None and rule.role is Role.DATA_MOVEMENT
         passes_on = (moves or name in _KEEPING_WHOLE) and distance < _MAX_DISTANCE_TO_STEP
@@ -101,4 +101,5 @@ def apply_rule(call: Call, args: Any, kwargs: Any, target: Target) -> Any:
             _check_type(x.tensor.dtype)
     context = Context(target, call.op, tuple(example.shape), example.dtype, is_result=False)
     context.feeds_a_step = lambda: _feeds_a_step(call.node)
+    args, kwargs = tree_map_only(Const, lambda x: PlainConst(x.tensor), (args, kwargs))
     return rule.lower(context, *args, **kwargs)

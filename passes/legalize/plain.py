@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,17 @@ def is_large(x: Real) -> bool:
     return not kind_of(x).is_floating_point and max_magnitude(x) > MAX_EXACT
 
 
+class PlainConst(Const):
+    """A constant that may hold NaN, which a quantized one may not."""
+
+    @cached_property
+    def data(self) -> np.ndarray:
+        return self.tensor.double().numpy()
+
+    def transformed(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Const:
+        return PlainConst(function(self.tensor))
+
+
 class Plain(Real):
     """A tensor of PyTorch's type ``kind``. ``in_form`` builds its IR in a given ``Form``."""
 
@@ -173,17 +185,17 @@ def added(op: Op, a: Real, b: Real) -> Plain:
     return Plain(shape, torch.int32, (-most, most), lambda f: apply(op, a.to(f), b.to(f)))
 
 
-def int32_operation(op: Op, a: Real, b: Real) -> Value:
-    """Builds an int32 operator on two integer tensors of any rank."""
-    rank = max(a.rank, b.rank)
-    return op(*(x.reshape((1,) * (rank - x.rank) + x.shape).to(INT32) for x in (a, b)))
+def as_int32(*tensors: Real) -> list[Value]:
+    """Returns integer tensors as int32 values of one rank."""
+    rank = max(x.rank for x in tensors)
+    return [x.reshape((1,) * (rank - x.rank) + x.shape).to(INT32) for x in tensors]
 
 
 def multiplied(a: Real, b: Real) -> Plain:
     """Returns the product of two integer tensors."""
     most = max_magnitude(a) * max_magnitude(b)
     if most > MAX_EXACT:
-        product = int32_operation(ops.MUL, a, b)
+        product = ops.MUL(*as_int32(a, b))
     else:  # adding zero turns -0 into 0
         product = apply(ops.ADD, apply(ops.MUL, a.to(FLOAT), b.to(FLOAT)), 0)
     return Plain.of(product, torch.int32, (-most, most))
@@ -221,8 +233,7 @@ def computed(x: Real, kind: torch.dtype) -> Plain:
     if kind is torch.int64 and not fits:
         raise Unsupported(Reason.DATA_TYPE, "its int64 values may exceed TOSA's 32 bits")
     if kind.itemsize < 4 and not fits:
-        check_exact(max_magnitude(x))
-        return Plain.of(wrapped(x.to(FLOAT), kind), kind)
+        return Plain.of(wrapped(x.to(LOW if max_magnitude(x) > MAX_EXACT else FLOAT), kind), kind)
     whole = x if isinstance(x, Plain) else Plain(x.shape, kind, x.bounds, x.to)
     form = INT32 if max_magnitude(x) > MAX_EXACT else FLOAT
     return Plain.of(whole.to(form), kind, x.bounds if fits else None)

@@ -90,7 +90,7 @@ def test_the_command_line_compiles_runs_and_evaluates(target, db, tmp_path, monk
     assert json.loads((tmp_path / "r.json").read_text())["accuracy"]["outputs"][0]["sqnr_db"] > db
     assert not main(["run", "m.pte", "--input", "x.npy", "-o", "y.npy"])
     assert sqnr_db(model(X).detach(), torch.from_numpy(np.load("y.npy"))) > db
-    assert not main(["evaluate", "m.pte", "--model", "model.pt2", "--data", "x.npy"])
+    assert not main(["evaluate", "model.pt2", "m.pte", "--data", "x.npy"])
     assert not main(["inspect", "m.pte"])
     assert "TOSABackend" in capsys.readouterr().out
 

@@ -65,10 +65,10 @@ def SLICE(v: Value, x: np.ndarray) -> Any:
     return x[tuple(slice(at, at + size) for at, size in zip(v.start, v.shape, strict=True))]
 
 
-def _pad_type(x: Value, before: Shape, after: Shape, fill: int) -> _Type:
+def _pad_type(x: Value, before: Shape, after: Shape, fill: float) -> _Type:
     require(len(before) == len(after) == x.rank > 0, "needs two amounts for each axis")
     require(min(before + after) >= 0, "an amount is negative")
-    require(x.dtype.min <= fill <= x.dtype.max, f"cannot hold {fill}")
+    require(not (fill < x.dtype.min or fill > x.dtype.max), f"cannot hold {fill}")
     return tuple(map(sum, zip(before, x.shape, after, strict=True))), x.dtype
 
 

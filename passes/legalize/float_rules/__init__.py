@@ -10,6 +10,7 @@ from torch_ethosu.passes.legalize import rules  # noqa: F401
 from torch_ethosu.passes.legalize.float_rules import (  # noqa: F401
     arithmetic,
     functions,
+    integer,
     reduce,
     shared,
     windows,

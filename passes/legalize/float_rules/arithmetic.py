@@ -1,8 +1,9 @@
-"""Arithmetic, comparisons, logic and casts, on floats, integers and bools."""
+"""Arithmetic, comparisons and casts, on floats, integers and bools."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -15,7 +16,6 @@ from torch_ethosu.passes.ir import DType, Op, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import plain
 from torch_ethosu.passes.legalize.plain import BOOL, FLOAT, HIGH, LOW, Plain, apply, kind_of
-from torch_ethosu.passes.legalize.qparams import INT32
 from torch_ethosu.passes.legalize.registry import Context, lowers_in_float
 from torch_ethosu.passes.legalize.tensors import Const, Real, joint_bounds, max_magnitude
 
@@ -39,21 +39,50 @@ def scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else apply(ops.MUL, x, factor)
 
 
-def refuse_before_a_step(context: Context, what: str) -> None:
-    """Refuses an operator that PyTorch rounds correctly and TOSA cannot, where that shows."""
-    if context.feeds_a_step():
-        raise Unsupported(
-            Reason.ARGUMENTS,
-            f"TOSA has no exact {what}, and its result is rounded or compared, where the last bit "
-            "can decide",
-        )
+def _split(x: Value) -> tuple[Value, Value]:
+    """Splits floats into two parts of 12 bits each, whose products are exact (Veltkamp)."""
+    spread = scaled(x, 2**12 + 1)
+    high = ops.SUB(spread, ops.SUB(spread, x))
+    return high, ops.SUB(x, high)
+
+
+def corrected(estimate: Value, other: Value, product: Value, slope: Value) -> Value:
+    """Returns the estimate after a Newton step towards ``estimate * other == product``.
+
+    TOSA divides and takes roots only through reciprocals, so 41 / 41 is one bit short of 1. That
+    matters where the result is rounded or compared. The step's residual is exact (Dekker), so a
+    result that float32 can hold comes out exactly.
+    """
+    rounded_product = apply(ops.MUL, estimate, other)
+    error = ops.NEGATE(rounded_product)
+    for a, b in itertools.product(_split(estimate), _split(other)):
+        error = ops.ADD(error, apply(ops.MUL, a, b))
+    residual = ops.SUB(apply(ops.SUB, product, rounded_product), error)
+    step = apply(ops.MUL, residual, slope)
+    is_usable = ops.GREATER(ops.ABS(estimate), ops.ABS(step))  # not at zero, infinity or NaN
+    return ops.SELECT(is_usable, ops.ADD(estimate, step), estimate)
+
+
+def divided(context: Context, x: Value, divisor: Value) -> Value:
+    """Builds a product with the reciprocal, and corrects its last bit where that can show."""
+    inverse = ops.RECIPROCAL(divisor)
+    quotient = apply(ops.MUL, x, inverse)
+    is_exact = divisor.op is ops.CONST and (np.abs(np.frexp(divisor.data)[0]) == 0.5).all()
+    if is_exact or not context.feeds_a_step():
+        return quotient
+    return corrected(quotient, divisor, x, inverse)
 
 
 def _number(number: float) -> Const:
     return Const(number if isinstance(number, float) else torch.tensor(number))
 
 
-def _check_integers(*operands: Real) -> None:
+def _check_32_bits(*operands: Real) -> None:
+    if max(map(max_magnitude, operands)) > 2**31:
+        raise Unsupported(Reason.DATA_TYPE, "one of its constants exceeds TOSA's 32 bits")
+
+
+def check_constants(*operands: Real) -> None:
     """Refuses a constant that is beyond the other operands' type, where PyTorch wraps it around."""
     ranges = [plain.range_of(x.kind) for x in operands if isinstance(x, Plain)]
     ranges = [plain.range_of(torch.int32) if each == (0, 1) else each for each in ranges]
@@ -72,8 +101,7 @@ def add(context: Context, x: Real, other: Real, alpha: float = 1) -> Real | Valu
         return apply(op, x.to(FLOAT), scaled(other.to(FLOAT), alpha))
     if context.dtype is torch.bool:
         return as_mask(apply(ops.LOGICAL_OR, x.to(BOOL), other.to(BOOL))) if alpha else x
-    if max(map(max_magnitude, (x, other))) > 2**31:
-        _check_integers(x, other)
+    _check_32_bits(x, other, _number(alpha))
     return plain.added(op, x, other if alpha == 1 else plain.multiplied(other, _number(alpha)))
 
 
@@ -82,8 +110,7 @@ def mul(context: Context, x: Real, other: Real) -> Real | Value:
     """Lowers a product to MUL."""
     if not context.is_integer:
         return apply(ops.MUL, x.to(FLOAT), other.to(FLOAT))
-    if max(map(max_magnitude, (x, other))) >= 2**31 and Const in (type(x), type(other)):
-        _check_integers(x, other)
+    _check_32_bits(x, other)
     return plain.multiplied(x, other)
 
 
@@ -103,33 +130,9 @@ def absolute(context: Context, x: Real) -> Real | Value:
 def div(context: Context, x: Real, other: Real) -> Value:
     """Lowers a division to a product with the reciprocal."""
     divisor = other.to(FLOAT)
-    if not isinstance(other, Const) or (np.abs(np.frexp(divisor.data)[0]) != 0.5).any():
-        refuse_before_a_step(context, "division")
     if isinstance(other, Const) and (np.abs(divisor.data[divisor.data != 0]) < 2.0**-127).any():
         raise Unsupported(Reason.ARGUMENTS, "the reciprocal of its divisor exceeds float32")
-    return apply(ops.MUL, x.to(FLOAT), ops.RECIPROCAL(divisor))
-
-
-@lowers_in_float(aten.div.Tensor_mode, aten.remainder.Tensor, aten.fmod.Tensor)
-def divide_whole(context: Context, x: Real, other: Real, rounding_mode: str | None = None) -> Any:
-    """Lowers the quotient or remainder of integers to INTDIV, which truncates."""
-    if context.op is aten.div.Tensor_mode and rounding_mode is None:
-        return div(context, x, other)
-    if not context.is_integer:
-        raise Unsupported(Reason.ARGUMENTS, "it rounds a quotient, and TOSA has no exact division")
-    _check_integers(x, other)
-    quotient = plain.int32_operation(ops.INTDIV, x, other)
-    divisor = other.reshape((1,) * (quotient.rank - other.rank) + other.shape).to(INT32)
-    dividend = x.reshape((1,) * (quotient.rank - x.rank) + x.shape).to(INT32)
-    rest = ops.SUB(dividend, ops.MUL(quotient, divisor))
-    if rounding_mode == "floor" or context.op is aten.remainder.Tensor:
-        # The floor is one lower where the remainder has the opposite sign to the divisor.
-        signs = apply(ops.MUL, ops.CAST(rest, dtype=DType.FP32), other.to(FLOAT))
-        lower = as_mask(apply(ops.GREATER, 0, signs)).to(INT32)
-        quotient, rest = ops.SUB(quotient, lower), ops.ADD(rest, ops.MUL(lower, divisor))
-    is_quotient = context.op is aten.div.Tensor_mode
-    most = max_magnitude(x if is_quotient else other)
-    return Plain.of(quotient if is_quotient else rest, torch.int32, (-most, min(most, 2**31 - 1)))
+    return divided(context, x.to(FLOAT), divisor)
 
 
 def compared(op: Op, a: Real, b: Real) -> Value:
@@ -147,7 +150,7 @@ def compared(op: Op, a: Real, b: Real) -> Value:
 def compare(context: Context, x: Real, other: Real) -> Real:
     """Lowers a comparison to EQUAL, GREATER or GREATER_EQUAL."""
     if not any(kind_of(each).is_floating_point for each in (x, other)):
-        _check_integers(x, other)
+        check_constants(x, other)
     op, is_swapped = _COMPARISONS[name_of(context.op)]
     result = compared(op, other, x) if is_swapped else compared(op, x, other)
     return as_mask(ops.LOGICAL_NOT(result) if context.op is aten.ne.Tensor else result)
@@ -168,7 +171,7 @@ lowers_in_float(aten.where.self)(lambda _, mask, x, other: selected(mask.to(BOOL
 def _extremum(context: Context, op: Op, a: Real, b: Real) -> Plain:
     if not context.is_integer:
         return Plain.of(apply(op, a.to(FLOAT), b.to(FLOAT)))
-    _check_integers(a, b)
+    check_constants(a, b)
     pair = (a, b) if op is ops.MAXIMUM else (b, a)
     return plain.computed(selected(compared(ops.GREATER, *pair), a, b), context.dtype)
 
@@ -190,19 +193,6 @@ def clamp(context: Context, x: Real, low: float | None = None, high: float | Non
 
 
 lowers_in_float(aten.relu)(lambda context, x: clamp(context, x, 0))
-
-
-def _logic(op: Op, context: Context, *operands: Real) -> Real:
-    if context.dtype is not torch.bool:
-        raise Unsupported(Reason.DATA_TYPE, "TOSA's float profile has no bitwise operations")
-    return as_mask(apply(op, *(x.to(BOOL) for x in operands)))
-
-
-for _name in ("and", "or", "xor", "not"):
-    _bitwise = getattr(getattr(aten, f"bitwise_{_name}"), "default" if _name == "not" else "Tensor")
-    lowers_in_float(getattr(aten, f"logical_{_name}"), _bitwise)(
-        functools.partial(_logic, getattr(ops, f"LOGICAL_{_name.upper()}"))
-    )
 
 
 def truncated(x: Value) -> Value:

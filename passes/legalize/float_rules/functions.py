@@ -15,8 +15,8 @@ from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import plain
 from torch_ethosu.passes.legalize.float_rules.arithmetic import (
     as_mask,
+    corrected,
     is_odd,
-    refuse_before_a_step,
     scaled,
 )
 from torch_ethosu.passes.legalize.plain import FLOAT, apply
@@ -27,8 +27,12 @@ _MAX_MULTIPLIED_POWER = 32
 
 
 def _expm1(x: Value) -> Value:
-    """Builds ``tanh(x / 2) * (exp(x) + 1)``, which keeps the digits that ``exp(x) - 1`` loses."""
-    return ops.MUL(ops.TANH(scaled(x, 0.5)), apply(ops.ADD, ops.EXP(x), 1))
+    """Builds ``exp(x) - 1``, and near zero its series, which keeps the digits that that loses."""
+    series = x
+    for order in (5, 4, 3, 2):
+        series = ops.MUL(x, apply(ops.ADD, scaled(series, 1 / order), 1))
+    is_small = apply(ops.GREATER, 0.125, ops.ABS(x))
+    return ops.SELECT(is_small, series, apply(ops.SUB, ops.EXP(x), 1))
 
 
 def _log1p(x: Value) -> Value:
@@ -83,15 +87,18 @@ for _name, _lower in _FUNCTIONS.items():
 def logarithm(context: Context, x: Real) -> Value:
     """Lowers a logarithm to base 2 or 10 to a multiple of LOG."""
     base = 2 if context.op is aten.log2.default else 10
-    refuse_before_a_step(context, f"logarithm to base {base}")
+    if context.feeds_a_step():
+        text = f"TOSA has no exact logarithm to base {base}, and its result is rounded or compared"
+        raise Unsupported(Reason.ARGUMENTS, text)
     return scaled(ops.LOG(x.to(FLOAT)), 1 / math.log(base))
 
 
 @lowers_in_float(aten.sqrt)
 def sqrt(context: Context, x: Real) -> Value:
     """Lowers ``sqrt`` to the reciprocal of RSQRT, which holds at zero and infinity too."""
-    refuse_before_a_step(context, "square root")
-    return ops.RECIPROCAL(ops.RSQRT(x.to(FLOAT)))
+    inverse = ops.RSQRT(square := x.to(FLOAT))
+    root = ops.RECIPROCAL(inverse)
+    return corrected(root, root, square, scaled(inverse, 0.5)) if context.feeds_a_step() else root
 
 
 def _repeated(multiply: Callable[[Any, Any], Any], x: Any, exponent: int) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from torch_ethosu.passes.fx.nodes import aten
-from torch_ethosu.passes.ir import Op, Value, build, ops
+from torch_ethosu.passes.ir import DType, Op, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import plain
 from torch_ethosu.passes.legalize.float_rules.arithmetic import (
     as_mask,
-    refuse_before_a_step,
+    divided,
     scaled,
 )
 from torch_ethosu.passes.legalize.plain import BOOL, FLOAT, Plain, apply
@@ -52,9 +52,8 @@ def total(context: Context, x: Real, dims: Dims = None, *_: Any, **__: Any) -> R
 @lowers_in_float(aten.mean.dim, aten.mean.default)
 def mean(context: Context, x: Real, dims: Dims = None, *_: Any, **__: Any) -> Value:
     axes = axes_of(x.rank, dims)
-    if math.prod(x.shape[axis] for axis in axes).bit_count() > 1:
-        refuse_before_a_step(context, "division")
-    return _mean(x.to(FLOAT), axes)
+    count = build.const(math.prod(x.shape[axis] for axis in axes), DType.FP32)
+    return divided(context, _reduced(ops.REDUCE_SUM, x.to(FLOAT), axes), count)
 
 
 @lowers_in_float(aten.cumsum.default)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import Value, build
+from torch_ethosu.passes.legalize.plain import PlainConst
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import (
     Context,
@@ -21,7 +22,7 @@ from torch_ethosu.passes.legalize.registry import (
     shares_rules,
 )
 from torch_ethosu.passes.legalize.rules import integer, scatter
-from torch_ethosu.passes.legalize.tensors import Const, Deferred, Real, joint_bounds
+from torch_ethosu.passes.legalize.tensors import Deferred, Real, joint_bounds
 
 shares_rules(
     *(aten.view.default, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.clone, aten.alias),
@@ -36,7 +37,7 @@ shares_rules(
 @lowers_in_float(aten.constant_pad_nd, role=Role.DATA_MOVEMENT)
 def constant_pad(context: Context, x: Real, pad: Sequence[int], value: float) -> Real:
     """Lowers padding with a constant to PAD. Negative amounts crop."""
-    fill = Const(torch.tensor(value).to(context.dtype))
+    fill = PlainConst(torch.tensor(value).to(context.dtype))
 
     def finish(form: QParams) -> Value:
         padded, number = x.to(form), fill.to(form).data.item()
@@ -51,7 +52,7 @@ def constant_pad(context: Context, x: Real, pad: Sequence[int], value: float) ->
 @lowers_in_float(aten.full_like)
 def full_like(context: Context, _: Real, value: float, **__: Any) -> Real:
     """Lowers ``full_like``, which ExecuTorch's decompositions use, to a constant."""
-    return Const(torch.full(context.shape, value, dtype=context.dtype))
+    return PlainConst(torch.full(context.shape, value, dtype=context.dtype))
 
 
 # The decompositions of these hold only without NaN, infinity, -0 or overflow, as for quantized
