@@ -138,6 +138,7 @@ class EthosUQuantizer(Quantizer, QuantizerAttributes):
         """Canonicalizes the model in place. torchao calls this before ``annotate``."""
         if SUBGRAPH in model.meta:
             return model
+        batch_size.remove_guards(self._editor(model))
         inference_mode.replace_inference_tensors(model)
         inference_mode.replace_inference_examples(self._editor(model))
         restore_batch_norms(self._editor(model))

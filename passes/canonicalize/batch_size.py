@@ -26,6 +26,7 @@ from torch_ethosu.passes.fx.nodes import aten, attribute, example
 #: A key of ``module.meta`` that says that the module will see only the example's shapes.
 FIXED_BATCH_SIZE = "torch_ethosu_fixed_batch_size"
 _FACTOR = 3  # by which the larger batch is larger
+_GUARDS = "_guards_fn"
 _GROUP_NORM = aten.native_group_norm.default  # its fourth argument is the batch size
 
 
@@ -44,16 +45,24 @@ def _run(editor: Editor, call: Callable[[Node, Any, Any], Any]) -> Iterator[tupl
         yield node, values.get(node)
 
 
+def remove_guards(editor: Editor) -> None:
+    """Removes the call with which ``ExportedProgram.module()`` refuses other input shapes."""
+    for node in editor.graph.find_nodes(op="call_module"):
+        if node.target == _GUARDS and not node.users:
+            editor.graph.erase_node(node)
+            editor.module.delete_submodule(_GUARDS)
+
+
 def record_shapes(editor: Editor) -> None:
     """Stores each node's shape for a larger batch, if the graph takes one.
 
     The batch is the first axis of all inputs that agree with the first input, or of that alone.
     """
     graph = editor.graph
-    has_guards = any(node.op == "call_module" for node in graph.nodes)
+    calls_modules = any(node.op == "call_module" for node in graph.nodes)
     inputs = [x for x in graph.find_nodes(op="placeholder") if getattr(example(x), "ndim", 0)]
     is_static = all(type(size) is int for x in inputs for size in example(x).shape)
-    if FIXED_BATCH_SIZE in editor.module.meta or has_guards or not inputs or not is_static:
+    if FIXED_BATCH_SIZE in editor.module.meta or calls_modules or not inputs or not is_static:
         return
     alike = tuple(x for x in inputs if len(example(x)) == len(example(inputs[0])))
     for batched in dict.fromkeys([alike, alike[:1]]):

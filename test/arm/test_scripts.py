@@ -11,6 +11,7 @@ from executorch.exir import to_edge_transform_and_lower
 from helpers import U55, U85, Fn
 from steps import INT8, INT16, quantized, quantizer
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec
 
 import torch_ethosu
@@ -274,3 +275,11 @@ def test_nothing_that_is_given_to_the_quantizer_is_lost_without_a_word():
     with pytest.warns(UserWarning, match="node 'nowhere' matches nothing"):
         using.annotate(using.transform_for_annotation(module))
     assert is_annotated(relu) and settings_of(using.compile_spec).target.name == U55
+
+
+def test_a_module_with_guards_is_trained_on_other_batch_sizes():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
+    module = torch.export.export(model, (torch.randn(1, 2, 2),)).module()
+    config = torch_ethosu.get_symmetric_quantization_config(is_qat=True)
+    prepared, x = prepare_qat_pt2e(module, quantizer(config)), torch.randn(64, 2, 2)
+    assert sqnr_db(model(x).detach(), prepared(x).detach()) > 30

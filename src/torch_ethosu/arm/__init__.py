@@ -23,8 +23,8 @@ _MODULES = {
     "SDPASafeSoftmaxGuardPolicy SoftmaxDecompositionConfig",
     "bases.specification": "TosaSpecification",
     "classes": "EthosUBackend NodeFinder TOSABackend TOSAPartitioner TOSAQuantizationConfig "
-    "TOSAQuantizer TosaCompileSpec create_partitioner create_quantizer is_annotated "
-    "is_output_annotated mark_node_as_annotated",
+    "QuantizationSpec TOSAQuantizer TosaCompileSpec create_partitioner create_quantizer "
+    "is_annotated is_output_annotated mark_node_as_annotated",
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names.split())
 

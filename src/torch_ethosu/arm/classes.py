@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
+from torchao.quantization.pt2e import quantizer as torchao_quantizer
 
 from torch_ethosu.arm.bases.no_effect import warn_of_no_effect
 from torch_ethosu.arm.bases.specification import TosaSpecification
@@ -19,6 +20,7 @@ from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 # One backend and one partitioner serve every target.
 EthosUBackend = TOSABackend = TorchEthosUBackend
 TOSAPartitioner = EthosUPartitioner
+QuantizationSpec = torchao_quantizer.QuantizationSpec
 NodeFinder = selection.NodeFinder
 is_annotated, mark_node_as_annotated = annotate.is_annotated, annotate.mark_as_annotated
 
