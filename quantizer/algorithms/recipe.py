@@ -44,6 +44,8 @@ _DOUBT_OF_VALUES = 4.0
 _MAX_GAIN_PER_CALL_DB = 1.3
 # Noise estimates mean little for a target below this SQNR.
 _MIN_TRUSTED_DB = 8.0
+# Weights that would keep more than this share of their size stay as they are.
+_MAX_SIZE_LEFT = 0.99
 # A trial's noise varies with the rounding, most of all in small models, whose trials are quick.
 _TRIALS, _TRIALS_IF_SMALL, _SMALL_WEIGHTS = 3, 5, 10**6
 # More weights than this are rounded to nearest. Anything else keeps three more copies of them, and
@@ -219,7 +221,7 @@ class _Recipe:
         most_db[results:] = np.maximum(gains[results:], 0) + _MAX_LOSS_DB
         # A result without a gain to spend is not the worst one, or nothing would be tried.
         most = np.maximum(10 ** ((most_db - _RESERVE_DB) / 10) - 1, _NEGLIGIBLE)
-        spare = np.minimum(10 ** ((gains - errors) / 10) - 1, most)
+        spare = np.minimum(10 ** ((gains - 0.5 * errors) / 10) - 1, most)
         spare /= 1 + _DOUBT_OF_SAMPLES / math.sqrt(self.simulation.fitted_calls)
         spare /= 1 + _DOUBT_OF_VALUES / np.array(
             [shape_of(x).numel() for x in self.simulation.signal]
@@ -241,6 +243,8 @@ class _Recipe:
         # The targets are likely to get the new noise in proportion to what they have. The search
         # only goes down from there: the estimate allows for new data, which the trials cannot.
         noise = float(now.sum()) * float(np.median(aim / now - 1))
+        if coarsening.bytes_at(noise) > _MAX_SIZE_LEFT * coarsening.bytes_at(0):
+            return
         trials = _TRIALS_IF_SMALL if coarsening.weights < _SMALL_WEIGHTS else _TRIALS
         for _ in _progress.track(range(trials), "Making weights smaller"):
             coarsening.apply(self.model, noise)
