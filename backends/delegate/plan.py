@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from torch_ethosu._support.components import components
 from torch_ethosu.backends.delegate.dry_run import check_compilable
 from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.nodes import BOUNDARY_TYPES, Constants, dtype_of, origin_of
@@ -124,17 +125,11 @@ def _boundary_types(target: Target) -> tuple[torch.dtype, ...]:
 
 
 def _find_groups(graph: Graph, constants: Constants, target: Target) -> list[Group]:
-    """Groups the calls by union-find. A computed constant is grouped with all its readers."""
+    """Groups the calls that no boundary can part. A computed constant goes with its readers."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    parent = {node: node for node in calls}
+    joined: list[tuple[Node, Node]] = []
     constant_nodes: set[Node] = set()
     boundary_types = _boundary_types(target)
-
-    def root(node: Node) -> Node:
-        while parent[node] is not node:
-            parent[node] = parent[parent[node]]
-            node = parent[node]
-        return node
 
     for node in calls:
         operands = node.all_input_nodes
@@ -142,14 +137,11 @@ def _find_groups(graph: Graph, constants: Constants, target: Target) -> list[Gro
         if is_constant and not is_random(node):
             constant_nodes.add(node)
         for x in node.all_input_nodes:
-            if x in parent and (x in constant_nodes or dtype_of(x) not in boundary_types):
-                parent[root(x)] = root(node)
-    groups: dict[Node, Group] = defaultdict(Group)
-    for node in calls:
-        groups[root(node)].nodes.append(node)
-    for group in groups.values():
-        group.constant_nodes = constant_nodes.intersection(group.nodes)
-    return list(groups.values())
+            if x.op == "call_function" and (
+                x in constant_nodes or dtype_of(x) not in boundary_types
+            ):
+                joined.append((x, node))
+    return [Group(each, constant_nodes.intersection(each)) for each in components(calls, joined)]
 
 
 def _shape_of(node: Node) -> tuple[int | torch.SymInt, ...]:

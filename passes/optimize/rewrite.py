@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from torch_ethosu._support.components import components
 from torch_ethosu.passes.ir import Graph, Op, Value, coming_from, ops
 from torch_ethosu.passes.ir.graph import ancestors
 from torch_ethosu.passes.ir.target import Target
@@ -198,19 +199,4 @@ def substitute(graph: Graph, change: Callable[[Value, Value], Value]) -> Graph:
 
 def connected(members: Mapping[Value, object]) -> list[list[Value]]:
     """Returns the connected components of the members, each in the order given."""
-    leader = {value: value for value in members}
-
-    def find(value: Value) -> Value:
-        while leader[value] is not value:
-            leader[value] = leader[leader[value]]
-            value = leader[value]
-        return value
-
-    for value in members:
-        for operand in value.inputs:
-            if operand in members:
-                leader[find(operand)] = find(value)
-    groups: dict[Value, list[Value]] = defaultdict(list)
-    for value in members:
-        groups[find(value)].append(value)
-    return list(groups.values())
+    return components(members, ((x, v) for v in members for x in v.inputs if x in members))

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from torch_ethosu._support import progress as _progress
+from torch_ethosu._support.plural import count
 from torch_ethosu.passes.canonicalize.editor import is_pure
 from torch_ethosu.passes.fx import state
 from torch_ethosu.quantizer.algorithms import cheap_widening, massive_activations, weighted_clipping
@@ -97,10 +98,6 @@ class Improvement:
     noise_by_tensor: dict[Node, float] = field(default_factory=dict)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
-
-
 class _Recipe:
     #: The noise after plain calibration, and with the steps that are kept so far.
     plain: Noise
@@ -155,7 +152,7 @@ class _Recipe:
             with self._checked("massive activations", -1.0, -_MAX_LOSS_DB) as extent:
                 for stream in streams:
                     massive_activations.apply(self.model, stream, self.weights)
-                extent.append(_count(sum(int((x.scales > 1).sum()) for x in streams), "channel"))
+                extent.append(count(sum(int((x.scales > 1).sum()) for x in streams), "channel"))
 
     def _smooth(self) -> None:
         smoother = Smoother(self.simulation, self.weights)
@@ -167,7 +164,7 @@ class _Recipe:
                 with self._checked(name, doubt=0.5) as extent:
                     recalibration = Recalibration(self.simulation, smoother.apply(sources))
                     recalibration.observe(held=False)
-                    extent.append(_count(len(sources), "tensor"))
+                    extent.append(count(len(sources), "tensor"))
                 if self.done.steps[-1].applied:
                     recalibration.observe(held=True)
 
@@ -185,13 +182,13 @@ class _Recipe:
             for rounder in inexact:
                 rounder.apply(self.model, feedback=False)
             if inexact:
-                extent.append(_count(len(inexact), "layer"))
+                extent.append(count(len(inexact), "layer"))
         with self._checked("error feedback", doubt=0.0) as extent:
             with_feedback = [each for each in rounders if each.has_feedback]
             for rounder in with_feedback:
                 rounder.apply(self.model)
             if with_feedback:
-                extent.append(_count(len(with_feedback), "layer"))
+                extent.append(count(len(with_feedback), "layer"))
         return Coarsening(rounders, self.terms.fast_decoder_positions)
 
     def _widen(self, name: str, chosen: dict[WidthGroup, list[Node]], least_db: float) -> None:
@@ -207,7 +204,7 @@ class _Recipe:
                 for group in chosen:
                     group.set_width(True)
             if chosen:
-                extent.append(_count(len(chosen), "layer"))
+                extent.append(count(len(chosen), "layer"))
 
     def _allowed_noise(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the noise to aim for at each target, and the most that a trial may show.
@@ -275,7 +272,7 @@ class _Recipe:
         self.done.coarsening = coarsening = self._round(statistics) if rounds else Coarsening([])
         with self._checked("clipping", doubt=0.5) as extent:
             if changed := weighted_clipping.clip(self.simulation, statistics):
-                extent.append(_count(changed, "tensor"))
+                extent.append(count(changed, "tensor"))
         self.done.noise_by_tensor = weighted_clipping.noise_by_tensor(statistics)
         if hardware := self.terms.hardware:
             model, narrow, noises = self.model, self.terms.kept_narrow, self.done.noise_by_tensor

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_ethosu._report import words
 from torch_ethosu._report.data import OutputAccuracy
+from torch_ethosu._support import plural
 from torch_ethosu._support import progress as _progress
 from torch_ethosu.scripts.cli.commands.run import check_data_options, load_methods, load_program
 from torch_ethosu.scripts.cli.loaders.model_names import ModelName
@@ -168,7 +169,7 @@ def main(arguments: Namespace) -> None:
         rows.append((f"Output {index}", words.accuracy(OutputAccuracy(**output))))
     for method, each in found.get("methods", {}).items():
         for index, output in enumerate(each["outputs"]):
-            calls = words.count(each["samples"], "call")
+            calls = plural.count(each["samples"], "call")
             text = f"{words.accuracy(OutputAccuracy(**output))}, on {calls}"
             rows.append((f"{method}, output {index}", text))
     if top := found["top_1"]:

@@ -21,9 +21,10 @@ from torch_ethosu._api.spread import MethodSpread, Spread
 from torch_ethosu._api.trials import TrialProgram, on_cpu
 from torch_ethosu._api.unquantized import canonical_module, check_arguments
 from torch_ethosu._report.data import Quantization, QuantizationStep, Widening
-from torch_ethosu._report.words import count, layer_name
+from torch_ethosu._report.words import layer_name
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.errors import AccuracyError, FlashLimitError
+from torch_ethosu._support.plural import count
 from torch_ethosu._support.warnings import AccuracyWarning
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
 from torch_ethosu.backends.compiler.weight_decoder import fast_decoder_positions

@@ -7,6 +7,7 @@ from html import escape
 
 from torch_ethosu._report import plots, words
 from torch_ethosu._report.data import LayerAccuracy, Report
+from torch_ethosu._support import plural
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --faint: #8881; --quiet: #6b7280; }
@@ -45,7 +46,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], alignment: str)
 
 def _folded(table: str, rows: int, noun: str) -> str:
     state = " open" if rows <= _OPEN_UP_TO else ""
-    return f"<details{state}><summary>{words.count(rows, noun)}</summary>{table}</details>"
+    return f"<details{state}><summary>{plural.count(rows, noun)}</summary>{table}</details>"
 
 
 def _cards(report: Report) -> str:

@@ -6,6 +6,7 @@ import textwrap
 
 from torch_ethosu._report import words
 from torch_ethosu._report.data import LayerAccuracy, ModuleCost, Report
+from torch_ethosu._support import plural
 
 _MOST_ROWS, _MOST_ADVICE = 10, 3
 _WIDTH, _WIDEST = 100, 32
@@ -24,7 +25,7 @@ def _wrapped(text: str, indent: str) -> list[str]:
 
 def _heading(title: str, total: int, noun: str) -> list[str]:
     if total > _MOST_ROWS:
-        title += f" ({_MOST_ROWS} of {words.count(total, noun)})"
+        title += f" ({_MOST_ROWS} of {plural.count(total, noun)})"
     return ["", title]
 
 

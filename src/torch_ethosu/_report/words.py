@@ -14,16 +14,13 @@ from torch_ethosu._report.data import (
     Total,
     Widening,
 )
+from torch_ethosu._support.plural import count
 from torch_ethosu.runtime.summary import CpuStep, Port
 
 
 def printable(text: str) -> str:
     """Escapes control characters, so that a user's name cannot move the cursor or start a line."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def size(nbytes: int) -> str:
