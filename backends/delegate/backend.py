@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import final
 
@@ -19,15 +20,17 @@ from torch.export import ExportedProgram
 from torch_ethosu._support import compat
 from torch_ethosu._support.files import write_atomically
 from torch_ethosu.backends import tosa
-from torch_ethosu.backends.compiler.evaluator import evaluators
+from torch_ethosu.backends.compiler.evaluator import Evaluator, evaluators
 from torch_ethosu.backends.compiler.pipeline import compile_graph
 from torch_ethosu.backends.compiler.plain_tosa import float_evaluator
+from torch_ethosu.backends.compiler.self_check import difference
 from torch_ethosu.backends.delegate import outline, real_inputs
 from torch_ethosu.backends.settings import DUMP_KEY, FAST_SCRATCH_KEY, PRINT_KEY, Settings
 from torch_ethosu.backends.stream.compiled import Compiled
+from torch_ethosu.backends.stream.input_copies import without_input_copies
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.backends.vela.verbose import print_velas_output
-from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Graph, to_text
 from torch_ethosu.passes.ir.target import Profile, Target
@@ -119,7 +122,24 @@ def _compile(imported: Imported, settings: Settings, graphs: list[Graph]) -> Com
             check_legalized(imported, evaluate)
             if any(map(_fills_its_range, evaluate.inputs)):
                 break
-    return compile_graph(imported.graph, settings, checks, graphs.append)
+    compiled = compile_graph(imported.graph, settings, checks, graphs.append)
+    return _reading_state_directly(compiled, imported, settings, checks)
+
+
+def _reading_state_directly(
+    compiled: Compiled, imported: Imported, settings: Settings, checks: Sequence[Evaluator]
+) -> Compiled:
+    """Returns the program without Vela's copies of caches, if that fits and is right."""
+    caches = [
+        i for i, x in enumerate(imported.inputs) if state.is_in_place(x) or state.is_shared(x.name)
+    ]
+    edited = without_input_copies(compiled, caches)
+    has_limit = settings.sram_limit or settings.sram_budget or settings.optimize == "size"
+    if edited is compiled or (has_limit and edited.sram > compiled.sram):
+        return compiled
+    graph = compiled.graph
+    is_wrong = any(difference(graph, edited.payload, x.inputs, x(graph.outputs)) for x in checks)
+    return compiled if is_wrong else edited
 
 
 @final

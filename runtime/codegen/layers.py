@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..commands import code_of
-from .editable import (
+from ..editable import (
     BRICK,
     BRICKS,
+    CHAINED,
     CONSTANTS,
     FEATURE_MAPS,
     TABLES,
@@ -23,7 +24,7 @@ from .editable import (
 )
 
 _SCALE_RECORD = 10  # bytes
-_REARRANGED, CHAINED = 0x1F << 9, 2 << 14  # in the U85's OFM_PRECISION
+_REARRANGED = 0x1F << 9  # in the U85's OFM_PRECISION
 _KEPT_ACCUMULATORS = 7 << 4  # in its ACC_FORMAT
 _SAME_FOR_ALL_CHANNELS = 0b1100  # in a broadcast register: along the depth, or a scalar
 

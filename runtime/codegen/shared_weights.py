@@ -16,17 +16,17 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 
 from ..commands import code_of
-from ..payload import Npu
-from .editable import (
+from ..editable import (
     ALIGNMENT,
     BRICK,
     BRICKS,
+    CHAINED,
     Action,
     EditableStream,
     streams_of,
 )
+from ..payload import Npu
 from .layers import (
-    CHAINED,
     Layer,
     Slice,
     can_start_at,

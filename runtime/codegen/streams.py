@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..editable import CONSTANTS, EditableStream
 from ..errors import ExecutionError
 from ..library import aligned, aligned_empty, buffer, buffers, check, emulated_npu, library
 from ..payload import StreamTensor, commands_and_weights
+from ..relocation import InputsInPlace, pool_constants
 from ..streams import run_payload
-from .editable import CONSTANTS, EditableStream
 from .fast_scratch import fast_scratch_size
 from .graph import Buffer, Graph, NpuCall
-from .relocation import InputsInPlace, pool_constants
 from .shared_weights import share_weights
 
 
@@ -63,7 +63,9 @@ class Streams:
                 stream.editable = EditableStream.of(stream.commands, payload.npu)
             if stream.editable and _is_inside(stream):
                 wanted = [i for i, x in enumerate(call.reads) if x.data is None]
-                stream.relocation = moved = InputsInPlace(stream.editable, payload, wanted)
+                stream.relocation = moved = InputsInPlace(
+                    stream.editable, payload.inputs, payload.outputs, wanted
+                )
                 offsets = [moved.offsets.get(i) for i in range(len(call.offsets))]
                 scratch = Buffer("uint8", moved.scratch_size)
                 stream.call = steps[index] = replace(call, offsets=offsets, scratch=scratch)

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ..commands import WORK, Commands, code_of, encode_code
-from ..errors import ExecutionError
-from ..payload import Npu
+from .commands import WORK, Commands, code_of, encode_code
+from .errors import ExecutionError
+from .payload import Npu
 
 CONSTANTS, SCRATCH, TABLES = 0, 1, 8  # regions
 ALIGNMENT = 16
@@ -22,7 +22,7 @@ BRICK = 16  # channels that are adjacent in the layout NHCWB16
 FEATURE_MAPS = ("IFM", "IFM2", "OFM")
 _INTERNAL, _INDEXED = 1 << 8, 1 << 11  # in a DMA's region
 BRICKS = 1 << 6  # in a feature map's precision
-_NOT_IN_MEMORY = 3 << 14  # in the U85's precision: chained, or a scalar
+CHAINED, _NOT_IN_MEMORY = 2 << 14, 3 << 14  # in the U85's precision
 _SIZES = ("IFM_DEPTH_M1", "OFM_DEPTH_M1", "OFM_WIDTH_M1", "OFM_HEIGHT_M1")
 _encode = functools.lru_cache(1 << 16)(encode_code)
 
@@ -106,7 +106,7 @@ def _spans(action: Action, family: str, accesses: Sequence[Span]) -> dict[str, S
         address, stem = action[name], name.partition("_")[0]
         starts = set()  # of the last brick, which is an access of its own unless it is full
         if stem in FEATURE_MAPS and action[f"{stem}_PRECISION"] & BRICKS:
-            bricks = ((action[size] + 1) // BRICK for size in _SIZES)
+            bricks = ((action[size] + 1) // BRICK for size in _SIZES if (action[size] + 1) % BRICK)
             starts = {address + count * action[f"{stem}_STRIDE_C"] for count in bricks}
         alike = [each for each in accesses if (each.region, each.writes) == (region, writes)]
         if stem.startswith(("WEIGHT", "SCALE")):

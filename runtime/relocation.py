@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from ..payload import Payload
 from .editable import ALIGNMENT, CONSTANTS, SCRATCH, Action, EditableStream
+
+
+class _Port(Protocol):
+    @property
+    def offset(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
 
 
 def _aligned(size: int) -> int:
@@ -47,8 +55,14 @@ class InputsInPlace:
         scratch_size: Without the bytes that only those inputs needed.
     """
 
-    def __init__(self, stream: EditableStream, payload: Payload, wanted: Iterable[int]) -> None:
-        self._ports = ports = [*payload.inputs, *payload.outputs]
+    def __init__(
+        self,
+        stream: EditableStream,
+        inputs: Sequence[_Port],
+        outputs: Sequence[_Port],
+        wanted: Iterable[int],
+    ) -> None:
+        self._ports = ports = [*inputs, *outputs]
         uses = list(stream.spans(SCRATCH))
         self._reads: dict[int, list[tuple[Action, str]]] = {}
         extents = [(port.offset, _aligned(port.offset + port.nbytes)) for port in ports]
@@ -59,10 +73,10 @@ class InputsInPlace:
             reads = own[: next((i for i, use in enumerate(own) if use[2].writes), len(own))]
             are_inside = all(start <= span.start and span.end <= end for _, _, span in reads)
             # An input that nothing reads may share its place with another.
-            others = (x for i, x in enumerate(extents[: len(payload.inputs)]) if i != position)
+            others = (x for i, x in enumerate(extents[: len(inputs)]) if i != position)
             is_alone = not any(low < end and start < high for low, high in others)
             is_returned = len(reads) == len(own) and any(
-                low < end and start < high for low, high in extents[len(payload.inputs) :]
+                low < end and start < high for low, high in extents[len(inputs) :]
             )
             if are_inside and is_alone and not is_returned and start % ALIGNMENT == 0:
                 self._reads[position] = [(action, name) for action, name, _ in reads]
