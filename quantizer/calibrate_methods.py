@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from torch_ethosu._support.warnings import UnmatchedSelectionWarning
 from torch_ethosu.passes.fx import methods, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
 from torch_ethosu.quantizer.calibrate import Calibrated, convert, prepare
@@ -83,6 +85,22 @@ def _share_qparams(merged: GraphModule, observers: dict[Node, Any]) -> None:
         observers |= dict.fromkeys(group, kept)
 
 
+def _prepare_each(
+    modules: Mapping[str, GraphModule], quantizer: EthosUQuantizer
+) -> dict[str, GraphModule]:
+    """Prepares the methods. It gives a warning once, and none if a selection matches in any."""
+    prepared, counts = {}, Counter[tuple[str, type[Warning]]]()
+    for name, module in modules.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UnmatchedSelectionWarning)
+            prepared[name] = prepare(module, quantizer)
+        counts.update({(str(each.message), each.category): 1 for each in caught})
+    for (text, category), count in counts.items():
+        if category is not UnmatchedSelectionWarning or count == len(modules):
+            warnings.warn(text, category, stacklevel=2)
+    return prepared
+
+
 def _shared_buffers(prepared: Mapping[str, GraphModule]) -> dict[Any, torch.Tensor]:
     """Makes the prepared methods read and write one copy of each buffer, and returns those."""
     buffers: dict[Any, torch.Tensor] = {}
@@ -109,7 +127,7 @@ def calibrate_methods(
 
     The calls must include each method. The state is reset to its initial value afterwards.
     """
-    prepared = {name: prepare(module, quantizer) for name, module in modules.items()}
+    prepared = _prepare_each(modules, quantizer)
     buffers = _shared_buffers(prepared)
 
     initial = {name: buffer.clone() for name, buffer in buffers.items()}

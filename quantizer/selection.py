@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
+from torch_ethosu._support.warnings import UnmatchedSelectionWarning
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.quantizer.config import QuantizationConfig, is_fixed, refuse_dynamic
 
@@ -146,7 +147,8 @@ def configs_of_calls(
         found = each.find_nodes(model)
         if not found and each.kind.endswith(" name"):
             what = f"{each.kind.removesuffix(' name')} {each.key!r}"
-            warnings.warn(f"the quantizer's selection of {what} matches nothing", stacklevel=5)
+            message = f"the quantizer's selection of {what} matches nothing"
+            warnings.warn(message, UnmatchedSelectionWarning, stacklevel=5)
         chosen |= {node: each.config for node in found if node in chosen}
     made: list[QuantizationConfig] = []
     return {node: checked(_config_for(node, config, made)) for node, config in chosen.items()}

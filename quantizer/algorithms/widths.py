@@ -5,13 +5,14 @@ That only changes the arguments of quantize and dequantize nodes, so nothing is 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
 
-from torch_ethosu.passes.fx import state
+from torch_ethosu.passes.fx import methods, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.legalize.qparams import int16_scale
@@ -20,12 +21,15 @@ from torch_ethosu.quantizer.algorithms.converted import (
     Converted,
     QArgs,
     activations,
+    float_value,
+    has_weights,
     nearest_quantizers,
     qparams_of,
     set_qparams,
     varying_nodes,
 )
 from torch_ethosu.quantizer.algorithms.sensitivity import origin_of_tensor
+from torch_ethosu.quantizer.calibrate import unquantized
 
 _UNARY_ROLES = (Role.DATA_MOVEMENT, Role.POINTWISE, Role.CLAMP)
 #: A 16-bit range is this many times what calibration saw, as it can spare a bit.
@@ -68,6 +72,31 @@ class WidthGroup:
         )
 
 
+def _merge(group_of: dict[Node, WidthGroup], quantizers: Sequence[Node]) -> None:
+    """Makes the groups of these quantize nodes one. Nodes without a group are skipped."""
+    groups = [group_of[q] for q in quantizers if q in group_of]
+    for other in groups[1:]:
+        groups[0].qparams |= other.qparams
+        group_of |= dict.fromkeys(other.qparams, groups[0])
+
+
+def _inputs_of_shared_layers(model: Converted, varying: set[Node]) -> list[list[Node]]:
+    """Returns, for each set of weights that several methods use, its calls' quantized inputs."""
+    if not methods.names_in(model.graph):
+        return []
+    owners, calls = methods.owners(model.graph), defaultdict[object, list[Node]](list)
+    for node in (node for node in model.graph.nodes if node in varying and has_weights(node)):
+        stored = [unquantized(x) for x in node.all_input_nodes if x not in varying]
+        for weight in (float_value(x) for x in stored if x.op == "get_attr"):
+            if weight.dim() > 1 and weight.numel():  # its first and last rows tell it from others
+                calls[weight.shape, float(weight[0].sum()), float(weight[-1].sum())].append(node)
+    shared = [each for each in calls.values() if len({owners[node] for node in each}) > 1]
+    return [
+        [q for node in each for q in nearest_quantizers(node, varying, downstream=False)[0]]
+        for each in shared
+    ]
+
+
 def find_width_groups(model: Converted) -> dict[Node, WidthGroup]:
     """Maps each 8-bit quantize node that can be widened to its group."""
     varying, group_of = varying_nodes(model.module), dict[Node, WidthGroup]()
@@ -82,15 +111,15 @@ def find_width_groups(model: Converted) -> dict[Node, WidthGroup]:
     shared, first_writer = state.shared_reads(model.graph), dict[object, Node]()
     for write in state.writes(model.graph):
         buffer, value = state.destination_of(write), state.value_of(write)
-        writer = group_of.get(value.all_input_nodes[0]) if value.target is DEQUANTIZE else None
-        if writer is None:
+        if value.target is not DEQUANTIZE or value.all_input_nodes[0] not in group_of:
             continue
         reads = [node for node in shared if node.target == buffer.target] or [buffer]
         tied = [q for node in reads for q in node.users]
         tied.append(first_writer.setdefault(buffer.target, value.all_input_nodes[0]))
-        for reader in [group_of[q] for q in tied if q in group_of]:
-            writer.qparams |= reader.qparams
-            group_of |= dict.fromkeys(reader.qparams, writer)
+        _merge(group_of, [value.all_input_nodes[0], *tied])
+    # Methods can share a layer's encoded weights only if its input has one width in all of them.
+    for inputs in _inputs_of_shared_layers(model, varying):
+        _merge(group_of, inputs)
     return group_of
 
 

@@ -10,8 +10,12 @@ from torch import nn
 
 import torch_ethosu
 from torch_ethosu import runtime
+from torch_ethosu._api.method_sources import MethodSources
 from torch_ethosu._support.sqnr import sqnr_db
 from torch_ethosu.passes.canonicalize import pipeline
+from torch_ethosu.quantizer.algorithms.converted import Converted
+from torch_ethosu.quantizer.algorithms.widths import find_width_groups
+from torch_ethosu.quantizer.calibrate_methods import calibrate_methods
 
 U85 = "ethos-u85-256"
 
@@ -62,6 +66,12 @@ def worst_sqnr(model, methods, calls):
             got = got[-1] if isinstance(got, list | tuple) else got
             results.setdefault(name, []).append((want.clone(), got.clone()))
     return min(sqnr_db(*map(torch.stack, zip(*x, strict=True))) for x in results.values())
+
+
+def quantized_weights(program):
+    """Returns the quantized values and the scales of each linear layer."""
+    linears = program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    return [program.state_dict[x.name] for node in linears for x in node.args[1].args[:2]]
 
 
 def compiled_with(model, calls, target=U85, **options):
@@ -135,14 +145,7 @@ def test_methods_have_the_same_quantized_weights_and_lower_in_executorchs_flow(d
     model, calls, _ = decoder
     programs = torch_ethosu.quantize(model, target=U85, methods=dict(calls), calibration=calls)
 
-    def weights(program):
-        stored, linears = (
-            program.state_dict,
-            program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default),
-        )
-        return [stored[x.name] for node in linears for x in node.args[1].args[:2]]
-
-    prefill, decode = weights(programs["prefill"]), weights(programs["decode"])
+    prefill, decode = (quantized_weights(programs[name]) for name in ("prefill", "decode"))
     assert len(prefill) == 8 and all(map(torch.equal, prefill, decode))
     partitioner = torch_ethosu.EthosUPartitioner(torch_ethosu.EthosUCompileSpec(U85))
     edge = to_edge_transform_and_lower(programs, partitioner=[partitioner])
@@ -314,6 +317,86 @@ def test_methods_without_state_take_the_options_of_one():
     assert compiled(torch.rand(1, 3, 6, 6)).shape == (1, 4)
     with pytest.raises(torch_ethosu.SramLimitError):
         compiled_with(model, images(1), sram_limit=64)
+
+
+@pytest.mark.slow
+def test_a_buffer_that_methods_write_in_two_widths_is_stored_in_16_bits():
+    class Slot(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.small, self.large = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.register_buffer("slot", torch.zeros(1, 8))
+
+        def whisper(self, x):
+            self.slot.copy_(self.small(x * 0.05) - self.small.bias)
+
+        def shout(self, x):
+            self.slot.copy_(self.large(x))
+
+        def forward(self):
+            return self.slot * 2
+
+    def calls(count, names):
+        pairs = [[(name, (torch.rand(1, 8),)), ("forward", ())] for name in names * count]
+        return [call for pair in pairs for call in pair]
+
+    quantizer = torch_ethosu.EthosUQuantizer(torch_ethosu.EthosUCompileSpec(U85))
+    quantizer.set_global(torch_ethosu.get_symmetric_a16w8_quantization_config())
+    quantizer.set_module_name("large", torch_ethosu.get_symmetric_quantization_config())
+    model = Slot().eval()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*matches nothing")  # it does in one method
+        compiled = compiled_with(model, calls(32, ["whisper", "shout"]), quantizer=quantizer)
+    assert compiled.report(accuracy="none").memory.state == 2 * 8
+    for name in ("whisper", "shout"):
+        assert worst_sqnr(model, compiled.methods, calls(4, [name])) > 30
+
+
+@pytest.mark.slow
+def test_every_step_leaves_a_shared_layer_one_set_of_weights():
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(128)
+            self.norm.weight.data[::16] = 20
+            self.up, self.down = nn.Linear(128, 256), nn.Linear(256, 128)
+            self.up.weight.data[:, ::16] /= 20
+            self.up.weight.data[::16] *= 10
+            self.down.weight.data[:, ::16] /= 10
+
+        def hidden(self, x):  # here, the channels between the two layers cannot be scaled
+            return self.up(self.norm(x)).relu()
+
+        def forward(self, x):
+            return self.down(self.hidden(x))
+
+    model, mixing = Shared().eval(), torch.randn(16, 128)
+
+    def calls(count):
+        rows = [("many", 16), ("one", 1), ("hidden", 4)] * count
+        return [(name, (torch.rand(1, size, 16).sub(0.5) @ mixing,)) for name, size in rows]
+
+    data = calls(48)
+    compiled = compiled_with(model, data)
+    applied = {x.name for x in compiled.report(accuracy="none").quantization.steps if x.applied}
+    assert {"smoothing", "error feedback", "coarser weights"} <= applied
+    assert worst_sqnr(model, compiled.methods, calls(4)) > 26
+    programs = torch_ethosu.quantize(model, target=U85, methods=dict(data), calibration=data)
+    many, one, hidden = map(quantized_weights, programs.values())
+    assert (len(many), len(one), len(hidden)) == (4, 4, 2)
+    assert all(map(torch.equal, many, one)) and all(map(torch.equal, many, hidden))
+
+
+def test_a_layer_is_widened_in_all_methods_or_in_none():
+    model, calls = Decoder().eval(), prompts(1, reset=False)
+    source = MethodSources(model, dict(calls))
+    quantizer = torch_ethosu.EthosUQuantizer(torch_ethosu.EthosUCompileSpec(U85))
+    quantizer.set_global(torch_ethosu.get_symmetric_quantization_config())
+    done = calibrate_methods(source.modules(), quantizer, source.samples(calls), False)
+    groups = find_width_groups(Converted(done.module, done.observers))
+    linears = done.module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    inputs = [groups[node.args[0].args[0]] for node in linears]
+    assert len(inputs) == 8 and inputs[:4] == inputs[4:] and inputs[0] is not inputs[3]
 
 
 def test_a_fault_in_a_method_without_results_shows_in_the_state_that_it_leaves(monkeypatch):

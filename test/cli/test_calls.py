@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 MODEL = """
@@ -32,6 +33,7 @@ def make():
 """
 
 
+@pytest.mark.slow
 def test_each_command_calls_the_methods_by_name(cli):
     Path("net.py").write_text(MODEL)
     exec(MODEL, names := {})

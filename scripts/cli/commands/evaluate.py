@@ -82,9 +82,11 @@ def _evaluate_calls(arguments: Namespace, name: ModelName) -> dict[str, Any]:
         raise ValueError(f"the program has no method {missing[0]!r}, only {[*program.methods]}")
     calls = call_files.CallFiles(arguments.calls, source.signatures, arguments)
     recorder = MetricRecorder(metric, None) if metric else None
-    both = recorder.watching(source.reference, program) if recorder else (source.reference, program)
+    reference, watched = (
+        recorder.watching(source.reference, program) if recorder else (source.reference, program)
+    )
     methods: dict[Any, Any] = {}
-    for method, found in measure(*both, _progress.track(calls, "Evaluating")).items():
+    for method, found in measure(reference, watched, _progress.track(calls, "Evaluating")).items():
         _warn_of_problems(found.outputs, f"in method '{method}', ")
         methods[method] = {"samples": found.count, "outputs": [*map(asdict, found.accuracies)]}
     return {

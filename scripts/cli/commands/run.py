@@ -153,13 +153,13 @@ def _run_calls(arguments: Namespace) -> tuple[dict[str, np.ndarray], int | None]
         for name, each in methods.items()
     }
     results: dict[str, list[list[Tensor]]] = {}
-    for call in _progress.track(CallFiles(arguments.calls, signatures, arguments), "Running"):
+    for call in _progress.track(iter(CallFiles(arguments.calls, signatures, arguments)), "Running"):
         method, inputs = methods[call.method], signatures[call.method].inputs
         for each, port, tensor in zip(inputs, method.summary.inputs, call, strict=True):
             _check_reading(each.name, port, tensor, arguments.input_values)
         ((_, outputs),) = method.run_each([call], real=arguments.dequantize)
         results.setdefault(call.method, []).append(outputs)
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, calls in results.items():
         batch = signatures[name].batch
         named = _named(calls, batch, len(calls) * (batch or 1))

@@ -13,7 +13,7 @@ class FallbackWarning(UserWarning):
 
 
 class UnmatchedSelectionWarning(FallbackWarning):
-    """An entry of ``keep_on_cpu`` matches no operator."""
+    """An entry of ``keep_on_cpu``, or a name given to the quantizer, matches no operator."""
 
 
 class AccuracyWarning(UserWarning):
