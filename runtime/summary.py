@@ -111,6 +111,8 @@ def _cpu_steps(method: Method) -> list[CpuStep]:
         if isinstance(step.target, str):
             is_view = step.target.startswith("executorch_prim::et_view")
             written = [] if is_view else method.operands(step)[1]
+            if step.target == "aten::index_put_":  # which writes only the values that it is given
+                written = method.tensor_ids(step.args[2:3])
             steps.append(CpuStep(step.target, sum(method.tensor(i).nbytes for i in written)))
         elif step.target.backend == BACKEND_ID:
             payload = step.target.payload
