@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from torch_ethosu._support import compat
-from torch_ethosu.passes.fx import methods, nodes, state
+from torch_ethosu.passes.fx import methods, nodes, recurrence, state
 from torch_ethosu.passes.fx.nodes import aten
 
 # Calls are stacked until the largest tensor has this many elements, which a CPU's cache holds.
@@ -29,6 +29,8 @@ MAX_KEPT_ELEMENTS = 2**26
 _MAX_CALLS = 128
 #: These treat all leading axes of their first operand alike.
 _BY_ROWS = {aten.linear.default, aten.layer_norm.default, aten.rms_norm.default, operator.getitem}
+#: These broadcast the leading axes of all their operands.
+_ANY_ROWS = {recurrence.STATES_BEFORE, recurrence.STATES_AFTER}
 _VIEWS = {aten.view.default, aten._unsafe_view.default}
 
 #: Is given a node and its values in all the calls of its method.
@@ -115,7 +117,7 @@ class Step:
 
     def stacked(self, values: dict[Node, Any], varying: Sequence[Node], count: int) -> Any:
         """Returns the results for ``count`` calls. The values of ``varying`` are stacked."""
-        if self._op in _BY_ROWS and varying == [self._args[0]]:
+        if self._op in _ANY_ROWS or (self._op in _BY_ROWS and varying == [self._args[0]]):
             return self(values)
         if self._is_pointwise:
             ranks = {getattr(x, "ndim", 0) + (node not in varying) for node, x in values.items()}

@@ -24,6 +24,7 @@ from torch_ethosu._support.warnings import AccuracyWarning
 from torch_ethosu.passes.canonicalize.editor import SPECULATIVE, Editor, is_pure
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.nodes import aten, dtype_of, example
+from torch_ethosu.passes.legalize.registry import HINT
 from torch_ethosu.quantizer import usage
 from torch_ethosu.quantizer.observers import ActivationObserver
 from torch_ethosu.quantizer.precision import is_ordering
@@ -153,6 +154,8 @@ class Plan:
                 self.steps[node] = step
         #: The tensors that are read by something other than a step.
         self.escaping = {x.name for x in self.tracked if not set(_readers(x)) <= self.steps.keys()}
+        #: A recurrent layer's tensors are no masks, although a first step may give only zeros.
+        self.no_switches = [x.name for x in candidates if HINT in x.meta and x.meta[HINT].shared]
 
 
 class _Tracker:
@@ -164,7 +167,7 @@ class _Tracker:
         #: The tensors so far, for each thread that is running the model.
         self.values: dict[int, dict[str, Tensor]] = {}
         #: The largest value of each tensor that has only ever held 0 and 1, and else None.
-        self.switches: dict[str, float | None] = {}
+        self.switches: dict[str, float | None] = dict.fromkeys(plan.no_switches)
         self.is_qat = plan.is_qat
         self.warned: set[str] = set()
         #: The names of the tensors that stack several calls.

@@ -17,6 +17,7 @@ The first placement is then the best possible, and Vela stops. The payload lists
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
@@ -41,7 +42,12 @@ _RunVela = Callable[[Graph, VelaConfig], Compiled]
 
 def live_pairs(graph: Graph) -> int:
     """Estimates the number of pairs of tensors that are live at the same time."""
-    unread: dict[Value, int] = {}
+
+    def waits_for(reader: Value | None, stored: Value) -> bool:
+        # Vela can copy an operand into a concat as soon as it is computed.
+        return reader is None or reader.op is not ops.CONCAT or stored.op is ops.INPUT
+
+    unread = Counter[Value]()
     # Views, and accumulators that are fused into their readers, read their operands' memory.
     behind: dict[Value, set[Value]] = {}
     pairs = 0
@@ -51,11 +57,12 @@ def live_pairs(graph: Graph) -> int:
             behind[v] = {stored for x in v.inputs for stored in behind[x]}
         else:
             pairs += len(unread)
-            behind[v], unread[v] = {v}, 0
+            behind[v] = {v}
         for stored in behind[v]:
-            unread[stored] += len(readers)
-        for stored in (each for x in v.inputs for each in behind[x]):
-            unread[stored] -= 1
+            unread[stored] += sum(waits_for(reader, stored) for reader in readers)
+        read = [stored for x in v.inputs for stored in behind[x] if waits_for(v, stored)]
+        unread.subtract(read)
+        for stored in {*read, *behind[v]}:
             if not unread[stored]:
                 del unread[stored]
     return pairs

@@ -47,6 +47,7 @@ def _first_changed(step: Step, evaluate: Evaluator) -> Origin | None:
 
     def contents(graph: Graph) -> dict[Value, bytes]:
         values = [v for v in ancestors(graph.outputs) if v.inputs and v.dtype.bits <= 16]
+        values = [v for v in values if not any(isinstance(x, Graph) for x in v.attrs.values())]
         return {
             v: np.sort(x, None).tobytes() for v, x in zip(values, evaluate(values), strict=True)
         }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch_ethosu.backends.compiler.headroom import is_slow_to_allocate
 from torch_ethosu.backends.stream.compiled import Compiled, build_streams
 from torch_ethosu.backends.stream.cost import corrected_cycles
 from torch_ethosu.backends.vela.config import VelaConfig
+from torch_ethosu.backends.vela.run import Layer
 from torch_ethosu.passes.ir import Graph
 
 #: The shares of ``sram_limit`` that Vela is offered in turn. It may overshoot what it is offered.
@@ -20,6 +22,8 @@ _COST_TOLERANCE = 1.01
 #: that cost is our allowance for starting the stripes of a cascade.
 _COST_TOLERANCE_FOR_HALF, _CYCLE_TOLERANCE_FOR_HALF = 1.05, 1.015
 _MIN_SRAM_TO_SHRINK = 48 << 10
+#: With less flash than this, a run of Vela is worth the chance that it only packs the arena better.
+_SMALL_FLASH = 1 << 20
 #: With more flash than this, a run of Vela is slow, so fewer shares are tried.
 _LARGE_FLASH = 5 << 20
 #: With more than this, none is.
@@ -76,6 +80,20 @@ def _is_as_fast(candidate: Compiled, fastest: Compiled) -> bool:
     )
 
 
+def _peaks_at_one_row(compiled: Compiled) -> bool:
+    """Returns whether the most SRAM is needed where no stripe or weight buffer can be smaller."""
+    assert compiled.stream and compiled.config
+    peak = max(layer.sram for layer in compiled.stream.layers)
+
+    def is_whole(layer: Layer) -> bool:
+        value = compiled.value_of(layer)
+        is_one_row = value is not None and math.prod(value.shape[:-2]) == 1
+        return is_one_row or not layer.operator.endswith(_CASCADABLE)
+
+    at_peak = (layer for layer in compiled.stream.layers if layer.cycles and layer.sram == peak)
+    return compiled.config.memory_of("const") == "Sram" and any(map(is_whole, at_peak))
+
+
 def shrink_at_same_speed(fastest: Compiled) -> Compiled:
     """Returns a program that is as fast and takes less SRAM, or else ``fastest`` itself.
 
@@ -93,6 +111,8 @@ def shrink_at_same_speed(fastest: Compiled) -> Compiled:
     whole = [x for x in stream.layers if x.cycles and not x.operator.endswith(_CASCADABLE)]
     if any(layer.sram >= fastest.sram for layer in whole):
         return fastest  # the peak is at a layer that cannot be cascaded
+    if stream.flash > _SMALL_FLASH and _peaks_at_one_row(fastest):
+        return fastest
 
     def shrink(current: Compiled, share: float) -> Compiled:
         job = fastest.graph, _with_sram_target(config, current.sram * share)

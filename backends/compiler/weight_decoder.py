@@ -11,10 +11,13 @@ from collections.abc import Callable
 from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import Graph, ops
+from torch_ethosu.runtime import EmulatorUnavailable
+from torch_ethosu.runtime.commands import Commands
 
 # As Vela's scheduler has it. The estimate that Vela reports leaves decoding out.
 _WEIGHTS_PER_CYCLE_AND_CORE, _MACS_PER_CORE = 8, 256
 _MIN_WEIGHTS = 8192
+_FAST_FORMAT = 1  # a bit of WEIGHT_FORMAT
 # The standard decoder may cost this share of the cycles whatever it saves. Beyond that, and up to
 # the maximum, each 1% of the cycles must save this many percent of the flash.
 _NEGLIGIBLE_COST, _MAX_COST, _EXCHANGE_RATE = 0.01, 0.08, 3.0
@@ -57,6 +60,17 @@ def _least_cycles(graph: Graph, config: VelaConfig) -> float:
     return sum(weights * max(positions / macs, 1 / bandwidth) for weights, positions in layers)
 
 
+def _may_use_fast_decoder(compiled: Compiled) -> bool:
+    """Returns False if Vela has chosen the standard decoder for every layer by itself."""
+    assert compiled.stream is not None
+    try:
+        commands = Commands(compiled.stream.commands)
+    except EmulatorUnavailable:  # which the self-check reports
+        return True
+    formats = commands.registers("WEIGHT_FORMAT", commands.offsets("CONV", "DEPTHWISE"))
+    return bool((formats & _FAST_FORMAT).any())
+
+
 def with_best_decoder(
     graph: Graph,
     config: VelaConfig,
@@ -73,7 +87,7 @@ def with_best_decoder(
     waiting, fast = _decoding_cycles(graph, config), None
     if not least_flash and waiting > _HOPELESS_COST * _least_cycles(graph, config):
         fast = run_vela(graph, config)
-        if waiting > _HOPELESS_COST * fast.cycles:
+        if waiting > _HOPELESS_COST * fast.cycles or not _may_use_fast_decoder(fast):
             return fast
     small = run_vela(graph, config.with_options({"disable-fwd": True}))
     if least_flash or waiting <= _NEGLIGIBLE_COST * small.cycles:

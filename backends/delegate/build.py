@@ -48,6 +48,7 @@ from torch_ethosu.backends.delegate.state_rows import with_rows_written_on_cpu, 
 from torch_ethosu.backends.stream.compiled import Compiled
 from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel, cpu_operators_in
+from torch_ethosu.passes.fx.loops import LOOP
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Refusal
@@ -126,13 +127,24 @@ class Build:
         return sum(delegate.cycles for delegate in self.delegates)
 
 
+def _must_unroll(program: ExportedProgram, options: Options) -> bool:
+    """Returns whether a loop would reach ExecuTorch, which does not know that operator."""
+    found = set(program.graph.find_nodes(op="call_function", target=LOOP))
+    if not found or not outline.can_outline(program.graph):
+        return bool(found)
+    planner = Planner(settings_of(options.spec).target, options.keep_on_cpu)
+    plan = planner.plan(program.graph, constants_of(program))
+    return not found <= {node for each in plan.partitions for node in each.nodes}
+
+
 def _export(
     module: GraphModule, options: Options, extra_outputs: Sequence[Node]
 ) -> tuple[ExportedProgram, _ConstantMethods]:
     """Returns the program with the requested I/O types, and its constant methods."""
-    program = export.to_exported_program(
-        module, options.range_constraints, options.channels_last, extra_outputs
-    )
+    arguments = module, options.range_constraints, options.channels_last, extra_outputs
+    program = export.to_exported_program(*arguments, keep_loops=True)
+    if _must_unroll(program, options):
+        program = export.to_exported_program(*arguments)
     if (options.input_dtype, options.output_dtype) == (torch.float32, torch.float32):
         return program, {**options.constant_methods}
     if state.written_inputs(module):
@@ -297,10 +309,14 @@ def _methods_of(
     return found
 
 
-def exported_methods(module: GraphModule, options: Options) -> dict[str, ExportedProgram]:
+def exported_methods(
+    module: GraphModule, options: Options, keep_loops: bool = False
+) -> dict[str, ExportedProgram]:
     """Returns each method of a converted module as a program with float inputs and outputs."""
     return {
-        name: export.to_exported_program(method.module, method.options.range_constraints)
+        name: export.to_exported_program(
+            method.module, method.options.range_constraints, keep_loops=keep_loops
+        )
         for name, method in _methods_of(module, options, ()).items()
     }
 

@@ -46,6 +46,8 @@ def check_compilable(graph: Graph, target: Target) -> None:
     if not target.is_npu:
         _check_level(graph, target)
     for value in graph.values():
+        if value.op is ops.SCAN:
+            check_compilable(value.body, target)
         try:
             check_trusted([value], target)
             if target.is_npu and (copies := _copies_for(value, target)) > MAX_COPIES:

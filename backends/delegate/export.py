@@ -17,6 +17,7 @@ from torch.export import graph_signature as signatures
 from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu._support.compat import TrainingIRVerifier, tree_structure
+from torch_ethosu.backends.delegate.loops import make_loops
 from torch_ethosu.passes.fx import edit, nodes, state
 from torch_ethosu.passes.fx.training import nodes_in
 
@@ -106,11 +107,12 @@ def to_exported_program(
     range_constraints: Mapping[Any, Any],
     channels_last: bool = False,
     extra_outputs: Sequence[Node] = (),
+    keep_loops: bool = False,
 ) -> ExportedProgram:
     """Returns the module as an exported program in which weights are quantized buffers.
 
     Nodes keep their names, and the module's graph is not changed. ``channels_last`` makes the
-    four-dimensional inputs NHWC.
+    four-dimensional inputs NHWC. Long recurrent layers are unrolled, unless ``keep_loops`` is set.
     """
     written = state.written_attributes(module)
     inputs = module.graph.find_nodes(op="placeholder")
@@ -168,4 +170,5 @@ def to_exported_program(
 
     results = (*nodes.results_of(module.graph), *extra_outputs)
     graph.output(torch.fx.map_arg(results, copies.__getitem__))
+    make_loops(graph, stored, unroll=not keep_loops)
     return assemble_program(graph, stored, range_constraints)

@@ -22,7 +22,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_ethosu._support.components import components
 from torch_ethosu.backends.delegate.dry_run import check_compilable
-from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx import loops, nodes, state
 from torch_ethosu.passes.fx.nodes import BOUNDARY_TYPES, Constants, dtype_of, origin_of
 from torch_ethosu.passes.fx.unpredictable import is_random
 from torch_ethosu.passes.ir import Origin, ops
@@ -167,7 +167,8 @@ def _check_support(group: Group, constants: Constants, target: Target, veto: Vet
     operators = group.operators
     refusals = {}
     for node in operators:
-        if refusal := nodes.refusal_of(node) or veto(node):
+        vetoes = filter(None, map(veto, loops.body_nodes(node) or [node]))
+        if refusal := nodes.refusal_of(node) or next(vetoes, None):
             refusals[node] = refusal
     if any(isinstance(size, torch.SymInt) for node in group.nodes for size in _shape_of(node)):
         group.refuse(_DYNAMIC_SHAPE)

@@ -28,6 +28,7 @@ from torch_ethosu.passes.canonicalize import (
     missing_operators,
     non_finite,
     norms,
+    recurrent_layers,
     slice_writes,
     top_k,
     undefined_values,
@@ -72,6 +73,8 @@ STEPS: list[Callable[[Editor], None]] = [
     complex_pairs.split_complex,
     # Before decomposition, which takes every tensor to be finite.
     non_finite.spell_out_tests,
+    # Before decomposition, which would unroll them.
+    recurrent_layers.keep_one_step,
     # It needs the constants. The steps below match only operators that have rules.
     decompose.decompose,
     # For what decomposition has left without a rule.
@@ -107,6 +110,7 @@ STEPS: list[Callable[[Editor], None]] = [
 ]
 #: The float profile leaves these out.
 _ONLY_FOR_QUANTIZATION = {
+    recurrent_layers.keep_one_step,
     non_finite.resolve_tests,
     norms.fuse_norms,
     hoist_slices.hoist_slices,

@@ -67,6 +67,8 @@ class Imported:
     inputs: Sequence[Node]
     constants: Constants
     results: dict[Node, Any]
+    #: The same for the body of each SCAN.
+    bodies: Sequence[Imported] = ()
 
 
 def _qparams(scale: float, zero_point: int, dtype: torch.dtype) -> QParams:
@@ -113,6 +115,7 @@ class _Importer:
         self.results: dict[Node, Any] = {}
         self.blamed: dict[Node, Origin] = {}
         self.notes: list[tuple[Origin, str]] = []
+        self.bodies: list[Imported] = []
         self.readers: dict[Node, list[Call | None]] = defaultdict(list)
         for call in self.calls:
             for operand in dict.fromkeys(call.operands):
@@ -233,6 +236,8 @@ class _Importer:
                 )
             result = rule.lower(context, *args, **kwargs)
         self.notes += [(nodes.origin_of(call.node), note) for note in context.notes]
+        self.notes += [note for body in context.bodies for note in body.notes]
+        self.bodies += context.bodies
         return result
 
     def finish_result(self, node: Node, result: Any) -> Any:
@@ -358,4 +363,5 @@ def import_nodes(
         with _blaming(value.origin or _BOUNDARY):
             check_supported([value], target)
     notes = list(dict.fromkeys(importer.notes))
-    return Imported(graph, notes, body, inputs, constants, importer.env | importer.results)
+    tensors = importer.env | importer.results
+    return Imported(graph, notes, body, inputs, constants, tensors, importer.bodies)

@@ -54,6 +54,8 @@ class Context:
     #: Whether the result leaves the model, perhaps through data movement.
     is_result: bool
     notes: list[str] = field(default_factory=list)
+    #: What the importer made of the body of a SCAN, which is checked like a partition.
+    bodies: list[Any] = field(default_factory=list)
     #: In the float profile, returns whether the result is rounded or compared.
     feeds_a_step: Callable[[], bool] = lambda: False
 
@@ -111,7 +113,7 @@ class Hint(NamedTuple):
 # What the quantizer's tracer keeps on the tensors that it hands to a decomposition.
 HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
 _RULES: dict[OpOverload, Rule] = {}
-_PATTERN_RULES: dict[str, Rule] = {}
+_PATTERN_RULES: dict[object, Rule] = {}
 _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 _FLOAT_RULES: dict[OpOverload, Rule] = {}
 _FLOAT_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
@@ -152,8 +154,11 @@ def shares_rules(*operators: OpOverload | OpOverloadPacket) -> None:
     _FLOAT_RULES.update({op: _RULES[op] for op in _overloads(operators)})
 
 
-def lowers_pattern(name: str, **traits: Any) -> Callable[[F], F]:
-    """Registers the decorated function as the lowering of a pattern that ``calls`` recognises."""
+def lowers_pattern(name: object, **traits: Any) -> Callable[[F], F]:
+    """Registers the decorated function as the lowering of something that users do not write.
+
+    That is a pattern that ``calls`` recognises, or an operator of our own.
+    """
 
     def register(lower: F) -> F:
         _PATTERN_RULES[name] = Rule(lower, **traits)

@@ -19,9 +19,10 @@ from torch.fx import Node
 
 from torch_ethosu._support.compat import OpOverload
 from torch_ethosu._support.errors import OUR_FAULT, SelfCheckError
-from torch_ethosu.passes.fx import nodes
+from torch_ethosu.passes.fx import loops, nodes
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
-from torch_ethosu.passes.ir import DType, Value, ops
+from torch_ethosu.passes.ir import DType, Graph, Value, ops
+from torch_ethosu.passes.ir import evaluate as evaluate_graph
 from torch_ethosu.passes.legalize.importer import Imported
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized
@@ -35,6 +36,8 @@ _SHAKEN_RUNS, _SHAKEN_MARGIN = 6, 1.5
 #: this share is off by ``_FAR`` times what is explained. Fewer are ties and poles.
 _SHARE_OF_ALL, _SHARE_OF_LARGEST, _SHARE_FAR_OFF, _FAR = 0.25, 0.5, 0.04, 4
 _SOFTMAX = nodes.aten._softmax.default
+
+_Evaluate = Callable[[Sequence[Value]], list[np.ndarray]]
 
 
 class _Unknown(Exception):
@@ -132,7 +135,7 @@ class _Checker:
             return value_of(source).clamp((low - zero_point) * scale, (high - zero_point) * scale)
         if op is DEQUANTIZE and self._is_kept_real(source) and source.args[1:3] == node.args[1:3]:
             return value_of(source)
-        if not (isinstance(op, OpOverload) or nodes.is_getitem(node)):
+        if op is loops.LOOP or not (isinstance(op, OpOverload) or nodes.is_getitem(node)):
             raise _Unknown
 
         def operand(x: Node) -> Any:
@@ -274,9 +277,18 @@ class _Checker:
             self.values[node] = (values if dtype.is_floating_point else values.round()).to(dtype)
 
 
-def check_legalized(
-    imported: Imported, evaluate: Callable[[Sequence[Value]], list[np.ndarray]]
-) -> None:
+def _check_body(body: Imported, scan: Value, evaluate: _Evaluate) -> None:
+    """Checks the body of a SCAN on what it gets in the last step."""
+    stacks = [ops.RESULT(scan, index=scan.carried + index) for index in range(scan.carried)]
+    last, before = (0, 1) if scan.reverse else (-1, -2)
+    inputs = [x[before] for x in evaluate(stacks)]
+    inputs += [x[last] for x in evaluate(scan.inputs[scan.carried :])]
+    check_legalized(
+        body, lambda roots: evaluate_graph(Graph(scan.body.inputs, tuple(roots)), inputs)
+    )
+
+
+def check_legalized(imported: Imported, evaluate: _Evaluate) -> None:
     """Raises ``SelfCheckError`` if an operator's IR differs from PyTorch's result.
 
     ``evaluate`` gives the results of IR values, for one set of inputs.
@@ -298,3 +310,7 @@ def check_legalized(
     with torch.no_grad():
         for node in (*imported.inputs, *imported.body):
             checker.visit(node)
+    scans = {v.body: v for v in in_graph if v.op is ops.SCAN}
+    for body in imported.bodies:
+        if body.graph in scans:
+            _check_body(body, scans[body.graph], evaluate)

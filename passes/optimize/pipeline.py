@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch_ethosu.passes.ir import Graph, Value
+from torch_ethosu.passes.ir import Graph, Value, ops
 from torch_ethosu.passes.ir.target import Target
 from torch_ethosu.passes.optimize.channels import find_channel_shuffles, fold_channels
 from torch_ethosu.passes.optimize.fit_reductions import fit_reductions, merge_reductions
@@ -22,6 +22,7 @@ from torch_ethosu.passes.optimize.unify_shapes import (
     give_rank_4,
     one_shape_for_all_readers,
 )
+from torch_ethosu.passes.optimize.unroll import unroll_scans
 
 Pass = Callable[[Graph, Target], Graph]
 
@@ -62,10 +63,12 @@ _AFTER_CHOOSING: dict[str, Pass] = {
     "give_rank_4": give_rank_4,
     # Cancels the reshapes between operators that now both have rank 4.
     "simplify_ranks": simplify,
-    # Last, because any later change of shape could give a value a second shape again.
+    # Late, because any later change of shape could give a value a second shape again.
     "one_shape_for_all_readers": one_shape_for_all_readers,
     # Cancels the reshapes that the readers no longer need.
     "simplify_forks": simplify,
+    # After all other passes, which so see each loop's body once.
+    "unroll_scans": unroll_scans,
 }
 PASSES = _BEFORE_CHOOSING | _AFTER_CHOOSING
 
@@ -78,6 +81,8 @@ def optimize(graph: Graph, target: Target, choose: Pass = lambda graph, _: graph
     """
 
     def in_subgraphs(_: Value, v: Value) -> Value:
+        if v.op is ops.SCAN:
+            return v.rebuilt(body=optimize(v.body, target, choose))
         subgraphs = {
             key: optimize(item, target) for key, item in v.attrs.items() if isinstance(item, Graph)
         }

@@ -17,6 +17,8 @@ def with_weight_bits(graph: Graph, bits: int) -> Graph:
     limit = 2 ** (bits - 1) - 1
 
     def coarser(_: Value, v: Value) -> Value:
+        if v.op is ops.SCAN:
+            return v.rebuilt(body=with_weight_bits(v.body, bits))
         conv = convolution_of(v)
         # Depthwise weights are few and sensitive, and unscaled ones are exact lookups.
         if conv is None or conv.op is not ops.CONV2D or (build.factors(v) == 1).all():

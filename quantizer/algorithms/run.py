@@ -24,6 +24,7 @@ from torch_ethosu.quantizer.algorithms.converted import (
     qparams_of,
     varying_nodes,
 )
+from torch_ethosu.quantizer.algorithms.recurrence import connect_steps
 from torch_ethosu.quantizer.segments import Segment
 from torch_ethosu.quantizer.stacked import (
     Changer,
@@ -165,6 +166,7 @@ class Run:
                 constants[node] = self._constant(node, constants)
             elif node.op == "call_function" and (step := self._step(node)):
                 steps[node] = step
+        connect_steps(steps, varying, rounded)
         buffers = [node for node in stored if node in varying]
         self._graph = StackedGraph(model.graph, buffers, steps, constants)
 

@@ -65,7 +65,7 @@ def test_headroom_leaves_the_allocator_nothing_to_search_for(target):
 
 def test_only_many_long_lived_tensors_are_slow_to_allocate():
     assert not headroom.is_slow_to_allocate(layers([16] * 30), config())
-    assert headroom.is_slow_to_allocate(layers([16] * 130), config())
+    assert headroom.is_slow_to_allocate(layers([16] * 150), config())
 
 
 def test_vela_runs_once_where_the_standard_decoder_cannot_keep_up():

@@ -1,7 +1,7 @@
 """The operators, each with its type rule, its evaluator and its layout class.
 
 They are TOSA 1.0's, with constant operands such as zero points and tables held as attributes.
-TAKE alone is ours: the optimizer replaces it before a graph is serialized.
+TAKE and SCAN are ours: the optimizer replaces them before a graph is serialized.
 """
 
 from torch_ethosu.passes.ir.ops.control import *  # noqa: F403

@@ -8,6 +8,7 @@ from torch_ethosu.passes.legalize.rules import (  # noqa: F401
     derived,
     index,
     integer,
+    loop,
     matmul,
     movement,
     norm,

@@ -33,6 +33,7 @@ from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
 from torch_ethosu.passes.fx.agreement import Calls, FrozenGraph, Results
 from torch_ethosu.passes.fx.names import is_python_name, with_python_names
 from torch_ethosu.passes.fx.nodes import QUANTIZE
+from torch_ethosu.passes.fx.recurrence import KEEP_LOOPS
 
 #: The number of real samples on which export and canonicalization are checked.
 _CHECKED_CALLS = 3
@@ -211,6 +212,7 @@ class Source(Exported):
     def module(self) -> GraphModule:
         """Returns a new module in the initial state, which takes and returns flat sequences."""
         module, self._unused_module = self._unused_module or self._new_module(), None
+        module.meta[KEEP_LOOPS] = True
         if self._known_calls:
             module.meta[KNOWN_CALLS] = self._known_calls
         return module

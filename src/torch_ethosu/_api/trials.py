@@ -56,7 +56,9 @@ def on_cpu(module: GraphModule, options: Options, suspects: Collection[Node]) ->
         return set()
     planner = Planner(target, options.keep_on_cpu)
     names: set[str] = set()
-    for program in map(planner.prepare, exported_methods(module, options).values()):
+    for program in map(
+        planner.prepare, exported_methods(module, options, keep_loops=True).values()
+    ):
         with writes_as_outputs(program.graph):
             fallbacks = planner.plan(program.graph, constants_of(program)).fallbacks
         names.update(origin.node for origin, _ in fallbacks)
