@@ -10,6 +10,7 @@ from torch_ethosu.passes.canonicalize.editor import CONFIG, Editor, is_selected
 from torch_ethosu.passes.fx import nodes, state
 from torch_ethosu.passes.fx.nodes import aten, dtype_of, is_float
 from torch_ethosu.passes.ir.refusal import Reason
+from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.passes.legalize.registry import rule_of
 
 #: The float types that cannot be quantized.
@@ -28,7 +29,8 @@ def refuse_other_floats(editor: Editor) -> None:
         dtypes = [dtype_of(x) for x in (node, *node.all_input_nodes) if x not in editor.constants]
         if others := [dtype for dtype in dtypes if dtype in OTHER_FLOATS]:
             node.meta[CONFIG] = None
-            text = f"it works on {others[0]}, and only float32 can be quantized"
+            verb = "lowered" if editor.profile is Profile.FP else "quantized"
+            text = f"it works on {others[0]}, and only float32 can be {verb}"
             nodes.refuse(node, Reason.DATA_TYPE, text)
 
 

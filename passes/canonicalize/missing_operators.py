@@ -20,6 +20,7 @@ from torch_ethosu.passes.canonicalize.editor import (
     Editor,
     NoRule,
     Recorder,
+    is_pure,
     is_selected,
 )
 from torch_ethosu.passes.canonicalize.last_resort import ANYWHERE, IN_FLOAT
@@ -181,13 +182,15 @@ def resolve_missing_operators(editor: Editor) -> None:
         missing = missing_kernel(node)
         is_copying_view = nodes.plain_operator(node.target) is not node.target
         # The float profile has rules only for core ATen, and relies on PyTorch for the rest.
-        is_worth_trying = missing or is_copying_view or editor.profile is Profile.FP
+        is_float = editor.profile is Profile.FP
+        is_worth_trying = missing or is_copying_view or (is_float and is_pure(node.target))
         if selected and is_worth_trying and _replace(editor, node, _Thorough):
             continue
         if missing is None:
             continue
         if selected:
-            nodes.refuse(node, Reason.NO_RULE, "the NPU has no such operation")
+            target = "TOSA's float profile" if is_float else "the NPU"
+            nodes.refuse(node, Reason.NO_RULE, f"{target} has no such operation")
         is_kept = refusal is not None and refusal.code is Reason.KEPT_ON_CPU
         if not decompose_for_cpu(editor, node) and not is_kept:
             why = nodes.refusal_of(node)

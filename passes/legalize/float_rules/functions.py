@@ -42,6 +42,12 @@ def _log1p(x: Value) -> Value:
     return ops.ADD(ops.LOG(total), apply(ops.SELECT, apply(ops.GREATER, 0.5, ops.ABS(x)), lost, 0))
 
 
+def _tanh(x: Value) -> Value:
+    """Builds TANH, and near zero its series: TOSA bounds only the absolute error there."""
+    series = ops.MUL(x, apply(ops.ADD, scaled(ops.MUL(x, x), -1 / 3), 1))
+    return ops.SELECT(apply(ops.GREATER, 2.0**-6, ops.ABS(x)), series, ops.TANH(x))
+
+
 def _gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         cubic = ops.ADD(x, scaled(ops.MUL(ops.MUL(x, x), x), 0.044715))
@@ -62,9 +68,10 @@ def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(ops, name.upper())
-        for name in ("exp", "log", "sin", "cos", "tanh", "sigmoid", "erf", "rsqrt", "reciprocal")
+        for name in ("exp", "log", "sin", "cos", "sigmoid", "erf", "rsqrt", "reciprocal")
     },
     "tan": lambda x: ops.MUL(ops.SIN(x), ops.RECIPROCAL(ops.COS(x))),
+    "tanh": _tanh,
     "expm1": _expm1,
     "log1p": _log1p,
     "gelu": _gelu,
