@@ -11,6 +11,8 @@ import math
 import operator
 import threading
 import warnings
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,6 +69,13 @@ class _Value(NamedTuple):
     """Stands for a node's tensor among the arguments of a step."""
 
     name: str
+
+
+def _bound(item: Any, values: Mapping[str, Tensor]) -> Any:
+    # As a local function it would be in a reference cycle, and keep all the values alive.
+    if isinstance(item, _Value):
+        return values[item.name]
+    return [_bound(each, values) for each in item] if isinstance(item, list | tuple) else item
 
 
 @dataclass
@@ -184,12 +193,9 @@ class _Tracker:
                 for name, x in operands.items()
             }
 
-        def bound(item: Any) -> Any:
-            if isinstance(item, _Value):
-                return operands.get(item.name, values[item.name])
-            return [bound(each) for each in item] if isinstance(item, list | tuple) else item
-
-        args, kwargs = bound(step.args), {key: bound(item) for key, item in step.kwargs.items()}
+        known = ChainMap(operands, values)
+        args = _bound(step.args, known)
+        kwargs = {key: _bound(item, known) for key, item in step.kwargs.items()}
         if count and step.rule in ("softmax", "arg_extreme"):
             axes = tuple(range(1, args[0].dim()))
             args[1] = axes if args[1] is None else axes[args[1]]

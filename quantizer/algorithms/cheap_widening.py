@@ -123,7 +123,7 @@ class _Costs:
         computing = size * depth * max(8 / inputs, 1) * (1 + wide) / macs
         reading = _BYTES_PER_WEIGHT * weights / self.hardware.weight_bytes_per_cycle
         if wide and node.target is aten.linear.default:
-            rows, sizes = size // shape[0], (shape[1], shape[0])
+            rows, sizes = size // shape[0], (shape[-1], shape[0])
             if byte_rows.pays(self.hardware.target, rows, *sizes):
                 return max(computing, reading) + rows * sum(sizes) + 6 * _CYCLES_PER_OPERATOR
         computing = max(computing, wide * 2 * weights * self.hardware.min_wide_positions / macs)

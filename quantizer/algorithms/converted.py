@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from torch_ethosu._support.garbage import release_memory
 from torch_ethosu.passes.fx import edit, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
 from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
@@ -24,6 +25,7 @@ from torch_ethosu.quantizer.stacked import varying_nodes
 
 _FLOAT_VALUE = "torch_ethosu_float_value"
 _OWN_PREFIX = "_ethosu_tuned"
+_MANY_WEIGHTS = 2**25
 
 #: A quantize node's scale, zero point, lowest and highest value, and type.
 QArgs = tuple[Any, ...]
@@ -130,6 +132,12 @@ class Converted:
         self.fake_mode = edit.fake_mode_of(self.graph.find_nodes(op="placeholder"))
         self._names = (f"{_OWN_PREFIX}{index}" for index in itertools.count())
 
+    @property
+    def is_large(self) -> bool:
+        """Whether a copy of the weights takes so much memory that time is spent to save it."""
+        stored = map(nodes.attribute, self.graph.find_nodes(op="get_attr"))
+        return sum(x.numel() for x in stored if isinstance(x, Tensor)) > _MANY_WEIGHTS
+
     def set_constant(self, node: Node, value: Tensor, in_float: Tensor | None = None) -> None:
         """Gives a ``get_attr`` node a new value. Other nodes that read the old one keep it."""
         if not str(node.target).startswith(_OWN_PREFIX):
@@ -201,12 +209,14 @@ class Converted:
         written = state.written_attributes(self.module)
         return (n for n in self.graph.find_nodes(op="get_attr") if n.target not in written)
 
-    def drop_unread_buffers(self) -> None:
+    def free_memory(self) -> None:
         """Frees the constants that have been replaced. A checkpoint still holds those it needs."""
         read = {node.target for node in self.graph.find_nodes(op="get_attr")}
         for name, _ in list(self.module.named_buffers(recurse=False, remove_duplicate=False)):
             if name not in read:
                 delattr(self.module, name)
+        if self.is_large:
+            release_memory()
 
     def checkpoint(self) -> Checkpoint:
         """Returns what ``restore`` needs. No tensor is copied, as none is ever written."""

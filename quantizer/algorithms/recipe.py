@@ -259,14 +259,14 @@ class _Recipe:
         if not self.simulation.signal:
             return Improvement(skipped="no result depends on a real value")
         self.plain = self.noise = self.simulation.measure()
-        count = sum(group[0].weight.numel() for group in self.weights)
-        is_small = count < MIN_WEIGHTS
+        size = sum(group[0].weight.numel() for group in self.weights)
+        is_small = size < MIN_WEIGHTS
         is_accurate = self.plain.by_target.max() < 10 ** (-_ACCURATE_DB / 10)
         if is_small and is_accurate and not self.terms.for_search:
             return Improvement(skipped="that is accurate, and the weights are few")
         self._scale_streams()
         self._smooth()
-        rounds = self._must_round() or count <= _MAX_ROUNDED_WEIGHTS
+        rounds = self._must_round() or size <= _MAX_ROUNDED_WEIGHTS
         weights = self.weights if rounds else []
         statistics = Statistics(self.simulation, self.model.activations(), weights)
         self.done.coarsening = coarsening = self._round(statistics) if rounds else Coarsening([])
@@ -295,6 +295,7 @@ def improve(model: Converted, segments: Sequence[Segment], terms: Terms) -> Impr
             node.op == "call_function" and not (is_pure(node.target) or state.is_write(node))
         ):
             return Improvement(skipped=f"{node.name} cannot be simulated")
+    model.free_memory()
     plain = model.checkpoint()
     try:
         with torch.no_grad():
@@ -304,6 +305,7 @@ def improve(model: Converted, segments: Sequence[Segment], terms: Terms) -> Impr
         done = Improvement(skipped=f"the model cannot be differentiated: {cause}")
     if not any(step.applied for step in done.steps) and not (terms.for_search and done.coarsening):
         model.restore(plain)
-    model.drop_unread_buffers()
+    del plain
+    model.free_memory()
     model.module.recompile()
     return done

@@ -39,8 +39,6 @@ from torch_ethosu.quantizer.stacked import (
 _UNARY = (Role.POINTWISE, Role.CLAMP)
 # Below this many elements, one call of PyTorch's own operator is quicker than four simple ones.
 _SMALL_TENSOR = 2048
-# With more weights than this, each is rounded whenever it is read, and no rounded copy is kept.
-_MAX_KEPT_WEIGHTS = 2**25
 
 
 def fake_quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, _: Any) -> Tensor:
@@ -157,7 +155,7 @@ class Run:
         self.varying = varying = varying_nodes(model.module)
         self.owners = methods.owners(model.graph)
         stored = model.graph.find_nodes(op="get_attr")
-        self._is_large = sum(nodes.attribute(x).numel() for x in stored) > _MAX_KEPT_WEIGHTS
+        self._is_large = model.is_large
         #: For a node that only hands a value on, the node that computes it.
         self._sources: dict[Node, Node] = {}
         constants, steps = dict[Node, Any](), dict[Node, Step]()
@@ -183,6 +181,7 @@ class Run:
         if node.target in QUANTIZERS + DEQUANTIZERS and args[0].is_floating_point():
             if not (self.rounded and node.target in QUANTIZERS) or is_rounded(node):
                 return args[0]
+            # Of a large model, no rounded copy is kept.
             rounded = functools.partial(_rounded_weight, node, *args)
             return Lazy(rounded) if self._is_large else rounded()
         return node.target(*args, **kwargs)  # type: ignore[operator]

@@ -152,7 +152,8 @@ class Simulation:
         self.expected: list[dict[Node, Any]] = []
         run, powers = Run(model, False, watched), dict.fromkeys(candidates, 0.0)
         for batch in self.held_out:
-            self.expected.append(found := {})
+            found: dict[Node, Any] = {}
+            self.expected.append(found)
             run.calls(batch, found.__setitem__)
             for x in powers.keys() & found.keys():
                 values = rows_at(found[x], batch.places(run.owners[x], True))
