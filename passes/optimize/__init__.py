@@ -4,5 +4,5 @@
 ``conv`` is a convolution with its RESCALE, and ``widen`` is a RESCALE to int32. A pass is exact
 unless it is marked ``@inexact``.
 
-May import: passes.ir.
+May import: _support, passes.ir.
 """
