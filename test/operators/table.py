@@ -158,7 +158,7 @@ def settings(name):
     three-object flow, ``fold_quantize`` is off for one width on each NPU.
     """
     number = zlib.crc32(name.encode())
-    quick_flow = "three-object" if number // 8 % 5 == 0 else "compile"
+    quick_flow = "three-object" if number // 8 % 16 == 0 else "compile"
     for index, (target, bits) in enumerate([(U55, 8), (U55, 16), (U85, 16), (U85, 8)]):
         for flow in FLOWS:
             fold_quantize = flow == "compile" or (index + number // 4) % 2 == 0
