@@ -276,8 +276,8 @@ class _Rewriter:
             x, scales, bias = self.input_image(layer), layer.weight_scales, None
             weight = self.dequantized(layer, "weight", layer.weight, scales)
             if layer.bias is not None:
-                bias_scales = scales * layer.source.args[1]
-                bias = self.dequantized(layer, "bias", layer.bias.int(), bias_scales)
+                input_scale: Any = layer.source.args[1]
+                bias = self.dequantized(layer, "bias", layer.bias.int(), scales * input_scale)
             x = replacement(layer.call, aten.convolution.default, x, weight, bias, *layer.geometry)
             qparams = layer.quantize.args[1:]
             if clamp := layer.clamp:
