@@ -19,6 +19,7 @@ from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS, Target
 from torch_ethosu.passes.legalize import weighted
 from torch_ethosu.passes.legalize.qparams import QParams
+from torch_ethosu.passes.legalize.registry import Context
 from torch_ethosu.passes.legalize.tensors import (
     Const,
     Deferred,
@@ -64,11 +65,15 @@ def pays(target: Target, rows: int, inputs: int, outputs: int) -> bool:
     return saved > _MARGIN * (rows * (inputs + outputs) + _CYCLES_PER_LAYER)
 
 
-def project(target: Target, x: Real, weights: Const, bias: Any = 0.0) -> Real:
-    """Returns ``x @ weights.T + bias``, on the bytes of ``x`` where that is quicker."""
+def project(context: Context, x: Real, weights: Const, bias: Any = 0.0) -> Real:
+    """Returns ``x @ weights.T + bias``, on the bytes of ``x`` where that is quicker.
+
+    Methods can share a layer's weights only if all take the same way, so the fewest rows decide.
+    """
     rows, (outputs, inputs) = math.prod(x.shape[:-1]), weights.shape
+    is_quicker = pays(context.target, context.fewest_rows or rows, inputs, outputs)
     is_wide = x.dtype is DType.INT16 and not isinstance(x, Const)
-    if not (is_wide and pays(target, rows, inputs, outputs) and np.isfinite(bias).all()):
+    if not (is_wide and is_quicker and np.isfinite(bias).all()):
         return weighted.project(x, weights, bias)
     source = x.reshape((1, 1, rows, inputs)).materialized()
     stacked = Quantized(

@@ -58,6 +58,8 @@ class Context:
     bodies: list[Any] = field(default_factory=list)
     #: In the float profile, returns whether the result is rounded or compared.
     feeds_a_step: Callable[[], bool] = lambda: False
+    #: Of a linear layer in a program with several methods: its fewest rows in any of them.
+    fewest_rows: int | None = None
 
     @property
     def is_integer(self) -> bool:
@@ -112,6 +114,8 @@ class Hint(NamedTuple):
 
 # What the quantizer's tracer keeps on the tensors that it hands to a decomposition.
 HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
+#: The key of ``node.meta`` for ``Context.fewest_rows``.
+FEWEST_ROWS = "torch_ethosu_fewest_rows"
 _RULES: dict[OpOverload, Rule] = {}
 _PATTERN_RULES: dict[object, Rule] = {}
 _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}

@@ -14,6 +14,7 @@ from torch_ethosu._support.sqnr import sqnr_db
 from torch_ethosu.runtime.commands import Commands
 from torch_ethosu.runtime.payload import commands_and_weights
 from torch_ethosu.runtime.pte import read_pte
+from torch_ethosu.runtime.summary import summarize
 
 pytestmark = pytest.mark.filterwarnings("error::torch_ethosu.FallbackWarning")
 slow = pytest.mark.slow
@@ -68,11 +69,11 @@ def test_a_longer_cache_adds_no_copies(target, tmp_path):
     ptes = [decoders.compile_step(model, target).pte for model in models]
     short, long = (decoders.bytes_written_by_the_cpu(pte, tmp_path) for pte in ptes)
     assert long <= short + 2 * (512 - 64)  # the mask may be copied
-    assert set(read_pte(ptes[1]).method().cpu_operators) & {"aten::copy_"} == set()
-    if target == U85:  # the U55 multiplies matrices through a tensor of products
-        assert largest_npu_write(ptes[1]) < models[1].layers[0].keys.numel() / 4
+    steps = [step for step in summarize(ptes[1]).cpu_steps if "aten::" in step.operator]
+    assert [(step.operator, step.size) for step in steps] == [("aten::index_put_", 64)] * 4
+    assert largest_npu_write(ptes[1]) < models[1].layers[0].keys.numel() / 3
     sizes = torch_ethosu.save_library(ptes[1], tmp_path)
-    assert sizes.state == 4 * 512 * 64 and sizes.arena < (1.3 if target == U85 else 2) * sizes.state
+    assert sizes.state == 4 * 512 * 64 and sizes.arena < 1.2 * sizes.state
 
 
 def before_and_after(m, x, at):

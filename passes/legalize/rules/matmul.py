@@ -123,7 +123,7 @@ def addmm(
         offsets = bias.compact()
         if offsets.tensor.numel() == (offsets.shape or (1,))[-1]:
             weights, offset = y.permute((1, 0)), offsets.data * beta / alpha
-            result = byte_rows.project(context.target, x, weights, offset)
+            result = byte_rows.project(context, x, weights, offset)
             return result if alpha == 1 else affine(result, alpha)
     if isinstance(x, Const) and isinstance(y, Const):
         return affine(bias, beta, alpha * (x.data @ y.data)).expand(context.shape)
@@ -133,7 +133,7 @@ def addmm(
 @lowers(aten.linear, weights=lambda _: {1: 0})
 def linear(context: Context, x: Real, weight: Const, bias: Const | None) -> Real:
     """Lowers a linear layer to a 1x1 convolution."""
-    return byte_rows.project(context.target, x, weight, 0.0 if bias is None else bias.data)
+    return byte_rows.project(context, x, weight, 0.0 if bias is None else bias.data)
 
 
 @expands(aten.linear)
