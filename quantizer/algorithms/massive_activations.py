@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE, arguments, aten
-from torch_ethosu.passes.legalize.rules.norm import MAX_INPUT_GAIN
+from torch_ethosu.passes.legalize.rules.norm import MAX_INPUT_GAIN, least_input_scale
 from torch_ethosu.quantizer.algorithms.channels import NORMS, RESHAPES, is_norm
 from torch_ethosu.quantizer.algorithms.converted import (
     Converted,
@@ -35,8 +35,8 @@ from torch_ethosu.quantizer.algorithms.simulation import Simulation
 from torch_ethosu.quantizer.algorithms.smoothing import divide
 
 # As multiples of a typical row's root mean square: the range of a norm's input that counts as
-# massive, and the magnitude that its channels are brought down to.
-_MASSIVE, _TAMED = 400.0, 100.0
+# massive and as severe, and the magnitude that its channels are brought down to.
+_MASSIVE, _SEVERE, _TAMED = 400.0, 1000.0, 100.0
 # The room for new data. Massive values hardly depend on the data, and have the fewest steps.
 _HEADROOM, _HEADROOM_IF_SCALED = 2.0, 1.25
 # If calibration reached this much further than the kept samples, those lack the massive values.
@@ -77,6 +77,8 @@ class Stream:
     #: What each channel is divided by, and the largest magnitude of each quantized tensor then.
     scales: Tensor = field(default_factory=lambda: torch.ones(()))
     reach: dict[Node, float] = field(default_factory=dict)
+    #: Whether typical rows are too small for the NPU's norms, which the simulation does not show.
+    is_severe: bool = False
 
     @property
     def norms(self) -> list[Node]:
@@ -193,12 +195,17 @@ def _plan(
     needs = torch.stack([largest[x] / (_TAMED * levels[x]) for x in read if x in levels]).amax(0)
     stream.scales = needs.ceil().clamp(1, MAX_INPUT_GAIN)
     factors = torch.where(stream.scales > 1, _HEADROOM_IF_SCALED, _HEADROOM) / stream.scales
+    eps = [
+        arguments(norm)[3 if norm.target is aten.rms_norm.default else 4] for norm in stream.norms
+    ]
+    least = max(2**15 * least_input_scale(each, len(needs)) for each in eps)
+    stream.is_severe = bool(needs.max() * _TAMED > _SEVERE)
     for group in alike.values():
         reach = max(float((largest[x] * factors).max()) for x in group)
         own = max(float(largest[x].max()) for x in group)
         if group[0].target is QUANTIZE and _calibrated_reach(group[0]) > _MAX_UNSEEN * own:
             reach = max(reach, _calibrated_reach(group[0]))
-        stream.reach |= dict.fromkeys(group, max(reach, 1e-12))
+        stream.reach |= dict.fromkeys(group, max(reach, least, 1e-12))
     return True
 
 

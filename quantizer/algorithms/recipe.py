@@ -148,8 +148,10 @@ class _Recipe:
 
     def _scale_streams(self) -> None:
         if streams := massive_activations.find(self.simulation, self.weights):
-            # Other noise may hide its gain until later steps, so it only must not do clear harm.
-            with self._checked("massive activations", -1.0, -_MAX_LOSS_DB) as extent:
+            # Other noise may hide its gain until later steps. If it is sure to be needed, it only
+            # must not do clear harm. Otherwise it must be worth its operators.
+            terms = (-1.0, -_MAX_LOSS_DB) if any(x.is_severe for x in streams) else (0.5, 0.3)
+            with self._checked("massive activations", *terms) as extent:
                 for stream in streams:
                     massive_activations.apply(self.model, stream, self.weights)
                 extent.append(count(sum(int((x.scales > 1).sum()) for x in streams), "channel"))

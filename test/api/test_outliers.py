@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_ethosu
+from torch_ethosu._support import copies
 from torch_ethosu._support.sqnr import sqnr_db
-from torch_ethosu.quantizer.algorithms import massive_activations
+from torch_ethosu.quantizer import segments
+from torch_ethosu.quantizer.algorithms import converted, massive_activations, recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_ethosu.AccuracyWarning")
 WIDTH, TOKENS = 64, 32
@@ -83,8 +85,54 @@ def test_all_tokens_survive_a_massive_first_one(norm, target, monkeypatch):
     assert compiled_and_sqnr(model, target)[2] < others - 10
 
 
+@pytest.mark.slow
 def test_an_ordinary_stream_is_left_alone():
     torch.manual_seed(0)
     compiled, _, _ = compiled_and_sqnr(Planted(nn.RMSNorm, 1).eval(), "ethos-u85-256")
     assert "smoothing" in steps_of(compiled) or "bias correction" in steps_of(compiled)
     assert "massive activations" not in steps_of(compiled)
+
+
+class Step(nn.Module):
+    """One token through the planted blocks, and then through attention with a cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = Planted(nn.RMSNorm, 2000), nn.RMSNorm(WIDTH)
+        self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.zeros(1, 6, WIDTH))
+
+    def forward(self, token, position):
+        x = self.body.blocks(self.body.embedding(token))
+        normed = self.norm(x)
+        keys = self.keys.index_copy_(1, position, self.k(normed))
+        values = self.values.index_copy_(1, position, self.v(normed))
+        seen = (torch.arange(6) <= position)[None]
+        x = x + self.o(F.scaled_dot_product_attention(self.q(normed), keys, values, seen))
+        return self.body.head(self.body.norm(x))
+
+
+@torch.no_grad()
+def test_a_decode_step_that_counts_as_large_keeps_its_accuracy(monkeypatch):
+    monkeypatch.setattr(converted, "_MANY_WEIGHTS", 0)
+    monkeypatch.setattr(recipe, "_MAX_ROUNDED_WEIGHTS", 0)
+    monkeypatch.setattr(segments, "_MAX_SEGMENT_ELEMENTS", 2**16)
+    monkeypatch.setattr(copies, "_LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(copies, "_LARGE_TENSOR_BYTES", 0)
+    torch.manual_seed(0)
+    model = Step().eval()
+    calibration, unseen = (
+        [(text[:, at : at + 1], torch.tensor([at])) for text in texts(count) for at in range(6)]
+        for count in (16, 4)
+    )
+    compiled = torch_ethosu.compile(model, calibration[0], "ethos-u85-256", calibration=calibration)
+    assert not model.keys.any()
+    steps = steps_of(compiled)
+    assert steps["massive activations"].applied and "bias correction" not in steps
+    want, got = (torch.cat([each(*call) for call in unseen]) for each in (model, compiled))
+    assert sqnr_db(want, got) > 22
+    # The report's reference is the model as it was compiled.
+    model.body.head.weight.zero_()
+    compiled.reset()
+    assert compiled.report(unseen).accuracy.outputs[0].sqnr_db > 22

@@ -31,7 +31,13 @@ from torch_ethosu.passes.legalize.unary import Affine, affine
 #: The largest gain of a channel that a norm's input may have without being rounded to 16 bits.
 MAX_INPUT_GAIN = 1024
 # In a row that is shifted, eps counts for too much. It must be below this share of the mean square.
-_NEGLIGIBLE_EPS = 1e-3
+_NEGLIGIBLE_EPS = 1e-2
+
+
+def least_input_scale(eps: float | None, count: int) -> float:
+    """Returns the least scale at which a norm over so many values takes gains without rounding."""
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return math.sqrt(eps * count / _NEGLIGIBLE_EPS) / 2**14
 
 
 def _rows(x: Real, axes: Sequence[int], eps: float) -> Quantized:
@@ -52,7 +58,7 @@ def _rows(x: Real, axes: Sequence[int], eps: float) -> Quantized:
         and is_whole
         and gains.min() >= 1
         and 1 < gains.max() <= MAX_INPUT_GAIN
-        and eps < _NEGLIGIBLE_EPS * (2**14 * source.scale) ** 2 / gains.size
+        and source.scale >= least_input_scale(eps, gains.size)
     ):
         return x.materialized(DType.INT16)
     factors = build.const(gains.reshape((1,) * (x.rank - 1) + (-1,)), DType.INT16)
