@@ -225,3 +225,41 @@ def test_only_the_host_runs_tosa(pte, tmp_path):
         runtime.run(pte, [X], on="qemu")
     with pytest.raises(ValueError, match="TOSABackend"):
         te.save_library(pte, tmp_path / "library")
+
+
+@slow
+@pytest.mark.parametrize("flow", ["compile", "three-object"])
+@pytest.mark.parametrize("name", ["mobilenet_v2", "conformer"])
+def test_a_float_model_is_one_delegate(name, flow):
+    pytest.importorskip("skimage")
+    from torch_ethosu.scripts.benchmark import models
+
+    module, example, _, evaluation = models.load(name)[:4]
+    testing.check(module, example, FP, evaluation=evaluation[:2], flow=flow, min_sqnr=110)
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(32, 16))
+
+    def forward(self, x):
+        self.total.add_(x.tanh())
+        return self.total * 2
+
+    def read(self, x):
+        return self.total - x
+
+
+@pytest.mark.parametrize("flow", ["compile", pytest.param("three-object", marks=slow)])
+def test_float_state_lasts_from_call_to_call(flow):
+    testing.check(
+        Accumulator().eval(), [X], FP, evaluation=[[X], [-X * 2]], flow=flow, min_sqnr=100
+    )
+
+
+@slow
+def test_float_methods_share_their_state():
+    compiled = te.compile(Accumulator().eval(), target=FP, methods={"forward": (X,), "read": (X,)})
+    compiled.methods["forward"](X)
+    torch.testing.assert_close(compiled.methods["read"](X), 1 + X.tanh() - X)

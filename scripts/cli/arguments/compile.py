@@ -47,7 +47,8 @@ def define(parser: argparse.ArgumentParser) -> None:
         "-t",
         "--target",
         default="ethos-u55-128",
-        help="an NPU such as u55-128 (the default), or a chip; see 'torch-ethosu targets'",
+        help="an NPU such as u55-128 (the default), a chip, or a TOSA profile; see "
+        "'torch-ethosu targets'",
     )
     add(
         "-o",
