@@ -234,7 +234,7 @@ def read_pte(source: str | os.PathLike[str] | bytes) -> Pte:
     if isinstance(source, str | os.PathLike):
         name, data = os.fspath(source), Path(source).read_bytes()
     else:
-        name, data = "the program", bytes(memoryview(source))
+        name, data = "the program", source if type(source) is bytes else bytes(memoryview(source))
     is_bundle = executorch_schema(BUNDLE_SCHEMA).identifies(data)
     if not (is_bundle or executorch_schema(PROGRAM_SCHEMA).identifies(data)):
         raise ValueError(f"{name} is not a .pte file")

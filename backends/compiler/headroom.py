@@ -17,6 +17,7 @@ The first placement is then the best possible, and Vela stops. The payload lists
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
@@ -38,6 +39,8 @@ _ROW = 256
 _MAX_ROWS = 1 << 15
 
 _RunVela = Callable[[Graph, VelaConfig], Compiled]
+#: The size of each graph's spare input, by Vela's arguments.
+_known: weakref.WeakKeyDictionary[Graph, dict[object, int]] = weakref.WeakKeyDictionary()
 
 
 def live_pairs(graph: Graph) -> int:
@@ -147,13 +150,18 @@ def _spare_bytes(graph: Graph, config: VelaConfig) -> int:
 
 def with_headroom(run_vela: _RunVela, graph: Graph, config: VelaConfig) -> Compiled:
     """Compiles a graph so that Vela keeps its first placement of the tensors."""
-    try:
-        spare = _spare_bytes(graph, config)
-    except VelaError:  # the run below says why
-        spare = 0
-    if not spare:
+    # The choice of a weight decoder changes the arena only through buffers of weights.
+    is_buffered = config.memory_of("const") != "Sram"
+    options = {k: x for k, x in config.options.items() if is_buffered or k != "disable-fwd"}
+    known, key = _known.setdefault(graph, {}), replace(config, options=options).core_arguments()
+    if key not in known:
+        try:
+            known[key] = _spare_bytes(graph, config)
+        except VelaError:  # the run below says why
+            known[key] = 0
+    if not known[key]:
         return run_vela(graph, config)
-    compiled = run_vela(_with_spare_input(graph, spare), config)
+    compiled = run_vela(_with_spare_input(graph, known[key]), config)
     stream = compiled.stream
     assert stream is not None
     stream = replace(stream, inputs=stream.inputs[:-1], outputs=stream.outputs[:-1])

@@ -30,6 +30,10 @@ def _is_sequence(node: Node) -> bool:
     return bool(node.meta["val"].dim() == 3)
 
 
+def _index_of(getitem: Any) -> int:
+    return int(getitem.args[1])
+
+
 class _Body:
     """Builds a loop's body from a step's nodes."""
 
@@ -59,9 +63,11 @@ class _Body:
 def _make_loop(before: Node) -> list[Node]:
     """Replaces a step by a loop. Returns the constants that only the float recurrence read."""
     graph, (step, after) = before.graph, recurrence.step_after(before)
-    initial, reverse, new_states = before.args[1], before.args[2], after.args[0]
-    states = sorted(before.users, key=lambda getitem: getitem.args[1])  # type: ignore[arg-type,return-value]
-    qparams = [next(x for x in state.users if x.target is QUANTIZE).args[1:] for state in states]
+    _, initial, reverse, _, *weights = nodes.arguments(before)
+    new_states, states = nodes.arguments(after)[0], sorted(before.users, key=_index_of)
+    qparams: list[Any] = [
+        next(x for x in state.users if x.target is QUANTIZE).args[1:] for state in states
+    ]
 
     # What the step reads is dequantized inside, so that only integers cross into the loop.
     read = (x for node in step for x in node.all_input_nodes)
@@ -73,13 +79,13 @@ def _make_loop(before: Node) -> list[Node]:
     shown = [node for node in step if not inside.issuperset(node.users)]  # such as for a report
 
     body = _Body(before)
-    carried = [body.add_input(x, each[-1]) for x, each in zip(states, qparams, strict=True)]  # type: ignore[arg-type]
+    carried = [body.add_input(x, each[-1]) for x, each in zip(states, qparams, strict=True)]
     body.copies |= {x: body.add_input(x) for x in (*sequences, *constants)}
     for state, x, each in zip(states, carried, qparams, strict=True):
         body.copies[state] = body.add_conversion(DEQUANTIZE, x, each)
     for node in members:
         body.add_copy(node)
-    pairs = zip(new_states, qparams, strict=True)  # type: ignore[arg-type]
+    pairs = zip(new_states, qparams, strict=True)
     results = [body.add_conversion(QUANTIZE, body.copies[x], each) for x, each in pairs]
     body.graph.output((*results, *(body.copies[node] for node in shown)))
 
@@ -88,23 +94,23 @@ def _make_loop(before: Node) -> list[Node]:
 
     count = len(states)
     with graph.inserting_before(after):
-        firsts = [add(QUANTIZE, x, *each) for x, each in zip(initial, qparams, strict=True)]  # type: ignore[arg-type]
+        firsts = [add(QUANTIZE, x, *each) for x, each in zip(initial, qparams, strict=True)]
         loop = loops.add_loop(before, body.graph, firsts, sequences, constants, reverse)
         for getitem in list(after.users):
             # states_after gives the first stack and then the finals.
-            state, index = (getitem.args[1] - 1,) * 2 if getitem.args[1] else (0, count)  # type: ignore[operator]
+            number = max(_index_of(getitem) - 1, 0)
+            index = number if _index_of(getitem) else count
             result = add(operator.getitem, loop, index)
-            getitem.replace_all_uses_with(add(DEQUANTIZE, result, *qparams[state]))
+            getitem.replace_all_uses_with(add(DEQUANTIZE, result, *qparams[number]))
             graph.erase_node(getitem)
         for index, node in enumerate(shown, 2 * count):
             stack = add(operator.getitem, loop, index)
             node.replace_all_uses_with(stack, lambda user: user not in inside)
-    weights = [x for x in before.args[4:] if isinstance(x, Node)]
     dequantized = [x for x in before.all_input_nodes if x.target in DEQUANTIZERS]
     for node in sorted({*inside, *dequantized}, reverse=True):
         if not node.users:
             graph.erase_node(node)
-    return weights
+    return [x for x in weights if x is not None]
 
 
 def _unroll(loop: Node) -> None:
@@ -120,11 +126,11 @@ def _unroll(loop: Node) -> None:
             copy,
             lambda x, time: add(aten.slice.Tensor, (x, 0, time, time + 1)),
             lambda rows: add(aten.cat.default, (rows,)),
-            len(nodes.example(loop.args[1][0])),  # type: ignore[index]
+            len(nodes.example(nodes.arguments(loop)[1][0])),
             loop.args,
         )
     for getitem in list(loop.users):
-        getitem.replace_all_uses_with(results[getitem.args[1]])  # type: ignore[index]
+        getitem.replace_all_uses_with(results[_index_of(getitem)])
         graph.erase_node(getitem)
     graph.erase_node(loop)
     for stack in results:

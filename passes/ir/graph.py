@@ -129,11 +129,13 @@ class Value:
     dtype: DType
     origin: Origin | None = field(default=None)
 
+    def __post_init__(self) -> None:
+        # As fields of their own, attributes are read far sooner than through __getattr__.
+        for name, item in self.attrs.items():
+            self.__dict__.setdefault(name, item)
+
     def __getattr__(self, name: str) -> Any:
-        try:
-            return self.__dict__["attrs"][name]
-        except KeyError:
-            raise AttributeError(name) from None
+        raise AttributeError(name)  # being defined, it lets type checkers accept any attribute
 
     @property
     def rank(self) -> int:

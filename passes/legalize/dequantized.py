@@ -12,11 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_ethosu.passes.ir import Value, build
-from torch_ethosu.passes.legalize.qparams import Bounds, QParams
-from torch_ethosu.passes.legalize.tensors import Const
-
-_BLOCK_ELEMENTS = 1 << 16
+from torch_ethosu.passes.legalize.tensors import BLOCK_ELEMENTS, Const
 
 
 class Dequantized(Const):
@@ -38,21 +34,11 @@ class Dequantized(Const):
     def transformed(self, function: Callable[[Tensor], Tensor]) -> Const:
         return Dequantized(function(self.integers), function(self.scales))
 
-    def _blocks(self) -> Iterator[Const]:
-        """Yields the values in order, a few rows at a time."""
+    def blocks(self) -> Iterator[np.ndarray]:
         width = self.shape[-1] if self.shape else 1
-        rows = max(_BLOCK_ELEMENTS // width, 1)
+        rows = max(BLOCK_ELEMENTS // width, 1)
         integers, scales = (x.reshape(-1, width).split(rows) for x in (self.integers, self.scales))
-        return map(Const, map(torch.mul, integers, scales))
-
-    @property
-    def bounds(self) -> Bounds:
-        lows, highs = zip(*(block.bounds for block in self._blocks()), strict=True)
-        return min(lows), max(highs)
-
-    def to(self, qparams: QParams) -> Value:
-        blocks = [block.to(qparams).data for block in self._blocks()]
-        return build.const(np.concatenate(blocks).reshape(self.shape), qparams.dtype)
+        return (Const(block).data for block in map(torch.mul, integers, scales))
 
 
 class Rows:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 
@@ -24,6 +24,7 @@ Rearrangement = Callable[[Value], Value]
 #: How many deferred tensors are being built, each inside the one before.
 _NESTING: ContextVar[int] = ContextVar("nesting", default=0)
 _MAX_NESTING = 50
+BLOCK_ELEMENTS = 1 << 16
 
 
 class Real(ABC):
@@ -230,13 +231,23 @@ class Const(Real):
     def is_scalar(self) -> bool:
         return self.tensor.numel() == 1
 
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yields ``data`` in order and in parts. Whole, an embedding's can take a gigabyte."""
+        if math.prod(self.shape) <= BLOCK_ELEMENTS:
+            return iter([self.data])
+        return (Const(part).data for part in self.tensor.reshape(-1).split(BLOCK_ELEMENTS))
+
     @property
     def bounds(self) -> Bounds:
-        finite = self.data[np.isfinite(self.data)]
-        return float(finite.min(initial=0)), float(finite.max(initial=0))
+        low = high = 0.0
+        for block in self.blocks():
+            finite = block[np.isfinite(block)]
+            low, high = float(finite.min(initial=low)), float(finite.max(initial=high))
+        return low, high
 
     def to(self, qparams: QParams) -> Value:
-        return build.const(qparams.quantize(self.data), qparams.dtype)
+        parts = [qparams.quantize(x).astype(qparams.dtype.numpy).ravel() for x in self.blocks()]
+        return build.const(np.concatenate(parts).reshape(self.shape), qparams.dtype)
 
     def transformed(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Const:
         """Applies a data movement to the constant and to its scales."""

@@ -84,7 +84,8 @@ def test_weights_in_8_bits_lower_as_their_floats_do():
     integers = torch.randint(-127, 128, (300, 400), dtype=torch.int8)
     lazy = Dequantized(integers, (torch.rand(300, 1) + 0.1).expand(300, 400))
     plain, qparams = Const(lazy.tensor, lazy.scales), QParams(DType.INT8, 0.7, 3)
-    assert lazy.bounds == plain.bounds
+    assert lazy.bounds == plain.bounds == (float(lazy.tensor.min()), float(lazy.tensor.max()))
+    assert np.array_equal(plain.to(qparams).data, qparams.quantize(lazy.tensor))
     assert np.array_equal(lazy.to(qparams).data, plain.to(qparams).data)
     rows, wanted = Rows(lazy), Rows(plain)
     assert np.allclose(rows.magnitudes, wanted.magnitudes)

@@ -198,17 +198,21 @@ def _rescale_type(
 )
 def RESCALE(v: Value, x: np.ndarray) -> Any:
     """Requantizes. Per-channel multipliers apply along the last axis, which must then stay last."""
-    shift = np.array(v.shift, np.int64)
+    # NumPy takes a plain number sooner than an array of one.
+    multiplier, shift = (
+        n[0] if len(n) == 1 else np.array(n, np.int64) for n in (v.multiplier, v.shift)
+    )
     centred = np.atleast_1d(x.view(f"u{x.itemsize}") if v.input_unsigned else x).astype(np.int64)
     centred -= v.input_zp
-    result = centred * np.array(v.multiplier, np.int64)
+    result = centred * multiplier
     result += 1 << (shift - 1)
     if v.double_round:
         result += np.where(centred >= 0, 1 << 30, -(1 << 30)) * (shift > 31)
     result >>= shift
     result += v.output_zp
     low = 0 if v.output_unsigned else v.dtype.min
-    return np.clip(result, low, low + (1 << v.dtype.bits) - 1, out=result)
+    np.maximum(result, low, out=result)
+    return np.minimum(result, low + (1 << v.dtype.bits) - 1, out=result)
 
 
 def _reduction(name: str, function: Any, allowed: tuple[DType, ...]) -> Op:

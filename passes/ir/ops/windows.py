@@ -13,6 +13,7 @@ import numpy as np
 from torch_ethosu.passes.ir.graph import DType, Shape, Value, operator, require
 
 _Type = tuple[Shape, DType]
+_BLOCK_ELEMENTS = 1 << 16
 
 
 def _accumulator(x: Value) -> DType:
@@ -57,7 +58,11 @@ def _centred(x: np.ndarray, zero_point: int, wide: type = np.int32) -> np.ndarra
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Returns an exact matrix product. No sum nears 2**53, and float64 is far quicker."""
-    return a.astype(np.float64) @ b.astype(np.float64)
+    a = a.astype(np.float64)
+    # Large weights are converted a few columns at a time, which a CPU's cache can hold.
+    step = max(_BLOCK_ELEMENTS // b.shape[-2], 64) if b.size > 4 * a.size else b.shape[-1]
+    blocks = [a @ b[..., at : at + step].astype(np.float64) for at in range(0, b.shape[-1], step)]
+    return np.concatenate(blocks, -1) if blocks[1:] else blocks[0]
 
 
 def _weighted(x: Value, weights: Value, bias: Value, channels: int, input_zp: int) -> DType:
