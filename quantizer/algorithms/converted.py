@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from torch_ethosu._support.garbage import release_memory
 from torch_ethosu.passes.fx import edit, nodes, state
-from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE
+from torch_ethosu.passes.fx.nodes import DEQUANTIZE, QUANTIZE, QUANTIZERS
 from torch_ethosu.passes.legalize.registry import Role, role_of, rule_of
 from torch_ethosu.quantizer.calibrate import unquantized
 from torch_ethosu.quantizer.observers import RangeObserver
@@ -208,6 +208,22 @@ class Converted:
     def _constants(self) -> Iterator[Node]:
         written = state.written_attributes(self.module)
         return (n for n in self.graph.find_nodes(op="get_attr") if n.target not in written)
+
+    def drop_float_weights(self) -> None:
+        """Stores the weights quantized, in a quarter of the memory. No algorithm can follow."""
+        constants = set(self._constants())
+        for node in list(self.graph.nodes):
+            operands = node.all_input_nodes
+            if node.target in QUANTIZERS and constants.issuperset(operands):
+                args = torch.fx.map_arg(node.args, lambda x: nodes.attribute(x).detach())
+                quantized = nodes.operator_of(node)(*args).contiguous()
+                node.replace_all_uses_with(self.add_constant(quantized, node))
+                self.graph.erase_node(node)
+                for x in (x for x in operands if not x.users):
+                    x.meta.pop(_FLOAT_VALUE, None)
+                    self.graph.erase_node(x)
+        self.module.recompile()
+        self.free_memory()
 
     def free_memory(self) -> None:
         """Frees the constants that have been replaced. A checkpoint still holds those it needs."""

@@ -135,4 +135,5 @@ def test_a_decode_step_that_counts_as_large_keeps_its_accuracy(monkeypatch):
     # The report's reference is the model as it was compiled.
     model.body.head.weight.zero_()
     compiled.reset()
-    assert compiled.report(unseen).accuracy.outputs[0].sqnr_db > 22
+    accuracy = compiled.report(unseen, accuracy="layers").accuracy
+    assert accuracy.outputs[0].sqnr_db > 22 and accuracy.layers

@@ -22,7 +22,7 @@ from torch_ethosu._api.spread import liveliest
 from torch_ethosu._api.trials import flash_of
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.errors import AccuracyError, FlashLimitError
-from torch_ethosu._support.garbage import collecting_rarely
+from torch_ethosu._support.garbage import collecting_rarely, release_memory
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.warnings import without_torch_warnings
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of, with_settings
@@ -35,6 +35,7 @@ from torch_ethosu.passes.ir.target import Profile
 from torch_ethosu.quantizer.algorithms.goal import Metric
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
 
+_LARGE_PROGRAM_BYTES = 32 << 20
 _IO_TYPES = (torch.float32, torch.int8, torch.uint8, torch.int16)
 _Source = Source | MethodSources
 
@@ -82,6 +83,8 @@ def _build(
     options = replace(options, sample=sample_of(None), methods=methods)
     with _progress.stage(f"Compiling for {options.spec.target}"):
         built = build_for_chip(quantized.module, options)
+    if flash_of(built) > _LARGE_PROGRAM_BYTES:
+        release_memory()
     if (limit := settings_of(options.spec).flash_limit) and flash_of(built) > limit:
         raise FlashLimitError.of(limit, flash_of(built), "in all delegates, as they are quantized")
     if cortex_m and (left := use_cortex_m_kernels(built.program)):

@@ -325,6 +325,10 @@ def quantize_source(
     steps = [QuantizationStep(**vars(step)) for step in improvement.steps]
     summary = Quantization(steps, improvement.held_out, improvement.skipped)
     quantized = replace(quantized, quantization=summary)
-    if not terms.for_search:
-        return quantized, None
-    return _searched(source, request, options, quantized, model, improvement)
+    missed = None
+    if terms.for_search:
+        quantized, missed = _searched(source, request, options, quantized, model, improvement)
+    if model.is_large:
+        del improvement  # which holds float weights too
+        model.drop_float_weights()
+    return quantized, missed
