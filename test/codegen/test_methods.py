@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import U55, U85
+from helpers import U55, U85, Fn
 from torch import nn
 
 import torch_ethosu
@@ -60,14 +60,20 @@ def test_two_methods_take_little_more_flash_than_one(target, memory_mode, option
 
 
 @slow
-@pytest.mark.parametrize("target", [U55, U85])
-def test_a_cnn_for_two_sizes_of_image(target, tmp_path):
+@pytest.mark.filterwarnings("ignore::torch_ethosu.AccuracyWarning")
+@pytest.mark.parametrize(
+    ("target", "memory_mode"), [(U55, None), ("ethos-u65-512", None), (U85, "Dedicated_Sram_384KB")]
+)
+def test_a_cnn_for_two_sizes_of_image(target, memory_mode, tmp_path):
+    """Its layers are in slices, which DMAs fetch, and on the U85 one is chained to an addition."""
     torch.manual_seed(0)
     layers = nn.Conv2d(32, 96, 3, padding=1), nn.ReLU(), nn.Conv2d(96, 96, 3, 2, groups=96)
-    model = nn.Sequential(*layers, nn.Conv2d(96, 200, 3, padding=1)).eval()
-    calls = [(name, (torch.randn(1, 32, n, n),)) for name, n in (("forward", 24), ("small", 7))]
+    stem = nn.Sequential(*layers, nn.Conv2d(96, 200, 3, padding=1))
+    model = Fn(lambda m, x: m.mix(y := m.stem(x)) + y, stem=stem, mix=nn.Conv2d(200, 200, 1))
+    calls = [(name, (torch.randn(1, 32, n, n),)) for name, n in (("forward", 28), ("small", 15))]
     options = {"methods": dict(calls), "calibration": calls, "plain_calibration": True}
-    pte = torch_ethosu.compile(model, target=target, **options).pte
+    spec = EthosUCompileSpec(target, memory_mode=memory_mode)
+    pte = torch_ethosu.compile(model, target=spec, **options).pte
     assert flash_ratio(pte, dict(calls)) <= 1.2
     native.check_against_executorch(pte, calls, tmp_path)
     header = (tmp_path / "model.h").read_text()
