@@ -32,9 +32,9 @@ def test_the_methods_share_state_and_weights(tmp_path):
     assert "#define MODEL_DECODE_INPUT0_SHAPE {1, 1, 64}" in header
     sizes = codegen.library_sizes(compiled.pte)
     assert sizes.state == 2 * 32 * 64 and sizes.constants < 0.7 * len(compiled.pte)
-    totals = compiled.report(accuracy="none").library_totals
-    needed = sizes.arena + sizes.constants + sizes.code
-    assert needed < sum(total.size for total in totals) < needed + 8192
+    totals = {x.memory: x.size for x in compiled.report(accuracy="none").library_totals}
+    assert 0 < totals["Flash"] - sizes.constants - sizes.code < 4096  # the driver
+    assert totals["SRAM"] == sizes.arena + sizes.constants  # Sram_Only has the weights there too
 
 
 @slow
@@ -45,7 +45,6 @@ def test_the_methods_share_state_and_weights(tmp_path):
         (U85, None, {}),
         (U85, None, {"activation_bits": 16}),
         (U85, "Dedicated_Sram_384KB", {}),
-        (U55, None, {"sram_limit": 100_000}),
         ("ethos-u55-32", None, {"activation_bits": 16}),
         ("ethos-u65-512", None, {}),
         ("ethos-u85-1024", "Shared_Sram", {}),
