@@ -29,7 +29,7 @@ from torch_ethosu.scripts.benchmark.models import Workload, load, pretrained, ti
 
 Record = dict[str, Any]
 #: The arguments of a compile spec: ``target``, and perhaps those that name a system.
-System = dict[str, str]
+System = dict[str, Any]
 ROUTES = ("ours", "one-call", "incumbent", "tflite")
 #: What no delegate can take: conversions, int64 casts, and the copy of new state into a buffer.
 _BOUNDARY_OPERATORS = ("quantize", "_to_dim_order", "aten::copy_")
