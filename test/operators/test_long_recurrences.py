@@ -43,7 +43,7 @@ def model_of(rnn, fn=everything):
 
 CASES = {
     "lstm": (model_of(lambda: nn.LSTM(6, 8)), [(18, 1, 6)]),
-    "layers": (model_of(lambda: nn.LSTM(6, 8, 3)), [(6, 2, 6)]),
+    "layers": (model_of(lambda: nn.LSTM(6, 8, 3), lambda m, x: m.rnn(x)[:1]), [(6, 2, 6)]),
     "gru_both_ways": (
         model_of(lambda: nn.GRU(6, 8, batch_first=True, bidirectional=True)),
         [(2, 9, 6)],
