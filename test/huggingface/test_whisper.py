@@ -34,6 +34,7 @@ def clip(pitch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*matches nothing")
 def test_the_decoder_follows_the_model_for_each_clip():
     model = tiny()
     whisper = torch_ethosu.compile_whisper(model, 12, map(clip, range(200, 7000, 600)))

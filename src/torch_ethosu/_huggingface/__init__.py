@@ -4,5 +4,5 @@ A copy of the model keeps its own ``forward``. Its attention, linear layers and 
 replaced by modules that suit the NPU, and the result goes to ``compile``. ``transformers`` is
 imported only when it is needed.
 
-May import: _support, quantizer, backends, _report, _api.
+May import: _support, passes.fx, quantizer, backends, _report, _api.
 """

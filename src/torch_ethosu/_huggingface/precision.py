@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule, Node
 
 from torch_ethosu._huggingface.attention import Cache
 from torch_ethosu._huggingface.layers import Projection, Rows, Smoothing
 from torch_ethosu._huggingface.smoothing import Trial, projections, watching
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+from torch_ethosu.passes.fx.nodes import modules_of
 from torch_ethosu.quantizer import config as configs
 from torch_ethosu.quantizer.observers import RangeObserver
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
@@ -34,6 +36,18 @@ class _ObserverWithHeadroom(RangeObserver):
         return _HEADROOM * low, _HEADROOM * high
 
 
+@dataclass(frozen=True)
+class _InModules:
+    """Finds the calls in these modules. A selection by name would warn in a method without them."""
+
+    names: set[str]
+
+    def find_nodes(self, model: GraphModule) -> Iterable[Node]:
+        for node in model.graph.nodes:
+            if node.op == "call_function" and not self.names.isdisjoint(dict(modules_of(node))):
+                yield node
+
+
 class _Noise:
     """Estimates what rounding adds to the divergence from the float model's next token.
 
@@ -43,6 +57,10 @@ class _Noise:
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = projections(model)
+        #: The key of the input that each ``Smoothing`` gives.
+        self._keys: dict[nn.Module, int | None] = {
+            each.smoothing: each.input_key for each in self._layers if each.smoothing is not None
+        }
         self._random = torch.Generator().manual_seed(0)
         self._steps = {each: each.weight.abs().amax(1) / 127 for each in self._layers}
         self._squares: dict[nn.Module, float] = defaultdict(float)
@@ -53,10 +71,8 @@ class _Noise:
     def of_inputs(self) -> dict[int | None, float]:
         """Returns the noise from each 8-bit input, by its key."""
         return {
-            layer.input_key: self._squares[layer.smoothing] * ((high - low) / 255) ** 2
-            for layer in self._layers
-            if layer.smoothing is not None
-            for low, high in [self._ends[layer.smoothing]]
+            self._keys[smoothing]: self._squares[smoothing] * ((high - low) / 255) ** 2
+            for smoothing, (low, high) in self._ends.items()
         }
 
     def _watch_input(self, smoothing: nn.Module, _: Any, x: Tensor) -> Tensor:
@@ -84,9 +100,6 @@ class _Noise:
 
     def add(self, trial: Trial) -> int:
         """Differentiates one trial, and returns its number of tokens."""
-        self._keys: dict[Any, int | None] = {
-            each.smoothing: each.input_key for each in self._layers if each.smoothing is not None
-        }
         with (
             torch.enable_grad(),
             watching(self._keys, self._watch_input),
@@ -127,7 +140,5 @@ def quantizer_for(
         return quantizer.set_global(all_wide)
     quantizer.set_global(replace(narrow, output_activation=int16))
     quantizer.set_module_type(Smoothing, narrow).set_module_type(Cache, narrow)
-    for name, module in model.named_modules():
-        if module in wide:
-            quantizer.set_module_name(name, all_wide)
-    return quantizer
+    names = {name for name, module in model.named_modules() if module in wide}
+    return quantizer.set_node_finder(all_wide, _InModules(names))
