@@ -75,13 +75,14 @@ def check(model, program, least_db=20):
 
     program.logits(tokens[::-1])  # which leaves other rows in the cache
     got, rows = [], []
-    for name, (some, positions) in calls_for(tokens[:10], len(program.prefix), 4):
-        got.append(program.compiled.methods[name](some, positions))
-        rows.append(int(positions[-1]) - len(program.prefix))
-    after = torch.tensor([tokens[10:11]]), torch.tensor([len(program.prefix) + 10])
-    got.append(program.compiled.methods["decode"](*after))
-    assert rows == [3, 7, 9]
-    assert sqnr_db(want[[*rows, 10]], torch.cat(got)) > least_db
+    for start, end in ((0, 10), *((end - 4, end) for end in range(11, len(tokens)))):
+        for name, (some, positions) in calls_for(tokens[start:end], len(program.prefix) + start, 4):
+            got.append(program.compiled.methods[name](some, positions))
+            rows.append(int(positions[-1]) - len(program.prefix))
+    assert rows[:4] == [3, 7, 9, 10]
+    assert sqnr_db(want[rows], torch.cat(got)) > least_db
+    last = torch.tensor([tokens[-1:]]), torch.tensor([CONTEXT - 1])
+    assert sqnr_db(want[-1:], program.compiled.methods["decode"](*last)) > least_db - 5
 
 
 def word_tokenizer():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch_ethosu._huggingface.layers import Projection, Smoothing
 from torch_ethosu._huggingface.smoothing import Trial, watching
 
-#: A token stands for a tensor's range if it reaches this share of the tensor's extreme.
+#: First every tensor gets a token that reaches this share of its extreme, and then the extreme.
 _NEAR = 0.8
 _FEWEST_TOKENS, _MOST_TOKENS = 8, 64
 
@@ -41,15 +41,16 @@ def extreme_tokens(model: nn.Module, trials: Sequence[Trial]) -> list[list[int]]
     keys = [key for key in reaches[0] if all(key in each for each in reaches)]
     places = [(i, row) for i, each in enumerate(reaches) for row in range(len(each[keys[0]]))]
     table = torch.stack([torch.cat([each[key] for each in reaches]) for key in keys]).clamp_min(0)
-    shares = table / table.amax(1, keepdim=True).clamp_min(1e-30)
+    shares = (table / table.amax(1, keepdim=True)).nan_to_num(1.0)
     reached, chosen = torch.zeros(len(keys), 1), defaultdict(list)
     is_free = torch.ones(len(places), dtype=torch.bool)
     for count in range(min(_MOST_TOKENS, len(places))):
         # Squares favour the tensors that are furthest from their extremes.
-        missing = (_NEAR - reached.maximum(shares)).clamp_min(0).square().sum(0)
+        goal = _NEAR if reached.min() < _NEAR else 1.0
+        missing = (goal - reached.maximum(shares)).clamp_min(0).square().sum(0)
         best = int(torch.where(is_free, missing, torch.inf).argmin())
         reached, is_free[best] = reached.maximum(shares[:, best, None]), False
         chosen[places[best][0]].append(places[best][1])
-        if not missing[best] and count + 1 >= _FEWEST_TOKENS:
+        if reached.min() >= 1 and count + 1 >= _FEWEST_TOKENS:
             break
     return [sorted(chosen[index]) for index in range(len(trials))]
