@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZE, QUANTIZERS
 from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
 from torch_ethosu.quantizer.observing import Observing
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
-from torch_ethosu.quantizer.segments import Segment, SegmentSampler
+from torch_ethosu.quantizer.segments import MIN_SAMPLES, Segment, SegmentSampler
 
 
 def _copy_buffers(module: GraphModule) -> None:
@@ -88,8 +89,11 @@ def calibrate(
     initial = {name: buffer.clone() for name, buffer in buffers.items()}
     sampler = SegmentSampler(prepared.graph, bool(buffers)) if keep_segments else None
     with torch.no_grad():
-        observing = Observing(prepared, must_match=not keep_segments)
-        for inputs in calibration:
+        # With too few samples for any later step, the result is exactly plain calibration's.
+        rest = iter(calibration)
+        first = list(itertools.islice(rest, MIN_SAMPLES if keep_segments else 0))
+        observing = Observing(prepared, must_match=len(first) < MIN_SAMPLES)
+        for inputs in itertools.chain(first, rest):
             if sampler:
                 sampler.add(inputs, observing.next_state)
             observing.add(inputs)

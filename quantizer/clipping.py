@@ -33,8 +33,8 @@ class _Tail:
         self.length += len(values)
         if self.length > 16 * _TAIL_LENGTH or len(self.chunks) > _MAX_CHUNKS:
             self.length = min(self.length, _TAIL_LENGTH)
-            values = torch.cat(self.chunks).float().numpy()  # NumPy selects much faster
-            self.chunks = [torch.tensor(np.partition(values, -self.length)[-self.length :])]
+            kept = torch.cat(self.chunks).float().numpy()  # NumPy selects much faster
+            self.chunks = [torch.tensor(np.partition(kept, -self.length)[-self.length :])]
 
     def clipping_errors(self, limits: Tensor) -> Tensor:
         """Returns, for each limit, the sum of squared errors from clipping the values to it."""

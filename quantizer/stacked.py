@@ -98,6 +98,7 @@ class Step:
         self._op = aten.reshape.default if op in _VIEWS else op
         self._args, self._kwargs = args, kwargs or {}
         self._is_pointwise = is_pointwise or torch.Tag.pointwise in getattr(op, "tags", ())
+        self._is_pointwise &= "memory_format" not in self._kwargs  # which depends on the rank
         found: list[Node] = []
         map_arg((args, self._kwargs), found.append)
         self.operands = list(dict.fromkeys(found))

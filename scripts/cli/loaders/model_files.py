@@ -85,7 +85,8 @@ def _from_executorch(name: str) -> tuple[Any, ...]:
     from executorch.examples.models.model_factory import EagerModelFactory
 
     if name not in MODEL_NAME_TO_MODEL:
-        ours = ", ".join(sorted(path.stem for path in EXAMPLES.glob("[a-z]*.py")))
+        models = (path for path in EXAMPLES.glob("*.py") if b"\ndef load(" in path.read_bytes())
+        ours = ", ".join(sorted(path.stem for path in models))
         raise ValueError(
             f"there is no file or example called {name}. The examples are {ours}, and those of "
             "executorch.examples.models"
