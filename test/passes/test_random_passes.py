@@ -24,7 +24,7 @@ def draws(graphs, patterns):
     return [(random_graph, n) for n in graphs] + [(random_pattern, n) for n in patterns]
 
 
-QUICK, SLOW = draws(range(250), range(56)), draws(range(250, 4000), range(56, 616))
+QUICK, SLOW = draws(range(250), range(60)), draws(range(250, 4000), range(60, 660))
 DRAWS = [pytest.param(QUICK, id="quick"), pytest.param(SLOW, id="slow", marks=pytest.mark.slow)]
 
 

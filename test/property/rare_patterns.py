@@ -8,8 +8,8 @@ from __future__ import annotations
 import numpy as np
 from random_ir.builder import NARROW, Builder
 
-from property.patterns import I8, I16, I32, case, new, table
-from torch_ethosu.passes.ir import build, ops
+from property.patterns import I8, I16, I32, case, combined, new, table
+from torch_ethosu.passes.ir import Graph, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS
 
 
@@ -130,6 +130,15 @@ def attention_heads(b):
     return split, _convolve(b, build.reshape(merged, (1, 1, tokens, -1)))
 
 
+def recurrence(b):
+    steps, batch, width = b.integer(2, 6), b.integer(1, 2), b.integer(4, 20)
+    state, row = new(I8, 1, batch, width), new(I8, 1, batch, width)
+    body = Graph((state, row), (table(combined(ops.ADD, state, row)),))
+    operands = new(I8, 1, batch, width), new(I8, steps, batch, width)
+    scan = ops.SCAN(*operands, body=body, carried=1, reverse=bool(b.integer(0, 1)))
+    return ops.RESULT(scan, index=0), ops.RESULT(scan, index=1)
+
+
 PATTERNS = [
     repeated_operators,
     padded_window,
@@ -145,6 +154,7 @@ PATTERNS = [
     mean_across_rows,
     long_reductions,
     attention_heads,
+    recurrence,
 ]
 
 
