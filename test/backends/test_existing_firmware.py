@@ -106,20 +106,26 @@ def test_executorchs_own_pass_gives_the_same_calls():
     torch.testing.assert_close(runtime.run(theirs, [X / 2])[0], model(X / 2), atol=0.05, rtol=0)
 
 
+def inverse_fft(x):
+    """Only the host has its kernel. From ExecuTorch 1.6 on, a device has that of ``rfft``."""
+    return torch.fft.irfft(torch.fft.rfft(x))
+
+
 def test_kernels_are_told_apart_by_where_they_exist():
-    model = Fn(lambda x: (x.atan(), torch.fft.rfft(x), torch.ops.aten.cummax(x, 0)[0]))
+    model = Fn(lambda x: (x.atan(), inverse_fft(x), torch.ops.aten.cummax(x, 0)[0]))
     config = EdgeCompileConfig(_check_ir_validity=False)
     edge = to_edge(torch.export.export(model, (X,)), compile_config=config).exported_program()
     found = {node.name: cpu_kernel(node) for node in edge.graph.nodes if "aten" in node.name}
+    del found["aten__fft_r2c_default"]
     assert found == {
         "aten_atan_default": Kernel.DEVICE,
-        "aten__fft_r2c_default": Kernel.HOST_ONLY,
+        "aten__fft_c2r_default": Kernel.HOST_ONLY,
         "aten_cummax_default": Kernel.NONE,
     }
 
 
 def test_an_operator_that_only_the_host_has_is_warned_of():
-    model = Fn(lambda m, x: m.layer(torch.view_as_real(torch.fft.rfft(x))), layer=nn.Linear(2, 3))
+    model = Fn(lambda m, x: m.layer(inverse_fft(x).view(-1, 2)), layer=nn.Linear(2, 3))
     x = torch.randn(4, 4096)  # too long to become a matrix product on the NPU
     with pytest.warns(te.FallbackWarning) as caught:
         report = te.compile(model, x[:1], calibration=x).report()
@@ -129,7 +135,7 @@ def test_an_operator_that_only_the_host_has_is_warned_of():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [torch.fft.rfft, nn.Linear(16, 4)], ids=["fft", "linear"])
+@pytest.mark.parametrize("function", [inverse_fft, nn.Linear(16, 4)], ids=["fft", "linear"])
 def test_the_partitioner_warns_only_of_what_stays_without_a_cortex_m_kernel(function):
     """The host also has a kernel for linear, but ExecuTorch decomposes that on the CPU."""
     is_linear = isinstance(function, nn.Linear)
