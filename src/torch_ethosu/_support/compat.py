@@ -73,10 +73,12 @@ def check_private_apis() -> None:
     converter = FakeTensorMode().fake_tensor_converter
     _ = (
         (op._schema, op._opname, op._overloadname, op._can_decompose),
-        (tensor.untyped_storage()._cdata, tensor._version),
+        (tensor.untyped_storage()._cdata, tensor._version, torch._lazy_clone),
         (converter.tensor_memo, converter.meta_converter.describer.lookup_tensor),
         (torch._C._AutoDispatchBelowADInplaceOrView, torch._C._PreserveDispatchKeyGuard),
         torch._C._dispatch_tls_set_dispatch_key_included,
+        (torch._C._functorch._vmap_increment_nesting, torch._C._functorch._add_batch_dim),
+        (torch._C._functorch._vmap_decrement_nesting, torch._C._functorch._remove_batch_dim),
         torch._functionalize_enable_reapply_views,  # type: ignore[attr-defined]
         (torch._to_functional_tensor, torch._from_functional_tensor, torch._sync),
         (torch._functionalize_replace, torch._functionalize_commit_update),
