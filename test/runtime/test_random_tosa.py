@@ -22,7 +22,12 @@ _QUICK_COUNT, _SLOW_COUNT = 700, 5000
 _BATCH = 50  # graphs for each start of Vela
 # Vela 5.2.0 refuses 10.4%, 7.9% and none of the first 800 graphs. A refused graph tests nothing.
 _MOST_REFUSED = {"u55": 0.14, "u65": 0.11, "u85": 0.01}
-_ALL_OPERATORS = {op for op in vars(ops).values() if isinstance(op, Op)} - {ops.TAKE}
+_NEVER_FOR_VELA = {
+    *(ops.TAKE, ops.SCAN),  # which the optimizer replaces
+    *(ops.CEIL, ops.COS, ops.ERF, ops.EXP, ops.FLOOR, ops.LOG, ops.POW),  # the float profile's
+    *(ops.RECIPROCAL, ops.RSQRT, ops.SIGMOID, ops.SIN, ops.TANH),
+}
+_ALL_OPERATORS = {op for op in vars(ops).values() if isinstance(op, Op)} - _NEVER_FOR_VELA
 _U85_ONLY = {
     *(ops.EQUAL, ops.GREATER, ops.GREATER_EQUAL, ops.SELECT, ops.REDUCE_ANY, ops.REDUCE_ALL),
     *(ops.LOGICAL_AND, ops.LOGICAL_OR, ops.LOGICAL_XOR, ops.LOGICAL_NOT),
