@@ -42,7 +42,7 @@ _DOUBT_OF_SAMPLES = 3.2
 # In a target of n values, chance can make the weights' noise 1 + this / n times what is expected.
 _DOUBT_OF_VALUES = 4.0
 # A gain of more than this for each held-out call is mostly chance, and is not spent.
-_MAX_GAIN_PER_CALL_DB = 1.3
+_MAX_GAIN_PER_CALL_DB = 1.2
 # Noise estimates mean little for a target below this SQNR.
 _MIN_TRUSTED_DB = 8.0
 # Weights that would keep more than this share of their size stay as they are.
