@@ -41,6 +41,17 @@ def compiled(model, x, target=U55, **options):
     return torch_ethosu.compile(model, x, target, **{"calibration": x} | options)
 
 
+def test_a_string_argument_is_fixed_at_export():
+    def forward(self, x, mode):
+        return self.linear(x).relu() if mode == "relu" else self.linear(x)
+
+    model, x = Fn(forward, linear=nn.Linear(8, 8)), torch.randn(4, 8)
+    result = compiled(model, (x, "relu"), calibration=[(x, "relu")])
+    assert sqnr_db(model(x, "relu"), result(x, "relu")) > 30
+    with pytest.raises(ValueError, match="fixed to 'relu' at export, not 'none'"):
+        result(x, "none")
+
+
 def payloads(pte):
     return [delegate.data for delegate in read_pte(pte).method().delegates]
 

@@ -51,6 +51,8 @@ class RealProgram:
         ports, inputs = iter(self.summary.inputs), []
         for index, argument in enumerate(arguments):
             port = next(ports, None) if hasattr(argument, "shape") else None
+            if isinstance(argument, str):  # which ExecuTorch stores as None
+                argument = None
             inputs.append(_quantized(index, port, argument) if port else argument)
         return inputs
 

@@ -173,7 +173,12 @@ class Signature:
             raise TypeError(
                 "the example had no argument '{}', so give '{}' by name".format(*skipped)
             )
-        return self.flatten(args, kwargs)
+        flat = self.flatten(args, kwargs)
+        # The program itself checks fixed numbers, but it does not hold strings.
+        for index, (fixed, value) in enumerate(zip(self.arguments, flat, strict=True)):
+            if (isinstance(fixed, str) or isinstance(value, str)) and fixed != value:
+                raise ValueError(f"input {index} was fixed to {fixed!r} at export, not {value!r}")
+        return flat
 
     def _by_name(self, item: Mapping[Any, Any]) -> list[Any]:
         """Returns the values of a dict in the order of the model's inputs."""
