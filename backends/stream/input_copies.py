@@ -116,37 +116,34 @@ def _copied_input(v: Value | None) -> Value | None:
 def without_input_copies(compiled: Compiled, inputs: Collection[int]) -> Compiled:
     """Returns a program whose products read the inputs at these positions directly.
 
-    The result is the argument itself if no copy can go. The cycles lose those of the copies.
+    The result is the argument itself if no copy can go. The cycles stay Vela's, with the copies.
     """
     old = compiled.stream
     if not (old and compiled.config):
         return compiled
-    copies = [(_copied_input(compiled.value_of(layer)), layer) for layer in old.layers]
-    wanted = [i for i in inputs if any(x is compiled.graph.inputs[i] for x, _ in copies)]
+    copied = {_copied_input(compiled.value_of(layer)) for layer in old.layers}
+    wanted = [i for i in inputs if compiled.graph.inputs[i] in copied]
     npu = Npu.from_name(compiled.config.target.name)
     if not wanted or not (stream := EditableStream.of(old.commands, npu)):
         return compiled
-    ports, free, dropped = list(old.inputs), old.scratch, set()
+    ports, free, dropped = list(old.inputs), old.scratch, 0
     for position in wanted:
         free += -free % ALIGNMENT
         if port := _without_copy(stream, ports[position], free):
             ports[position], free = port, free + port.nbytes
-            dropped.add(compiled.graph.inputs[position])
+            dropped += 1
     if not dropped:
         return compiled
     compacted = InputsInPlace(stream, ports, old.outputs, wanted=())
     compacted.apply(0, ())
     placed = [x._replace(offset=compacted.offsets[i]) for i, x in enumerate([*ports, *old.outputs])]
-    layers = [layer for source, layer in copies if source not in dropped]
     new = replace(
         old,
         commands=stream.encode(),
         scratch=compacted.scratch_size,
         inputs=placed[: len(ports)],
         outputs=placed[len(ports) :],
-        cycles=old.cycles - sum(layer.cycles for source, layer in copies if source in dropped),
-        operations=old.operations - len(dropped),
-        layers=layers,
+        operations=old.operations - dropped,
         kernels=(),
     )
     return replace(compiled, stream=new)
