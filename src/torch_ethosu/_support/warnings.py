@@ -21,9 +21,21 @@ class AccuracyWarning(UserWarning):
 
 
 @contextlib.contextmanager
+def _keeping_the_root_logger() -> Iterator[None]:
+    """Removes the handler that ExecuTorch's ``logging.debug`` adds if logging is not set up."""
+    was_set_up = bool(logging.root.handlers)
+    try:
+        yield
+    finally:
+        for handler in [] if was_set_up else logging.root.handlers[:1]:
+            if type(handler) is logging.StreamHandler and logging.root.level == logging.WARNING:
+                logging.root.removeHandler(handler)
+
+
+@contextlib.contextmanager
 def without_torch_warnings() -> Iterator[None]:
     """Hides PyTorch's and ExecuTorch's warnings about their own code, or about what we handle."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _keeping_the_root_logger():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         # The partitioner marks written buffers, so that they keep their initial value.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
@@ -36,7 +48,7 @@ def without_torch_warnings() -> Iterator[None]:
 def without_import_noise() -> Iterator[None]:
     """Hides what ExecuTorch and torchao print as they load. No code of the user's may run in it.
 
-    torchao logs the GPU kernels that it cannot load, and pytree logs how torchao calls it.
+    torchao and the FLOP counter log the GPU kernels that they lack, and pytree how it is called.
     """
 
     def is_error(record: logging.LogRecord) -> bool:
@@ -44,7 +56,8 @@ def without_import_noise() -> Iterator[None]:
 
     with warnings.catch_warnings(), contextlib.ExitStack() as filters:
         warnings.simplefilter("ignore")
-        for logger in map(logging.getLogger, ("torchao", "torch.utils._pytree")):
+        for name in ("torchao", "torch.utils._pytree", "torch.utils.flop_counter"):
+            logger = logging.getLogger(name)
             logger.addFilter(is_error)
             filters.callback(logger.removeFilter, is_error)
         yield
