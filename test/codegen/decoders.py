@@ -79,7 +79,7 @@ class Decoder(nn.Module):
     def call(self, start, count=1):
         return torch.rand(1, count, self.width) - 0.5, torch.arange(start, start + count)
 
-    def session(self, prompt, steps=3):
+    def conversation(self, prompt, steps=3):
         """Returns the calls of a prompt and some steps."""
         decodes = [("decode", self.call(prompt + step)) for step in range(steps)]
         return [("prefill", self.call(0, prompt)), *decodes]
@@ -92,7 +92,7 @@ def compile_step(model, target, **options):
 
 
 def compile_methods(model, target, prompt, **options):
-    calls = model.session(prompt, 6)
+    calls = model.conversation(prompt, 6)
     options |= {"methods": dict(calls), "calibration": calls, "plain_calibration": True}
     return torch_ethosu.compile(model, target=target, **options)
 

@@ -26,7 +26,7 @@ def flash_ratio(pte, methods=("prefill", "decode")):
 
 def test_the_methods_share_state_and_weights(tmp_path):
     model, compiled = decoders.prefill_and_decode(U85)
-    native.check_against_executorch(compiled.pte, model.session(16), tmp_path)
+    native.check_against_executorch(compiled.pte, model.conversation(16), tmp_path)
     header = (tmp_path / "model.h").read_text()
     assert sorted(re.findall(r"int model_run(\w*)\(", header)) == ["_decode", "_prefill"]
     assert "#define MODEL_DECODE_INPUT0_SHAPE {1, 1, 64}" in header
@@ -55,7 +55,7 @@ def test_two_methods_take_little_more_flash_than_one(target, memory_mode, option
     spec = EthosUCompileSpec(target, memory_mode=memory_mode)
     pte = decoders.compile_methods(model, spec, 24, **options).pte
     assert flash_ratio(pte) <= 1.2
-    native.check_against_executorch(pte, model.session(24, 2), tmp_path)
+    native.check_against_executorch(pte, model.conversation(24, 2), tmp_path)
 
 
 @slow
@@ -101,13 +101,13 @@ class EncoderAndDecoder(nn.Module):
 @slow
 @pytest.mark.parametrize("target", [U55, U85])
 def test_methods_that_only_read_or_only_write(target, tmp_path):
-    def session():
+    def conversation():
         encode = "encode", (torch.randn(1, 64, 16),)
         attend = [("attend", (torch.randn(1, 1, 64) * 4,)) for _ in range(4)]
         return [attend[0], encode, attend[1], attend[2], ("reset", ()), attend[3]]
 
-    model, calls = EncoderAndDecoder().eval(), session()
-    calibration = [call for _ in range(8) for call in session()]
+    model, calls = EncoderAndDecoder().eval(), conversation()
+    calibration = [call for _ in range(8) for call in conversation()]
     compiled = torch_ethosu.compile(
         model, target=target, methods=dict(calls), calibration=calibration
     )
@@ -162,7 +162,7 @@ def test_a_wrong_edit_of_a_stream_is_noticed(monkeypatch):
 @needs_arm_tools
 def test_the_methods_run_on_qemu_and_are_strict_c_and_cpp(tmp_path):
     model, compiled = decoders.prefill_and_decode(U85)
-    calls = model.session(16, 2)
+    calls = model.conversation(16, 2)
     host, qemu = (runtime.load_methods(compiled.pte, on) for on in ("emulator", "qemu"))
     assert qemu["decode"].library_refusal is None
     native.assert_same(*([each[name](*x) for name, x in calls] for each in (qemu, host)))
