@@ -235,6 +235,10 @@ class _Importer:
         if isinstance(value, TensorSpec):
             return View.of(self._read(value_id) if outputs is None else outputs[value_id], value)
         if isinstance(value, ValueList):
+            if any(
+                each >= 0 and isinstance(self._method.values[each], ValueList) for each in value.ids
+            ):
+                raise ValueError("the program is damaged: a list of values holds a list")
             return [self._argument(each, outputs) for each in value.ids]
         return value
 
