@@ -15,6 +15,7 @@ from random_ir import Case
 from vela_defects import DEFECTS, defects_in
 
 from torch_ethosu.backends import tosa
+from torch_ethosu.backends.stream.compiled import build_stream
 from torch_ethosu.backends.vela import run as vela
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import DType, Graph, Value, ops
@@ -53,6 +54,12 @@ def weighted(op: Any, x: Value, shape: tuple[int, ...], **window: Any) -> Value:
     channels = shape[2] * shape[3] if op is ops.DEPTHWISE_CONV2D else shape[0]
     bias = const(np.zeros(channels), I32 if x.dtype is I8 else DType.INT48)
     return op(x, const(noise(I8, shape), I8), bias, **window)
+
+
+def window_after_scatter() -> Value:
+    written = ops.SCATTER(new(I8, 1, 3, 2), const(np.ones((1, 1)), I32), new(I8, 1, 1, 2))
+    window = {"dilation": (1, 4), "pad": (0, 2, 2, 24), "stride": (3, 2)}
+    return weighted(ops.DEPTHWISE_CONV2D, reshape(written, (1, 1, 3, 2)), (3, 8, 2, 1), **window)
 
 
 def depthwise(x: Value, multiple: int = 1) -> Value:
@@ -297,6 +304,7 @@ EXAMPLES: dict[str, tuple[tuple[str, ...], Value | tuple[Value, ...]]] = {
         ("u85-128", "Dedicated_Sram"),
         ops.REDUCE_MAX(ops.REDUCE_SUM(new(I32, 7, 20, 11), axis=1), axis=2),
     ),
+    "split_window_after_scatter": (("u85-1024", "Sram_Only"), window_after_scatter()),
     "buffered_weights_in_control_flow": (
         ("u85-512", "Shared_Sram"),
         twice(new(I8, 2, 8, 8, 32), lambda x: depthwise(depthwise(x))),
@@ -323,3 +331,11 @@ def test_vela_still_miscompiles(name: str) -> None:
     case = Case(graph, [noise(x.dtype, x.shape, seed) for seed, x in enumerate(inputs)])
     flatbuffer = tosa.serialize(graph)
     assert difference(case, flatbuffer, vela.compile_tosa(flatbuffer, config))
+
+
+def test_the_compiler_adds_the_wait_that_vela_omits_after_a_scatter() -> None:
+    output = window_after_scatter()
+    graph = Graph(tuple(v for v in ancestors([output]) if v.op is ops.INPUT), (output,))
+    compiled = build_stream(graph, VelaConfig.load(Target.named("u85-1024")))
+    case = Case(graph, [noise(x.dtype, x.shape, seed) for seed, x in enumerate(graph.inputs)])
+    assert difference(case, compiled.tosa, compiled.stream) is None

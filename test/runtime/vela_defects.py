@@ -389,6 +389,11 @@ def sum_into_maximum(v: Value, _: Context) -> object:
 
 
 @_defect("u85")
+def split_window_after_scatter(v: Value, _: Context) -> object:
+    return _is_split(v) and _source(v).op is ops.SCATTER  # it does not wait for the DMA
+
+
+@_defect("u85")
 def split_convolution_with_buffered_weights(v: Value, context: Context) -> object:
     return v.op in _WEIGHTED and _is_split(v) and context.buffers_weights
 
