@@ -8,6 +8,8 @@ from typing import Protocol
 
 from .editable import ALIGNMENT, CONSTANTS, SCRATCH, Action, EditableStream
 
+_LARGE_BYTES = 4096
+
 
 class _Port(Protocol):
     @property
@@ -102,15 +104,28 @@ class InputsInPlace:
 
 
 def pool_constants(streams: Sequence[EditableStream], constants: bytes | bytearray) -> bytes:
-    """Returns the constants that these streams read, each once, and has the streams read those."""
+    """Returns the constants that these streams read, each once, and has the streams read those.
+
+    A MATMUL reads a table of over 65,536 rows in parts, where a GATHER reads it whole. So a large
+    feature map is also looked for inside the longest constant.
+    """
+
+    def data_of(start: int, end: int) -> bytes:
+        return bytes(constants[start:end]).ljust(end - start, b"\0")
+
     uses = [use for stream in streams for use in stream.spans(CONSTANTS)]
     runs = _merged((span.start, span.end) for _, _, span in uses)
     stored: dict[bytes, int] = {}
     places, size = [], 0
+    feature_maps = {span.start for _, name, span in uses if name.startswith("IFM")}
+    longest = data_of(*max(runs, key=lambda run: run[1] - run[0], default=(0, 0)))
     for start, end in runs:
-        data = bytes(constants[start:end]).ljust(end - start, b"\0")
-        places.append(stored.setdefault(data, size))
-        size = max(size, places[-1] + len(data))
+        data, offset = data_of(start, end), 0
+        may_be_part = start in feature_maps and len(data) >= _LARGE_BYTES
+        if may_be_part and (found := longest.find(data)) >= 0 and found % ALIGNMENT == 0:
+            data, offset = longest, found
+        places.append(stored.setdefault(data, size) + offset)
+        size = max(size, stored[data] + len(data))
     moves = _Moves(runs, places)
     for action, name, span in uses:
         action.move(name, moves.distance(span.start))

@@ -29,7 +29,7 @@ from torch_ethosu.backends.compile_spec import (
 )
 from torch_ethosu.backends.delegate import export, outline, real_inputs, shared_state
 from torch_ethosu.backends.delegate.backend import delegates_in
-from torch_ethosu.backends.delegate.common_layers import mark_fewest_rows
+from torch_ethosu.backends.delegate.common_layers import mark_fewest_rows, mark_tied_layers
 from torch_ethosu.backends.delegate.cpu_fallbacks import (
     check_loadable,
     explained_executorch_errors,
@@ -248,6 +248,7 @@ def _lower(
         layouts = state_layouts(prepared.values())
         prepared = {name: with_rows_written_on_cpu(x, layouts) for name, x in prepared.items()}
         mark_fewest_rows(prepared.values())
+        mark_tied_layers(prepared.values())
     found = {name: _plan(method, planner, prepared[name]) for name, method in methods.items()}
     plans = {name: plan for name, plan in found.items() if plan is not None}
     if len(plans) < len(found):

@@ -17,7 +17,7 @@ import numpy as np
 
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.target import MAX_AXIS, Target
-from torch_ethosu.passes.legalize import weighted
+from torch_ethosu.passes.legalize import tied_weights, weighted
 from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.registry import Context
 from torch_ethosu.passes.legalize.tensors import (
@@ -69,18 +69,24 @@ def project(context: Context, x: Real, weights: Const, bias: Any = 0.0) -> Real:
     """Returns ``x @ weights.T + bias``, on the bytes of ``x`` where that is quicker.
 
     Methods can share a layer's weights only if all take the same way, so the fewest rows decide.
+    A layer that is tied to an embedding always takes bytes, as its MATMUL has an int8 table.
     """
     rows, (outputs, inputs) = math.prod(x.shape[:-1]), weights.shape
+    if isinstance(x, Const) or not np.isfinite(bias).all():
+        return weighted.project(x, weights, bias)
+    is_tied = context.is_tied and tied_weights.is_possible(context.target, inputs)
+    project_int8 = tied_weights.project if is_tied else weighted.project
+    if x.dtype is DType.INT8:
+        return project_int8(x, weights, bias)
     is_quicker = pays(context.target, context.fewest_rows or rows, inputs, outputs)
-    is_wide = x.dtype is DType.INT16 and not isinstance(x, Const)
-    if not (is_wide and is_quicker and np.isfinite(bias).all()):
+    if x.dtype is not DType.INT16 or not (is_tied or is_quicker):
         return weighted.project(x, weights, bias)
     source = x.reshape((1, 1, rows, inputs)).materialized()
     stacked = Quantized(
         _stacked_bytes(source.value), QParams(DType.INT8, source.qparams.scale * _RADIX)
     )
     # Both halves get the bias, and together they count it 1 + 1 / _RADIX times.
-    both = weighted.project(stacked, weights, np.asarray(bias) * _RADIX / (_RADIX + 1))
+    both = project_int8(stacked, weights, np.asarray(bias) * _RADIX / (_RADIX + 1))
     extent = max_magnitude(both) * (_RADIX + 1) / _RADIX
 
     def finish(qparams: QParams) -> Value:

@@ -32,7 +32,14 @@ from torch_ethosu.passes.legalize import (
 from torch_ethosu.passes.legalize.calls import Call
 from torch_ethosu.passes.legalize.powers import lower_power
 from torch_ethosu.passes.legalize.qparams import INTEGER_QPARAMS, QParams
-from torch_ethosu.passes.legalize.registry import FEWEST_ROWS, Context, Role, Subgraph, rule_of
+from torch_ethosu.passes.legalize.registry import (
+    FEWEST_ROWS,
+    IS_TIED,
+    Context,
+    Role,
+    Subgraph,
+    rule_of,
+)
 from torch_ethosu.passes.legalize.table_fusion import as_lookup_table
 from torch_ethosu.passes.legalize.tensors import Const, Deferred, Quantized, Real, calibrated
 from torch_ethosu.passes.legalize.unary import Lookup, clamped
@@ -221,6 +228,7 @@ class _Importer:
             self.target, call.op, tuple(example.shape), example.dtype, _is_result(call.node)
         )
         context.fewest_rows = call.node.meta.get(FEWEST_ROWS)
+        context.is_tied = IS_TIED in call.node.meta
         is_quiet = any(nodes.was_operator(call.node, op) for op in rule.quiet_inside)
         if rule.caution and not is_quiet and (note := rule.caution(context, *args, **kwargs)):
             context.notes.append(note)

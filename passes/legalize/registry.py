@@ -60,6 +60,8 @@ class Context:
     feeds_a_step: Callable[[], bool] = lambda: False
     #: Of a linear layer in a program with several methods: its fewest rows in any of them.
     fewest_rows: int | None = None
+    #: Whether an embedding looks up rows of this linear layer's quantized weights.
+    is_tied: bool = False
 
     @property
     def is_integer(self) -> bool:
@@ -114,8 +116,8 @@ class Hint(NamedTuple):
 
 # What the quantizer's tracer keeps on the tensors that it hands to a decomposition.
 HINT, VALUE = "torch_ethosu_hint", "torch_ethosu_value"
-#: The key of ``node.meta`` for ``Context.fewest_rows``.
-FEWEST_ROWS = "torch_ethosu_fewest_rows"
+#: The keys of ``node.meta`` for ``Context.fewest_rows`` and ``Context.is_tied``.
+FEWEST_ROWS, IS_TIED = "torch_ethosu_fewest_rows", "torch_ethosu_is_tied"
 _RULES: dict[OpOverload, Rule] = {}
 _PATTERN_RULES: dict[object, Rule] = {}
 _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}

@@ -80,7 +80,7 @@ class _Component:
         reader.
         """
         for reader in self.readers[value]:
-            if reader is not None and reader.op in SHUFFLE_OPS:
+            if reader is not None and reader.op in SHUFFLE_OPS and not reader.attrs.get("pinned"):
                 yield from self._ends(reader, [*chain, reader])
             elif chain or reader not in self.inside:
                 yield chain, reader

@@ -194,6 +194,35 @@ def test_the_smoothed_module_computes_what_the_model_does(kind, in_float):
     torch.testing.assert_close(torch.cat(got), float_logits(model, [1], tokens), rtol=0, atol=1e-4)
 
 
+def test_tied_embeddings_are_stored_once(tmp_path):
+    rows, width = 6001, 64
+    model = tiny(
+        "llama", num_hidden_layers=1, vocab_size=rows, hidden_size=width, tie_word_embeddings=True
+    )
+    program = compiled(model)
+    check(model, program)
+    assert 1 < program.compiled.save_library(tmp_path / "library").constants / (rows * width) < 1.7
+
+
+@pytest.mark.parametrize(
+    ("options", "is_tied"),
+    [
+        ({}, True),
+        ({"tie_embeddings": False}, False),
+        ({"memory_mode": "Dedicated_Sram_384KB"}, False),
+        ({"memory_mode": "Dedicated_Sram_384KB", "tie_embeddings": True}, True),
+        ({"target": "ethos-u55-128"}, False),
+    ],
+)
+def test_embeddings_are_tied_where_that_costs_no_cycles(options, is_tied, monkeypatch):
+    monkeypatch.setattr(job, "compile", lambda module, **_: module)
+    model = tiny("gemma", num_hidden_layers=1)  # which multiplies its embeddings by a factor
+    module, tokens = compiled(model, **options).compiled, torch.arange(VOCABULARY)[None]
+    ours, head = module.model.get_input_embeddings(), module.model.lm_head.weight
+    assert torch.allclose(ours.weight, head / head.abs().amax(1, True).clamp_min(1e-30)) == is_tied
+    assert sqnr_db(model.get_input_embeddings()(tokens).detach(), ours(tokens)) > 40
+
+
 class Spiky(torch.nn.Module):
     """Makes a few values of every channel far larger than the rest."""
 
@@ -244,6 +273,8 @@ def test_state_that_the_config_does_not_show_is_found():
         ({"system_prompt": "Be brief."}, "chat template"),
         ({"system_prompt": "Be brief.", "prefix": [1]}, "not both"),
         ({"activation_bits": 4}, "8 or 16"),
+        ({"tie_embeddings": True}, "weights of its own"),
+        ({"tie_embeddings": True, "target": "ethos-u55-128"}, "needs an Ethos-U85"),
         ({"target": "ethos-u99"}, "unknown target"),
         ({"model": torch.nn.Linear(2, 2)}, "transformers model"),
     ],
@@ -283,6 +314,18 @@ def test_architectures(kind):
 def test_options(options, least_db):
     model = tiny("llama", num_hidden_layers=1)
     check(model, compiled(model, **options), least_db)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "bits"), [(6001, 16), (70001, 8), (70001, 16)])
+def test_a_tied_head_takes_16_bits_and_any_vocabulary(rows, bits, tmp_path):
+    model = tiny("llama", num_hidden_layers=1, vocab_size=rows, tie_word_embeddings=True)
+    tied, apart = (compiled(model, activation_bits=bits, tie_embeddings=x) for x in (True, False))
+    check(model, tied, 28 if bits == 16 else 20)
+    tokens = [rows - 1, rows // 2, 5]
+    assert sqnr_db(float_logits(model, tied.prefix, tokens), tied.logits(tokens)) > 20
+    sizes = [x.compiled.save_library(tmp_path / str(i)) for i, x in enumerate((tied, apart))]
+    assert sizes[1].constants - sizes[0].constants > 0.8 * rows * 32
 
 
 @pytest.mark.slow

@@ -14,14 +14,26 @@ from torch import Tensor, nn
 from torch_ethosu._api.compile import compile
 from torch_ethosu._api.model import CompiledModel
 from torch_ethosu._huggingface.decoder import MethodCall
+from torch_ethosu._huggingface.layers import tie_embedding
 from torch_ethosu._huggingface.precision import needing_16_bits, quantizer_for
 from torch_ethosu._huggingface.smoothing import Trial, smooth
 from torch_ethosu._support import progress as _progress
 from torch_ethosu._support.lock import TORCH_STATE
-from torch_ethosu.backends.compile_spec import EthosUCompileSpec
+from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
+from torch_ethosu.backends.settings import Settings
 
 #: The arguments of ``compile`` that are passed on. All others are the compile spec's.
 _COMPILE_OPTIONS = ("keep_on_cpu", "input_dtype", "output_dtype", "cortex_m_kernels")
+
+
+def _may_tie(settings: Settings, is_plain: bool, asked: bool | None) -> bool:
+    """Returns whether tied embeddings are to be stored once, or raises if that is asked in vain."""
+    if settings.vela and settings.target.has_native_matmul and not is_plain:
+        # From DRAM, a MATMUL reads its table at half the rate at which weights stream.
+        return settings.vela.memory_of("const") == "Sram" if asked is None else asked
+    if asked:
+        raise ValueError("tie_embeddings=True needs an Ethos-U85, and no plain_calibration")
+    return False
 
 
 class Job:
@@ -32,6 +44,7 @@ class Job:
         target: str | EthosUCompileSpec,
         activation_bits: int,
         is_plain: bool,
+        tie_embeddings: bool | None,
         progress: bool,
         options: dict[str, Any],
     ) -> None:
@@ -44,6 +57,8 @@ class Job:
             raise TypeError(f"the target is a compile spec, so give {', '.join(options)} to that")
         self._spec, self._bits = target, activation_bits
         self._is_plain, self._progress = is_plain, progress
+        self._must_tie = bool(tie_embeddings)
+        self._may_tie = _may_tie(settings_of(target), is_plain, tie_embeddings)
         #: The names, in the Hugging Face model, of the linear layers that were given 16-bit inputs.
         self.wide_layers: list[str] = []
 
@@ -78,6 +93,11 @@ class Job:
 
     def compile(self, module: nn.Module, calls: list[MethodCall]) -> CompiledModel:
         """Compiles the methods that these calibration calls name."""
+        # This rounds weights, so it follows the checks against the Hugging Face model in float.
+        with TORCH_STATE, torch.inference_mode(False), torch.no_grad():
+            is_tied = self._may_tie and tie_embedding(module)
+        if self._must_tie and not is_tied:
+            raise ValueError("tie_embeddings=True, but the model's head has weights of its own")
         examples: dict[str, Any] = {}
         for name, arguments in calls:
             examples.setdefault(name, arguments)

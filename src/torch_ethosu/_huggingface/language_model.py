@@ -170,6 +170,7 @@ def compile_language_model(
     prefill_length: int = 8,
     activation_bits: Literal[8, 16] = 8,
     plain_calibration: bool = False,
+    tie_embeddings: bool | None = None,
     progress: bool = False,
     **options: Any,
 ) -> LanguageModel:
@@ -188,6 +189,9 @@ def compile_language_model(
         prefill_length: the number of tokens that one call of ``prefill`` takes.
         activation_bits: 16 gives that many to the cache and to the input of every layer.
         plain_calibration: int8 as ``compile`` gives it, with no smoothing or widening.
+        tie_embeddings: whether a head that is tied to the token embedding reads that table, which
+            a library then stores once. By default it does on a U85 whose weights are in SRAM.
+            With weights in DRAM, it about doubles the head's cycles.
         progress: show progress bars on a terminal.
         options: ``keep_on_cpu``, ``output_dtype``, ``cortex_m_kernels``, and the arguments of
             ``EthosUCompileSpec``, as for ``compile``.
@@ -197,7 +201,7 @@ def compile_language_model(
     """
     loading.check_count("context_length", context_length)
     loading.check_count("prefill_length", prefill_length)
-    job = Job(target, activation_bits, plain_calibration, progress, options)
+    job = Job(target, activation_bits, plain_calibration, tie_embeddings, progress, options)
     with job.working("Loading"):
         model = loading.load_model(model, "AutoModelForCausalLM")
         loading.check_causal(model)

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torch_ethosu._huggingface.call import current_call
 from torch_ethosu._huggingface.loading import import_transformers
 
+_LARGEST_WEIGHT = 127
+ROW_SCALE = 1 / _LARGEST_WEIGHT
+
 
 def _frozen(x: Tensor) -> nn.Parameter:
     return nn.Parameter(x.detach(), requires_grad=False)
@@ -67,7 +70,7 @@ class Projection(nn.Module):
 
 
 class Rows(nn.Module):
-    """A table that is stored in 8 bits."""
+    """A table of values from -1 to 1, which is stored in 8 bits with a scale of ``ROW_SCALE``."""
 
     def __init__(self, table: Tensor) -> None:
         super().__init__()
@@ -89,6 +92,30 @@ class TokenEmbedding(nn.Module):
         scales = table.abs().amax(1, keepdim=True)
         self.register_buffer("scales", scales.clamp_min(1e-3 * scales.max() + 1e-30))
         self.rows = Rows(table.div_(self.scales))
+        #: Undoes the smoothing of a head whose weights it shares.
+        self.columns = Affine()
+
+    def tie(self, head: Projection) -> bool:
+        """Rounds a smoothed head's weights, and makes the same integers the table.
+
+        Returns False, and changes nothing, unless the embeddings are a multiple of the head's
+        weights from before smoothing.
+        """
+        assert head.smoothing is not None and head.smoothing.gain is not None
+        gain, weight, table = head.smoothing.gain, head.weight, self.rows.table
+        if weight.shape != table.shape:
+            return False
+        row = int(self.scales.argmax())
+        factor = (table[row] * self.scales[row]).norm() / (weight[row] * gain).norm()
+        errors = torch.mul(weight, gain * factor).div_(self.scales).sub_(table).abs_()
+        if not errors.max() < ROW_SCALE / 100:
+            return False
+        largest = weight.abs().amax(1, keepdim=True).clamp_min(1e-30)
+        table = torch.div(weight, largest * ROW_SCALE).round_().mul_(ROW_SCALE)
+        head.weight, self.rows.table = _frozen(table * largest), _frozen(table)
+        self.scales = largest
+        self.columns.set(gain * factor)
+        return True
 
     @property
     def weight(self) -> Tensor:
@@ -96,7 +123,7 @@ class TokenEmbedding(nn.Module):
         return self.rows.table
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.rows(tokens) * F.embedding(tokens, self.scales)
+        return self.columns(self.rows(tokens) * F.embedding(tokens, self.scales))
 
 
 class RotaryTable(nn.Module):
@@ -147,3 +174,10 @@ def replace_layers(model: Any) -> None:
         for name, child in list(parent.named_children()):
             if (new := replacement(child)) is not None:
                 setattr(parent, name, new)
+
+
+def tie_embedding(model: nn.Module) -> bool:
+    """Has the token embedding read the smoothed head's weights, and returns whether it can."""
+    heads = [x for x in model.modules() if isinstance(x, Projection) and x.is_head]
+    embeddings = [x for x in model.modules() if isinstance(x, TokenEmbedding)]
+    return len(heads) == len(embeddings) == 1 and embeddings[0].tie(heads[0])

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec
 
 from torch_ethosu._huggingface.attention import Cache
-from torch_ethosu._huggingface.layers import Projection, Rows, Smoothing
+from torch_ethosu._huggingface.layers import ROW_SCALE, Projection, Rows, Smoothing
 from torch_ethosu._huggingface.smoothing import Trial, projections, watching
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.passes.fx.nodes import modules_of
@@ -135,7 +136,10 @@ def quantizer_for(
     int16 = configs.int16_activation(qat=False)
     int16 = replace(int16, observer_or_fake_quant_ctr=_ObserverWithHeadroom.with_args(eps=2.0**-32))
     all_wide = replace(narrow, input_activation=int16, output_activation=int16)
-    quantizer = EthosUQuantizer(spec).set_module_type(Rows, narrow)
+    rows = FixedQParamsQuantizationSpec(
+        torch.int8, ROW_SCALE, 0, quant_min=-128, quant_max=127, qscheme=torch.per_tensor_affine
+    )
+    quantizer = EthosUQuantizer(spec).set_module_type(Rows, replace(narrow, output_activation=rows))
     if activation_bits == 16:
         return quantizer.set_global(all_wide)
     quantizer.set_global(replace(narrow, output_activation=int16))

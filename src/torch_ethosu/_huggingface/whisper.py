@@ -225,6 +225,7 @@ def compile_whisper(
     task: Literal["transcribe", "translate"] = "transcribe",
     activation_bits: Literal[8, 16] = 8,
     plain_calibration: bool = False,
+    tie_embeddings: bool | None = None,
     progress: bool = False,
     **options: Any,
 ) -> Transcriber:
@@ -243,7 +244,7 @@ def compile_whisper(
     """
     transformers = loading.import_transformers()
     loading.check_count("context_length", context_length)
-    job = Job(target, activation_bits, plain_calibration, progress, options)
+    job = Job(target, activation_bits, plain_calibration, tie_embeddings, progress, options)
     with job.working("Loading"):
         model = loading.load_model(model, "AutoModelForSpeechSeq2Seq")
         if not isinstance(model, transformers.WhisperForConditionalGeneration):
