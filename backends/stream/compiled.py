@@ -30,11 +30,17 @@ class Compiled:
     """One compiled partition. For plain TOSA there is no stream, and the payload is the TOSA."""
 
     graph: Graph
-    tosa: bytes
-    #: The value behind each operator of the flatbuffer, to which ``stream.layers`` refer.
+    #: The graph that was written as TOSA. It may be a stand-in for ``graph``, or have more inputs.
+    serialized: Graph
+    #: The value behind each operator of that TOSA, to which ``stream.layers`` refer.
     sources: list[Value | None]
     config: VelaConfig | None = None
     stream: Stream | None = None
+
+    @property
+    def tosa(self) -> bytes:
+        """The flatbuffer. It is written anew, as keeping it would take a copy of the weights."""
+        return tosa.serialize(self.serialized)
 
     @property
     def payload(self) -> bytes:
@@ -110,7 +116,7 @@ def _with_vela(graph: Graph, config: VelaConfig) -> Compiled:
     read = set(ancestors(graph.outputs))
     _check_ports("inputs", stream.inputs, [v for v in graph.inputs if v in read])
     _check_ports("outputs", stream.outputs, graph.outputs)
-    return Compiled(graph, flatbuffer, sources, config, _with_unread_inputs(stream, graph, read))
+    return Compiled(graph, graph, sources, config, _with_unread_inputs(stream, graph, read))
 
 
 def _guess_block_depths(pieces: list[Piece], config: VelaConfig) -> None:
