@@ -56,6 +56,7 @@ class Quantized:
     caveats: Sequence[str] = ()
     quantization: Quantization | None = None
     metric: Metric | None = None
+    has_own_quantizer: bool = False
 
 
 class CompiledModel:
@@ -182,7 +183,7 @@ class CompiledModel:
         return Remedies(
             is_quantized=bool(types),
             has_8_bit_activations=bool(types & {torch.int8, torch.uint8}),
-            can_use_min_sqnr=can_requantize and kept.widening is None,
+            can_use_min_sqnr=can_requantize and not (kept.widening or kept.has_own_quantizer),
             needs_calibration=on_other_data or kept.data != "calibration",
         )
 

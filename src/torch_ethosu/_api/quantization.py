@@ -315,7 +315,9 @@ def quantize_source(
     if settings_of(options.spec).target.profile is Profile.FP:
         check_arguments(options, request.activation_bits, request.quantizer)
     quantized, calibrated = _calibrate(source, request, options.spec)
-    quantized = replace(quantized, metric=request.metric)
+    quantized = replace(
+        quantized, metric=request.metric, has_own_quantizer=request.quantizer is not None
+    )
     if calibrated is None:
         return quantized, None
     model = Converted(calibrated.module, calibrated.observers)
