@@ -6,7 +6,7 @@ a layer, scales follow the fourth root of the channels' sensitivity: the optimum
 root, but that trusts a few samples too much.
 
 The U85's fast decoder takes a whole byte for each weight, unless the layer has at most 16 different
-ones. So a layer that needs this decoder either gets 4-bit weights, or keeps its finest scales.
+ones. So in a model that needs this decoder, a layer gets 4-bit weights or keeps its finest scales.
 """
 
 from __future__ import annotations
@@ -40,21 +40,19 @@ def _equal_to_4_bit(rounder: Rounder) -> Tensor:
     return torch.maximum(typical, 11 * rounder.finest).double()
 
 
-def _needing_fast_decoder(rounders: Sequence[Rounder], fewest_positions: float) -> list[int]:
-    """Returns the indices of the layers that the fast decoder will read."""
+def _needs_fast_decoder(rounders: Sequence[Rounder], fewest_positions: float) -> bool:
+    """Returns whether the fast decoder will be on. Vela then uses it for nearly every layer."""
     sizes = [(each.weight.numel(), max(map(positions_of, each.layers))) for each in rounders]
     waiting = sum(size * max(fewest_positions - positions, 0) for size, positions in sizes)
     computing = sum(size * max(fewest_positions / 2, positions) for size, positions in sizes)
-    if waiting < _MIN_WAITING * computing:
-        return []
-    return [index for index, (_, positions) in enumerate(sizes) if positions < fewest_positions]
+    return waiting > _MIN_WAITING * computing
 
 
 class Coarsening:
     """Spreads an amount of noise over all layers' scales, so that it saves the most bytes."""
 
     def __init__(self, rounders: Sequence[Rounder], fast_decoder_positions: float = 0) -> None:
-        """Layers with fewer output positions than given are read by the fast decoder."""
+        """Layers with fewer output positions than given would wait for the standard decoder."""
         self._rounders = free = [each for each in rounders if each.may_coarsen]
         #: How many weights can be coarser.
         self.weights = sum(each.weight.numel() for each in free)
@@ -72,10 +70,11 @@ class Coarsening:
         self._finest = _joined([each.finest for each in free])
         self._coarsest = torch.maximum(_joined(largest) / 2, self._finest)
         #: By the index of each layer that may get 4-bit weights, the scales with as much noise.
+        is_fast = _needs_fast_decoder(free, fast_decoder_positions)
         self._4_bit_scales = {
-            index: _equal_to_4_bit(free[index])
-            for index in _needing_fast_decoder(free, fast_decoder_positions)
-            if free[index].limit == 127
+            index: _equal_to_4_bit(each)
+            for index, each in enumerate(free)
+            if is_fast and each.limit == 127
         }
         #: The noise that the coarsest scales add.
         self.most_noise = self._noise(self._coarsest)
@@ -116,7 +115,21 @@ class Coarsening:
         return self._scales(low)
 
     def _with_noise(self, noise: float) -> tuple[Tensor, list[int]]:
-        return self._last_below(lambda scales: self._noise(scales) > noise)
+        """Returns what ``_scales`` does, for as much of this noise as can be used."""
+        scales, chosen = self._last_below(lambda scales: self._noise(scales) > noise)
+        # A large layer's step to 4 bits may be too much, and leave room for those of smaller ones.
+        parts, spare = scales.split(self._channels), noise - self._noise(scales)
+        added = {
+            index: float(self._rounders[index].sensitivity @ (equal**2 - parts[index] ** 2))
+            for index, equal in self._4_bit_scales.items()
+            if index not in chosen
+        }
+        for index in sorted(added, key=lambda i: added[i] / self._rounders[i].weight.numel()):
+            if added[index] <= spare:
+                parts[index].copy_(self._4_bit_scales[index])
+                chosen.append(index)
+                spare -= added[index]
+        return scales, chosen
 
     def bytes_at(self, noise: float) -> float:
         """Returns about how many bytes the weights that can be coarser take with this noise."""

@@ -34,6 +34,12 @@ _MAX_LOSS_DB = 0.5
 # A result below this SQNR gives up at most this much for smaller weights.
 _GOOD_DB, _MAX_SPENT_DB = 30.0, 0.5
 _RESERVE_DB = 0.1
+# This much of a gain is not counted on, however well the held-out samples agree on it.
+_UNSURE_DB = 0.3
+# A trial that misses its aim still passes if it keeps this share of the gain, in dB.
+_KEPT_SHARE = 0.25
+# The search aims for at most this share of the noise that a result may get.
+_SHARE_OF_LIMIT = 0.65
 # A share of a target's noise that is too small to measure.
 _NEGLIGIBLE = 0.02
 # Weights that are fitted to n samples add up to 1 + this / sqrt(n) times as much noise on real
@@ -220,14 +226,27 @@ class _Recipe:
         most_db[results:] = np.maximum(gains[results:], 0) + _MAX_LOSS_DB
         # A result without a gain to spend is not the worst one, or nothing would be tried.
         most = np.maximum(10 ** ((most_db - _RESERVE_DB) / 10) - 1, _NEGLIGIBLE)
-        spare = np.minimum(10 ** ((gains - 0.5 * errors) / 10) - 1, most)
+        spare = 10 ** ((gains - np.maximum(errors / 2, _UNSURE_DB)) / 10) - 1
         spare /= 1 + _DOUBT_OF_SAMPLES / math.sqrt(self.simulation.fitted_calls)
         spare /= 1 + _DOUBT_OF_VALUES / np.array(
             [shape_of(x).numel() for x in self.simulation.signal]
         )
+        spare = np.minimum(spare, _SHARE_OF_LIMIT * most)
         spare[results:] = most[results:]
         aim = now * (1 + spare.clip(_NEGLIGIBLE, most))
         return aim, np.minimum(aim * 10 ** (errors / 10), now * (1 + most))
+
+    def _passes(self, trial: Noise, most: np.ndarray) -> bool:
+        """Returns whether coarser weights leave each target with little enough noise.
+
+        The steps so far were kept for measuring well, partly by chance, which any new rounding
+        undoes. So a trial may exceed ``most`` somewhat, but never plain calibration's noise.
+        """
+        now, plain = self.noise.by_target, self.plain.by_target
+        by_chance = most * 10 ** (trial.gains_over(self.noise)[1] / 10)
+        with_gain = np.minimum(plain * (now / plain) ** _KEPT_SHARE, 10 ** (-_GOOD_DB / 10))
+        allowed = np.maximum(most, np.minimum(np.maximum(by_chance, with_gain), plain))
+        return bool((trial.by_target <= allowed).all())
 
     def _spend(self, coarsening: Coarsening) -> None:
         """Searches for the coarsest weights that keep every target within what it can spare."""
@@ -248,10 +267,10 @@ class _Recipe:
         for _ in _progress.track(range(trials), "Making weights smaller"):
             coarsening.apply(self.model, noise)
             reached, extent = self.simulation.measure(), coarsening.describe(noise)
-            if fits := bool((reached.by_target <= most).all()):
+            if fits := self._passes(reached, most):
                 break
             used = float(((reached.by_target - now) / (aim - now)).max())
-            noise *= min(max(0.9 / used, 0.1), 0.7)
+            noise *= min(max(0.9 / used, 0.25), 0.7)
         if not fits:
             self.model.restore(before)
         step = Step("coarser weights", fits, extent, self.noise.sqnr_db, reached.sqnr_db)
