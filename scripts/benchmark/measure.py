@@ -130,10 +130,12 @@ def _of_stream(stream: Any) -> Record:
     return _figures(stream.cycles, stream.scratch, stream.commands, stream.weights)
 
 
-def _compile_in_one_call(work: Workload, system: System) -> tuple[bytes, Record]:
+def _compile_in_one_call(work: Workload, system: System, is_plain: bool) -> tuple[bytes, Record]:
     """Returns the program that ``torch_ethosu.compile`` makes, and its figures."""
     start, spec = _cpu_seconds(), torch_ethosu.EthosUCompileSpec(**system)
-    compiled = torch_ethosu.compile(work.module, work.example, spec, calibration=work.calibration)
+    compiled = torch_ethosu.compile(
+        work.module, work.example, spec, calibration=work.calibration, plain_calibration=is_plain
+    )
     record = {"seconds": _cpu_seconds() - start}
     delegates = [_of_stream(each.stream) for each in build_of(compiled).delegates]
     return compiled.pte, record | _totals(delegates)
@@ -155,15 +157,18 @@ def _compile_with_three_objects(
 
 @torch.no_grad()
 def measure(model: str, target: str, route: str, system: System | None = None) -> Record:
-    """Compiles a model by one of ``ROUTES``, runs it on the emulator, and returns its figures."""
+    """Compiles a model by one of ``ROUTES``, runs it on the emulator, and returns its figures.
+
+    The route ``plain`` is ``one-call`` with plain calibration.
+    """
     system = {"target": target, **(system or {})}
     if route == "tflite":
         return _tflite(model, system)
     work = load(model)
     reference = copy.deepcopy(work.module)
     want = [tensors_in(reference(*call)) for call in work.evaluation]
-    if route == "one-call":
-        pte, record = _compile_in_one_call(work, system)
+    if route in ("one-call", "plain"):
+        pte, record = _compile_in_one_call(work, system, is_plain=route == "plain")
     else:
         pte, record = _compile_with_three_objects(work, system, is_ours=route == "ours")
     method = read_pte(pte).method()

@@ -1,4 +1,7 @@
-"""The committed cycles, SRAM, flash and SQNR of small benchmark models, through ``compile``.
+"""The committed cycles, SRAM, flash and SQNR of small benchmark models, with plain calibration.
+
+The default quantization has no figures here: which of its steps pass their check on a few samples
+depends on float rounding, and so on the CPU. It is held to gains over these.
 
 After a change that improves a figure, or that is worth what it costs, rewrite baselines.json:
 
@@ -26,9 +29,9 @@ def read_baselines():
     return json.loads(FILE.read_text(encoding="utf-8"))
 
 
-def figures_of(model, target):
+def figures_of(model, target, route="plain"):
     """Compiles and runs a model, and returns the figures that a baseline holds."""
-    record = measure(model, target, "one-call")
+    record = measure(model, target, route)
     assert "error" not in record, f"{model} on {target}: {record['error']}"
     counts = {key: record[key] for key in (*COSTS, "cpu_operators")}
     return counts | {"sqnr_db": round(record["sqnr_db"], 2)}

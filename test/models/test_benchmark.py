@@ -1,12 +1,13 @@
 import json
 import statistics
+import subprocess
+import sys
 
 import pytest
 from helpers import TARGETS
 from models.baselines import read_baselines, regressions
 
 from torch_ethosu.scripts.benchmark import measure, present
-from torch_ethosu.scripts.benchmark.__main__ import main
 
 # The least SQNR of the executed program, in dB.
 MODELS = {
@@ -30,24 +31,16 @@ def test_whole_models_run_on_the_npu_and_stay_accurate(model, target):
     assert record["cpu_operators"] == 0 and record["sqnr_db"] >= MODELS[model]
 
 
-def test_the_benchmark_measures_a_model(tmp_path, capsys):
-    main(
-        [
-            "tcn",
-            "--target=u85-256",
-            "--route=ours",
-            "--route=one-call",
-            f"--json={tmp_path / 'results.json'}",
-        ]
-    )
+def test_the_benchmark_measures_a_model(tmp_path):
+    # It forks, which a process must not do once autograd has started its threads.
+    command = [sys.executable, "-m", "torch_ethosu.scripts.benchmark", "tcn", "--target=u85-256"]
+    command += ["--route=ours", "--route=one-call", f"--json={tmp_path / 'results.json'}"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     routes = json.loads((tmp_path / "results.json").read_text())["ethos-u85-256"]["tcn"]
     record = routes["one-call"]
     assert record["flash"] < routes["ours"]["flash"]
     assert not regressions(record, read_baselines()["ethos-u85-256"]["tcn"])
-    assert (
-        f"| tcn | {record['cycles'] / 1000:.1f} / - | {record['commands']} / - |"
-        in capsys.readouterr().out
-    )
+    assert f"| tcn | {record['cycles'] / 1000:.1f} / - | {record['commands']} / - |" in printed
 
 
 def test_gains_leave_out_what_either_side_failed_on():
