@@ -177,6 +177,38 @@ def _copies(node: Node) -> bool:
     return _size(node) != _size(node.all_input_nodes[0])
 
 
+def worth_their_cost(
+    gains: Mapping[WidthGroup, float],
+    costs: Mapping[WidthGroup, float],
+    total: float,
+    lowest_db: float,
+) -> tuple[list[WidthGroup], float]:
+    """Returns the groups that remove most of the ``total`` noise, and their price in dB."""
+
+    def take_in_turn(order: list[WidthGroup]) -> tuple[float, float, list[WidthGroup]]:
+        """Returns the noise that is left, the dB that are owed, and the groups that were taken."""
+        taken, spent, left, owed_db = [], 0.0, total, 0.0
+        for group in order:
+            after = max(left - gains[group], 0.01 * total)
+            gain_db, reached_db = (10 * math.log10(x) for x in (left / after, total / left))
+            _, price, budget = next(t for t in _TERMS if lowest_db + reached_db < t[0])
+            is_enough = gain_db >= _MIN_GAIN_DB and gains[group] > 0.002 * total
+            if (is_enough or costs[group] < _TINY_COST) and (
+                gain_db >= 100 * price * costs[group] and spent + costs[group] <= budget
+            ):
+                taken.append(group)
+                spent, left = spent + costs[group], after
+                owed_db += 100 * price * costs[group]
+        return left, owed_db, taken
+
+    # The cheapest groups may leave too little of the budget for the one that matters most.
+    by_price = sorted(gains, key=lambda group: costs[group] / gains[group])
+    noisiest = max(gains, key=gains.__getitem__)
+    orders = by_price, sorted(by_price, key=lambda group: group is not noisiest)
+    _, owed_db, taken = min(map(take_in_turn, orders), key=lambda each: each[0])
+    return taken, owed_db
+
+
 def choose(
     model: Converted,
     noise_by_tensor: Mapping[Node, float],
@@ -209,18 +241,8 @@ def choose(
 
     estimates = _Costs(model, hardware)
     costs = {group: estimates.of(group) for group in gains}
-    chosen, spent, left, owed_db = {}, 0.0, total, 0.0
-    for group in sorted(gains, key=lambda group: costs[group] / gains[group]):
-        after = max(left - gains[group], 0.01 * total)
-        gain_db, reached_db = (10 * math.log10(x) for x in (left / after, total / left))
-        _, price, budget = next(t for t in _TERMS if noise.lowest_db + reached_db < t[0])
-        is_enough = gain_db >= _MIN_GAIN_DB and gains[group] > 0.002 * total
-        if (is_enough or costs[group] < _TINY_COST) and (
-            gain_db >= 100 * price * costs[group] and spent + costs[group] <= budget
-        ):
-            chosen[group], spent, left = estimates.operators(group), spent + costs[group], after
-            owed_db += 100 * price * costs[group]
-    return chosen, max(owed_db / 2, _MIN_GAIN_DB)
+    taken, owed_db = worth_their_cost(gains, costs, total, noise.lowest_db)
+    return {group: estimates.operators(group) for group in taken}, max(owed_db / 2, _MIN_GAIN_DB)
 
 
 def choose_inputs(

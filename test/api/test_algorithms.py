@@ -12,6 +12,7 @@ from torch import nn
 import torch_ethosu
 from torch_ethosu._api.source import Source
 from torch_ethosu._support.sqnr import sqnr_db
+from torch_ethosu.quantizer.algorithms.cheap_widening import worth_their_cost
 from torch_ethosu.quantizer.algorithms.converted import Converted
 from torch_ethosu.quantizer.algorithms.layers import find_layers
 from torch_ethosu.quantizer.algorithms.run import Run
@@ -152,6 +153,12 @@ def test_smoothing_helps_a_norm_with_uneven_channels():
     plain, default = build(model, data, plain_calibration=True), build(model, data)
     assert "smoothing" in applied(default)
     assert accuracy(default, model, unseen) > accuracy(plain, model, unseen) + 6
+
+
+def test_cheap_tensors_do_not_use_up_the_budget_of_the_noisiest():
+    gains, costs = {"cheap": 0.2, "noisiest": 0.7}, {"cheap": 0.05, "noisiest": 0.22}
+    assert worth_their_cost(gains, costs, 1.0, lowest_db=10)[0] == ["noisiest"]
+    assert worth_their_cost(gains, costs | {"noisiest": 0.3}, 1.0, lowest_db=10)[0] == ["cheap"]
 
 
 def test_crops_of_one_photo_are_held_out_together():
