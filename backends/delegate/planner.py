@@ -29,17 +29,22 @@ from torch_ethosu.backends.delegate.quantize_io import store_state_quantized
 from torch_ethosu.backends.delegate.unquantized import narrow_int64
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.fx.cpu_kernels import Kernel, cpu_kernel
-from torch_ethosu.passes.fx.cpu_support import has_wrong_kernel
+from torch_ethosu.passes.fx.cpu_support import divides_by_reciprocal, has_wrong_kernel
 from torch_ethosu.passes.fx.nodes import Constants
 from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.passes.ir.target import Profile, Target
+from torch_ethosu.passes.legalize.float_importer import feeds_a_step
 
 _MISSING_KERNEL = {
     Kernel.NONE: "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded",
     Kernel.HOST_ONLY: "ExecuTorch has no Cortex-M kernel for it, so it runs on the host only",
 }
+_INEXACT_DIVISION = (
+    "ExecuTorch's kernel multiplies by the reciprocal, so a whole quotient can be rounded or "
+    "compared as slightly less. Use // or torch.div with a rounding_mode"
+)
 _WRONG_KERNEL = (
     "ExecuTorch's CPU kernel for it can give wrong results. torch_ethosu.compile avoids that kernel"
 )
@@ -180,8 +185,13 @@ class Planner:
             message = _fallback_message(plan, calls, self._target)
             warnings.warn(message, FallbackWarning, stacklevel=2)
         on_cpu = {origin.node for origin, _ in plan.fallbacks}
-        wrong = [x for x in calls if x.name in on_cpu and has_wrong_kernel(x)]
-        if notes := [*plan.notes, *((nodes.origin_of(x), _WRONG_KERNEL) for x in wrong)]:
+        notes = list(plan.notes)
+        for node in (x for x in calls if x.name in on_cpu):
+            if has_wrong_kernel(node):
+                notes.append((nodes.origin_of(node), _WRONG_KERNEL))
+            elif divides_by_reciprocal(node) and feeds_a_step(node):
+                notes.append((nodes.origin_of(node), _INEXACT_DIVISION))
+        if notes:
             message = f"check these operators:\n{_listing(notes)}"
             warnings.warn(message, AccuracyWarning, stacklevel=2)
 

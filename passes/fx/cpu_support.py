@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -37,6 +38,16 @@ def _is_computed_wrongly(op: Any, args: Any) -> bool:
 def has_wrong_kernel(node: Node) -> bool:
     """Returns whether a call, in either dialect, is known to give a wrong result on the CPU."""
     return _is_computed_wrongly(operator_of(node), torch.fx.node.map_arg(node.args, example))
+
+
+def divides_by_reciprocal(node: Node) -> bool:
+    """Returns whether ExecuTorch's optimized kernel makes a division a product, one bit off."""
+    if operator_of(node) not in (aten.div.Tensor, aten.div.Scalar):
+        return False
+    divisor = node.args[1]
+    if isinstance(divisor, int | float):
+        return abs(math.frexp(divisor)[0]) != 0.5  # a power of two has an exact reciprocal
+    return isinstance(divisor, Node) and all(size == 1 for size in example(divisor).shape)
 
 
 def _rejects_arguments(op: OpOverload, args: Any, kwargs: Any) -> bool:

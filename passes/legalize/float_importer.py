@@ -55,7 +55,7 @@ def import_output(node: Node, result: Real) -> Value:
     return ops.CAST(value, dtype=INTEGER_QPARAMS[kind].dtype)
 
 
-def _feeds_a_step(node: Node, distance: int = 0) -> bool:
+def feeds_a_step(node: Node, distance: int = 0) -> bool:
     """Returns whether a result is rounded or compared, so that its last bit can matter."""
     for user in node.users:
         if not isinstance(op := nodes.operator_of(user), OpOverload):
@@ -66,7 +66,7 @@ def _feeds_a_step(node: Node, distance: int = 0) -> bool:
             return True
         moves = rule is not None and rule.role is Role.DATA_MOVEMENT
         passes_on = (moves or name in _KEEPING_WHOLE) and distance < _MAX_DISTANCE_TO_STEP
-        if passes_on and _feeds_a_step(user, distance + 1):
+        if passes_on and feeds_a_step(user, distance + 1):
             return True
     return False
 
@@ -100,6 +100,6 @@ def apply_rule(call: Call, args: Any, kwargs: Any, target: Target) -> Any:
         if isinstance(x, Const) and (x.rank or x.tensor.is_complex()):  # a number is float64
             _check_type(x.tensor.dtype)
     context = Context(target, call.op, tuple(example.shape), example.dtype, is_result=False)
-    context.feeds_a_step = lambda: _feeds_a_step(call.node)
+    context.feeds_a_step = lambda: feeds_a_step(call.node)
     args, kwargs = tree_map_only(Const, lambda x: PlainConst(x.tensor), (args, kwargs))
     return rule.lower(context, *args, **kwargs)

@@ -52,14 +52,17 @@ def applied(compiled):
 
 def test_spare_accuracy_becomes_smaller_weights_and_both_flows_get_them():
     model, data, unseen = perceptron()
-    plain, default = build(model, data, plain_calibration=True), build(model, data)
+    # With 16-bit activations the noise is the weights', so their rounding gains much to spend.
+    plain, default = (
+        build(model, data, activation_bits=16, plain_calibration=x) for x in (True, False)
+    )
     assert applied(plain) == [] and "coarser weights" in applied(default)
-    assert flash(default) < 0.97 * flash(plain)
+    assert flash(default) < 0.93 * flash(plain)
     assert accuracy(default, model, unseen) > accuracy(plain, model, unseen)
     assert "coarser weights" in str(report := default.report())
     assert torch_ethosu.Report.from_json(report.to_json()) == report
 
-    program = torch_ethosu.quantize(model, data[:1], calibration=data)
+    program = torch_ethosu.quantize(model, data[:1], calibration=data, activation_bits=16)
     partitioner = torch_ethosu.EthosUPartitioner(torch_ethosu.EthosUCompileSpec("ethos-u55-128"))
     pte = to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch().buffer
     assert torch.equal(torch_ethosu.runtime.run(pte, [unseen[:1]])[0], default(unseen[:1]))

@@ -273,6 +273,23 @@ def test_the_partitioner_warns_of_a_kernel_that_is_wrong():
         te.EthosUPartitioner(te.EthosUCompileSpec(U55)).partition(program)
 
 
+@pytest.mark.parametrize(
+    ("function", "warns"),
+    [
+        (lambda x: (x / 41).floor(), True),
+        (lambda x: (x / 32).floor(), False),
+        (lambda x: x // 41, False),
+    ],
+)
+def test_a_rounded_quotient_on_the_cpu_is_exact_or_warned_of(function, warns):
+    x = torch.arange(1.0, 400)[None]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiled = te.compile(Fn(function), x, calibration=x, keep_on_cpu=lambda _: True)
+    assert any("by the reciprocal" in str(each.message) for each in caught) == warns
+    assert warns or torch.equal(compiled(x), function(x))
+
+
 @pytest.mark.parametrize("table", ["_RULES", "_DECOMPOSITIONS"])
 def test_a_rule_that_raises_leaves_its_operator_to_the_cpu(table, monkeypatch):
     broken = Rule(operator.truediv) if table == "_RULES" else operator.neg
