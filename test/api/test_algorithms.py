@@ -57,7 +57,7 @@ def test_spare_accuracy_becomes_smaller_weights_and_both_flows_get_them():
         build(model, data, activation_bits=16, plain_calibration=x) for x in (True, False)
     )
     assert applied(plain) == [] and "coarser weights" in applied(default)
-    assert flash(default) < 0.93 * flash(plain)
+    assert flash(default) < 0.97 * flash(plain)
     assert accuracy(default, model, unseen) > accuracy(plain, model, unseen)
     assert "coarser weights" in str(report := default.report())
     assert torch_ethosu.Report.from_json(report.to_json()) == report

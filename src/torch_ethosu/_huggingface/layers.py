@@ -111,8 +111,8 @@ class TokenEmbedding(nn.Module):
         if not errors.max() < ROW_SCALE / 100:
             return False
         largest = weight.abs().amax(1, keepdim=True).clamp_min(1e-30)
-        table = torch.div(weight, largest * ROW_SCALE).round_().mul_(ROW_SCALE)
-        head.weight, self.rows.table = _frozen(table * largest), _frozen(table)
+        rounded = torch.div(weight, largest * ROW_SCALE).round_().mul_(ROW_SCALE)
+        head.weight, self.rows.table = _frozen(rounded * largest), _frozen(rounded)
         self.scales = largest
         self.columns.set(gain * factor)
         return True
