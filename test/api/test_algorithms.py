@@ -195,7 +195,9 @@ def test_a_bounded_part_of_all_the_data_is_kept(stateful):
 def test_flash_limit_gives_what_just_fits_or_names_the_least():
     model, data, unseen = perceptron()
     fitted = build(model, data, flash_limit=9000)
-    assert 8500 < flash(fitted) <= 9000 and accuracy(fitted, model, unseen) > 30
+    uniform = build(model, data, weight_bits=5, plain_calibration=True)
+    assert 8500 < flash(fitted) <= 9000 < flash(uniform)
+    assert accuracy(fitted, model, unseen) > accuracy(uniform, model, unseen) + 3
     with pytest.raises(torch_ethosu.FlashLimitError, match="limit of 100 bytes") as caught:
         build(model, data, flash_limit=100)
     least = pickle.loads(pickle.dumps(caught.value)).least

@@ -377,11 +377,15 @@ def test_every_step_leaves_a_shared_layer_one_set_of_weights():
         return [(name, (torch.rand(1, size, 16).sub(0.5) @ mixing,)) for name, size in rows]
 
     data = calls(48)
-    compiled = compiled_with(model, data)
+    compiled = compiled_with(
+        model, data, target="ethos-u55-128"
+    )  # which can coarsen by small steps
     applied = {x.name for x in compiled.report(accuracy="none").quantization.steps if x.applied}
     assert {"smoothing", "error feedback", "coarser weights"} <= applied
     assert worst_sqnr(model, compiled.methods, calls(4)) > 26
-    programs = torch_ethosu.quantize(model, target=U85, methods=dict(data), calibration=data)
+    programs = torch_ethosu.quantize(
+        model, target="ethos-u55-128", methods=dict(data), calibration=data
+    )
     many, one, hidden = map(quantized_weights, programs.values())
     assert (len(many), len(one), len(hidden)) == (4, 4, 2)
     assert all(map(torch.equal, many, one)) and all(map(torch.equal, many, hidden))

@@ -64,11 +64,11 @@ def test_eq_scalar_pow_and_layer_norm(target, db, flow):
 @both
 @slow
 def test_a_concat_of_70_keeps_to_level_8k(target, db):
-    inputs = tuple(torch.randn(70, 1, 2))
+    inputs = tuple(torch.randn(70, 1, 16))
     result = testing.check(Fn(lambda *xs: torch.cat(xs, 1)), inputs, target, min_sqnr=db)
     (delegate,) = read_pte(result.pte).method().delegates
-    zeros = np.zeros((70, 1, 2), np.float32 if target == FP else np.int8)
-    assert tosa.run_reference(delegate.data, list(zeros), level_8k=True)[0].shape == (1, 140)
+    zeros = np.zeros((70, 1, 16), np.float32 if target == FP else np.int8)
+    assert tosa.run_reference(delegate.data, list(zeros), level_8k=True)[0].shape == (1, 1120)
 
 
 @slow
