@@ -31,6 +31,8 @@ from torch_ethosu.quantizer.segments import MIN_SAMPLES, Segment
 _ACCURATE_DB = 40.0
 # A step may cost one target this much, if the targets gain on the whole.
 _MAX_LOSS_DB = 0.5
+# A loss of more than this is no chance, however noisy the model is.
+_CLEAR_HARM_DB = 2.0
 # A result below this SQNR gives up at most this much for smaller weights.
 _GOOD_DB, _MAX_SPENT_DB = 30.0, 0.5
 _RESERVE_DB = 0.1
@@ -119,7 +121,12 @@ class _Recipe:
         self.done = Improvement(held_out=self.simulation.held_calls)
 
     def _is_better(self, noise: Noise, doubt: float, least_db: float) -> bool:
-        """Returns whether the targets gain ``least_db``, and ``doubt`` standard errors more."""
+        """Returns whether the targets gain ``least_db``, and ``doubt`` standard errors more.
+
+        A negative ``least_db`` is a loss that is accepted, even below plain calibration.
+        """
+        if least_db < 0:
+            return noise.lowest_db > self.noise.lowest_db + least_db
         gains, errors = noise.gains_over(self.noise)
         over_plain, margins = noise.gains_over(self.plain)
         now, results = self.noise.by_target, noise.results
@@ -156,7 +163,7 @@ class _Recipe:
         if streams := massive_activations.find(self.simulation, self.weights):
             # Other noise may hide its gain until later steps. If it is sure to be needed, it only
             # must not do clear harm. Otherwise it must be worth its operators.
-            terms = (-1.0, -_MAX_LOSS_DB) if any(x.is_severe for x in streams) else (0.5, 0.3)
+            terms = (0.0, -_CLEAR_HARM_DB) if any(x.is_severe for x in streams) else (0.5, 0.3)
             with self._checked("massive activations", *terms) as extent:
                 for stream in streams:
                     massive_activations.apply(self.model, stream, self.weights)

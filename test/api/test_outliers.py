@@ -85,6 +85,21 @@ def test_all_tokens_survive_a_massive_first_one(norm, target, monkeypatch):
     assert compiled_and_sqnr(model, target)[2] < others - 10
 
 
+def test_a_severe_stream_is_scaled_even_if_other_noise_hides_the_gain(monkeypatch):
+    measure, first = recipe.Simulation.measure, []
+
+    def a_little_worse_than_plain(self):
+        if not first:
+            first.append(measure(self))
+            return first[0]
+        return recipe.Noise(first[0].by_call * 1.2, first[0].results)
+
+    monkeypatch.setattr(recipe.Simulation, "measure", a_little_worse_than_plain)
+    torch.manual_seed(0)
+    steps = steps_of(compiled_and_sqnr(Planted(nn.RMSNorm, 2000).eval(), "ethos-u85-256")[0])
+    assert [name for name, step in steps.items() if step.applied] == ["massive activations"]
+
+
 @pytest.mark.slow
 def test_an_ordinary_stream_is_left_alone():
     torch.manual_seed(0)
