@@ -12,6 +12,7 @@ from random_ir import Case, random_case
 from vela_defects import defects_in
 
 from torch_ethosu.backends import tosa
+from torch_ethosu.backends.stream.compiled import build_stream
 from torch_ethosu.backends.vela import run as vela
 from torch_ethosu.backends.vela.config import VelaConfig
 from torch_ethosu.passes.ir import Op, ops, to_text
@@ -22,6 +23,9 @@ _QUICK_COUNT, _SLOW_COUNT = 700, 5000
 _BATCH = 50  # graphs for each start of Vela
 # Vela 5.2.0 refuses 10.4%, 7.9% and none of the first 800 graphs. A refused graph tests nothing.
 _MOST_REFUSED = {"u55": 0.14, "u65": 0.11, "u85": 0.01}
+# In these, a DMA of weights overwrites the second entry of a batch while a kernel may still read
+# it. Vela omits that wait, and the compiler adds it.
+_SEEDS_LACKING_A_WAIT = {("u55", 5319), ("u65", 6326)}
 _NEVER_FOR_VELA = {
     *(ops.TAKE, ops.SCAN),  # which the optimizer replaces
     *(ops.CEIL, ops.COS, ops.ERF, ops.EXP, ops.FLOOR, ops.LOG, ops.POW),  # the float profile's
@@ -78,6 +82,9 @@ def test_emulator_matches_reference_model(family: str, count: int) -> None:
     failures, operators = [], set()
     for trial, stream in itertools.islice(compiled(family), count):
         operators |= {value.op for value in trial.case.graph.values()}
+        if (family, trial.seed) in _SEEDS_LACKING_A_WAIT:
+            assert "no KERNEL_WAIT" in difference(trial.case, trial.flatbuffer, stream)
+            stream = build_stream(trial.case.graph, trial.config).stream
         if problem := difference(trial.case, trial.flatbuffer, stream):
             flags = " ".join(trial.config.command_line())
             failures.append(f"seed {trial.seed}, {flags}: {problem}\n{to_text(trial.case.graph)}")
