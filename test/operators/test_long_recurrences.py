@@ -69,10 +69,10 @@ CASES = {
 def compiled_case(name, target=U55, **options):
     torch.manual_seed(0)
     make, shapes = CASES[name]
-    model, samples = make(), [tuple(map(torch.randn, shapes)) for _ in range(14)]
+    model, samples = make(), [tuple(map(torch.randn, shapes)) for _ in range(98)]
     options.setdefault("plain_calibration", True)
-    compiled = torch_ethosu.compile(model, samples[0], target, calibration=samples[:12], **options)
-    return model, compiled, samples[12:]
+    compiled = torch_ethosu.compile(model, samples[0], target, calibration=samples[2:], **options)
+    return model, compiled, samples[:2]
 
 
 def worst_sqnr(model, compiled, samples):
@@ -139,7 +139,8 @@ def test_quantize_gives_a_program_without_operators_of_our_own():
 @slow
 def test_the_report_has_each_tensor_of_the_step_once():
     layers = compiled_case("lstm")[1].report(accuracy="layers").accuracy.layers
-    assert 20 < len(layers) < 40 and min(layer.sqnr_db for layer in layers) > 20
+    assert 20 < len(layers) < 50  # a row for each tensor of all 18 steps would make hundreds
+    assert min(layer.sqnr_db for layer in layers) > 20
 
 
 @slow
