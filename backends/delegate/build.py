@@ -170,9 +170,10 @@ class _Method:
 
 def _plan(method: _Method, planner: Planner, prepared: ExportedProgram) -> Plan | None:
     """Returns a method's plan, or None if its module had to change, and must be exported again."""
-    can_outline = outline.can_outline(prepared.graph)
+    # Without its writes, the graph's state would look constant.
+    constants, can_outline = constants_of(prepared), outline.can_outline(prepared.graph)
     with outline.writes_as_outputs(prepared.graph) if can_outline else contextlib.nullcontext():
-        plan = planner.plan(prepared.graph, constants_of(prepared))
+        plan = planner.plan(prepared.graph, constants)
         runnable = with_runnable_fallbacks(
             method.module, method.extra_outputs, prepared.graph, plan
         )

@@ -161,7 +161,15 @@ STATE = {
 MODELS = {name: lambda model=model: model for name, model in WRITES.items()} | {
     f"state_{name}": make for name, make in STATE.items()
 }
-QUICK = ["strided", "out", "state_flag", "state_swapped", "state_rebound", "state_part_of_another"]
+QUICK = [
+    "state_cleared",
+    "strided",
+    "out",
+    "state_flag",
+    "state_swapped",
+    "state_rebound",
+    "state_part_of_another",
+]
 
 
 def results(function, calls):
