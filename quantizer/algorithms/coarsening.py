@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torch_ethosu.quantizer.algorithms.converted import Converted
-from torch_ethosu.quantizer.algorithms.layers import find_layers, positions_of
+from torch_ethosu.quantizer.algorithms.layers import find_layers
 from torch_ethosu.quantizer.algorithms.rounding import Rounder
 
 #: Fewer weights than this are not worth making smaller, unless a limit asks for it.
@@ -25,34 +25,16 @@ MIN_WEIGHTS = 8192
 # 4-bit weights save more bytes than others would for their noise, once the layer's share of all
 # noise is this part of theirs: 1 / (8 ln 2).
 _MIN_SHARE_FOR_4_BIT = 0.18
-# The fast decoder is sure to be used if the standard one would add this share to the MACs' cycles.
-_MIN_WAITING = 0.5
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
     return torch.cat([torch.zeros(0), *parts]).double()
 
 
-def _equal_to_4_bit(rounder: Rounder) -> Tensor:
-    """Returns the scales that have about as much noise as 4-bit weights."""
-    # The first is for normally distributed weights, and the second for long tails.
-    typical = 0.42 * rounder.weight.square().mean(1).sqrt()
-    return torch.maximum(typical, 11 * rounder.finest).double()
-
-
-def _needs_fast_decoder(rounders: Sequence[Rounder], fewest_positions: float) -> bool:
-    """Returns whether the fast decoder will be on. Vela then uses it for nearly every layer."""
-    sizes = [(each.weight.numel(), max(map(positions_of, each.layers))) for each in rounders]
-    waiting = sum(size * max(fewest_positions - positions, 0) for size, positions in sizes)
-    computing = sum(size * max(fewest_positions / 2, positions) for size, positions in sizes)
-    return waiting > _MIN_WAITING * computing
-
-
 class Coarsening:
     """Spreads an amount of noise over all layers' scales, so that it saves the most bytes."""
 
-    def __init__(self, rounders: Sequence[Rounder], fast_decoder_positions: float = 0) -> None:
-        """Layers with fewer output positions than given would wait for the standard decoder."""
+    def __init__(self, rounders: Sequence[Rounder], for_fast_decoder: bool = False) -> None:
         self._rounders = free = [each for each in rounders if each.may_coarsen]
         #: How many weights can be coarser.
         self.weights = sum(each.weight.numel() for each in free)
@@ -70,11 +52,10 @@ class Coarsening:
         self._finest = _joined([each.finest for each in free])
         self._coarsest = torch.maximum(_joined(largest) / 2, self._finest)
         #: By the index of each layer that may get 4-bit weights, the scales with as much noise.
-        is_fast = _needs_fast_decoder(free, fast_decoder_positions)
         self._4_bit_scales = {
-            index: _equal_to_4_bit(each)
+            index: each.equal_to_4_bit()
             for index, each in enumerate(free)
-            if is_fast and each.limit == 127
+            if for_fast_decoder and each.limit == 127
         }
         #: The noise that the coarsest scales add.
         self.most_noise = self._noise(self._coarsest)

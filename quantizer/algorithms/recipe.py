@@ -19,7 +19,7 @@ from torch_ethosu.quantizer.algorithms import cheap_widening, massive_activation
 from torch_ethosu.quantizer.algorithms.cheap_widening import Hardware
 from torch_ethosu.quantizer.algorithms.coarsening import MIN_WEIGHTS, Coarsening
 from torch_ethosu.quantizer.algorithms.converted import Converted, shape_of
-from torch_ethosu.quantizer.algorithms.layers import find_layers
+from torch_ethosu.quantizer.algorithms.layers import find_layers, positions_of
 from torch_ethosu.quantizer.algorithms.rounding import Rounder
 from torch_ethosu.quantizer.algorithms.simulation import Noise, Simulation
 from torch_ethosu.quantizer.algorithms.smoothing import Recalibration, Smoother
@@ -87,8 +87,9 @@ class Terms:
     on_cpu: Callable[[Collection[Node]], set[Node]] = lambda _: set()
     #: Whether spare accuracy is spent on smaller weights.
     spend: bool = True
-    #: Layers with fewer output positions than this need the U85's fast weight decoder.
-    fast_decoder_positions: float = 0
+    #: Given each dense layer's number of weights and of output positions, returns whether the
+    #: program will use the U85's fast weight decoder.
+    needs_fast_decoder: Callable[[list[tuple[int, int]]], bool] = lambda _: False
     #: Whether a search will follow, which needs ``Improvement.coarsening`` for any model.
     for_search: bool = False
 
@@ -121,12 +122,7 @@ class _Recipe:
         self.done = Improvement(held_out=self.simulation.held_calls)
 
     def _is_better(self, noise: Noise, doubt: float, least_db: float) -> bool:
-        """Returns whether the targets gain ``least_db``, and ``doubt`` standard errors more.
-
-        A negative ``least_db`` is a loss that is accepted, even below plain calibration.
-        """
-        if least_db < 0:
-            return noise.lowest_db > self.noise.lowest_db + least_db
+        """Returns whether the targets gain ``least_db``, and ``doubt`` standard errors more."""
         gains, errors = noise.gains_over(self.noise)
         over_plain, margins = noise.gains_over(self.plain)
         now, results = self.noise.by_target, noise.results
@@ -144,15 +140,23 @@ class _Recipe:
         )
 
     @contextmanager
-    def _checked(self, name: str, doubt: float, least_db: float = 0.02) -> Iterator[list[str]]:
-        """Keeps the edits made in this context if they help. It yields a list for their extent."""
+    def _checked(
+        self, name: str, doubt: float, least_db: float = 0.02, is_needed: bool = False
+    ) -> Iterator[list[str]]:
+        """Keeps the edits made in this context if they help. It yields a list for their extent.
+
+        Edits that are known to be needed are kept unless they do clear harm.
+        """
         checkpoint, extent = self.model.checkpoint(), list[str]()
         with _progress.stage(f"Trying {name}"):
             yield extent
             if not extent:
                 return
             noise = self.simulation.measure()
-        applied = self._is_better(noise, doubt, least_db)
+        if is_needed:
+            applied = noise.lowest_db > self.noise.lowest_db - _CLEAR_HARM_DB
+        else:
+            applied = self._is_better(noise, doubt, least_db)
         self.done.steps.append(Step(name, applied, extent[0], self.noise.sqnr_db, noise.sqnr_db))
         if applied:
             self.noise = noise
@@ -161,10 +165,10 @@ class _Recipe:
 
     def _scale_streams(self) -> None:
         if streams := massive_activations.find(self.simulation, self.weights):
-            # Other noise may hide its gain until later steps. If it is sure to be needed, it only
-            # must not do clear harm. Otherwise it must be worth its operators.
-            terms = (0.0, -_CLEAR_HARM_DB) if any(x.is_severe for x in streams) else (0.5, 0.3)
-            with self._checked("massive activations", *terms) as extent:
+            # Other noise may hide its gain until later steps. Unless it is sure to be needed, it
+            # must be worth its operators.
+            is_needed = any(x.is_severe for x in streams)
+            with self._checked("massive activations", 0.5, 0.3, is_needed) as extent:
                 for stream in streams:
                     massive_activations.apply(self.model, stream, self.weights)
                 extent.append(count(sum(int((x.scales > 1).sum()) for x in streams), "channel"))
@@ -204,7 +208,9 @@ class _Recipe:
                 rounder.apply(self.model)
             if with_feedback:
                 extent.append(count(len(with_feedback), "layer"))
-        return Coarsening(rounders, self.terms.fast_decoder_positions)
+        dense = (group for group in self.weights if not group[0].is_depthwise)
+        sizes = [(group[0].weight.numel(), max(map(positions_of, group))) for group in dense]
+        return Coarsening(rounders, self.terms.needs_fast_decoder(sizes))
 
     def _widen(self, name: str, chosen: dict[WidthGroup, list[Node]], least_db: float) -> None:
         with self._checked(name, 0.0, least_db) as extent:
@@ -247,12 +253,16 @@ class _Recipe:
         """Returns whether coarser weights leave each target with little enough noise.
 
         The steps so far were kept for measuring well, partly by chance, which any new rounding
-        undoes. So a trial may exceed ``most`` somewhat, but never plain calibration's noise.
+        undoes. So a trial may exceed ``most`` somewhat, but never plain calibration's noise, and
+        a result that ends below ``_GOOD_DB`` never loses more than ``_MAX_SPENT_DB``.
         """
-        now, plain = self.noise.by_target, self.plain.by_target
+        now, plain, results = self.noise.by_target, self.plain.by_target, self.noise.results
+        good = 10 ** (-_GOOD_DB / 10)
         by_chance = most * 10 ** (trial.gains_over(self.noise)[1] / 10)
-        with_gain = np.minimum(plain * (now / plain) ** _KEPT_SHARE, 10 ** (-_GOOD_DB / 10))
+        with_gain = np.minimum(plain * (now / plain) ** _KEPT_SHARE, good)
         allowed = np.maximum(most, np.minimum(np.maximum(by_chance, with_gain), plain))
+        limit = np.maximum(now * 10 ** (_MAX_SPENT_DB / 10), good)
+        allowed[:results] = np.minimum(allowed, limit)[:results]
         return bool((trial.by_target <= allowed).all())
 
     def _spend(self, coarsening: Coarsening) -> None:

@@ -8,6 +8,7 @@ the one whose errors happen to be least.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_ethosu.quantizer.algorithms.codebook import Codebook
 from torch_ethosu.quantizer.algorithms.converted import Converted
 from torch_ethosu.quantizer.algorithms.layers import Layer
 from torch_ethosu.quantizer.algorithms.statistics import LayerStatistics
@@ -35,15 +37,11 @@ _FEW_VALUES = 16
 _PRUNED_SHARE = 0.1
 # With a limit up to this, clipping the largest weights can pay for itself.
 _MAX_CLIPPED_LIMIT = 31
+# The scales that are tried then, and for a codebook, relative to the one that comes first.
+_CLIPPED_SCALES = torch.linspace(1, 0.55, 6)[:, None]
+_4_BIT_SCALES = torch.tensor([0.85, 1.0, 1.15, 1.3])[:, None]
 # The most inputs for which several scales are tried, and those scales relative to the first.
 _FEW_INPUTS, _NEARBY_SCALES = 64, torch.linspace(1, 1.09, 16)
-# The magnitudes of 4-bit weights, spaced for a distribution between a normal and a Laplace one.
-_MAGNITUDES = torch.tensor([0.0, 10, 21, 34, 49, 68, 92, 127])
-#: The nearest 4-bit weight to each whole number from -127 to 127.
-_NEAREST_4_BIT = (
-    torch.arange(-127, 128).sign()
-    * _MAGNITUDES[(torch.arange(-127, 128).abs()[:, None] - _MAGNITUDES).abs().argmin(1)]
-)
 
 
 def _is_exact(weight: Tensor, scales: Tensor) -> bool:
@@ -66,14 +64,14 @@ def _damped(covariance: Tensor, rows: float) -> Tensor:
     return covariance
 
 
-def _nearest(units: Tensor, limit: int, four_bit: bool) -> Tensor:
+def _nearest(units: Tensor, limit: int, codebook: Codebook | None) -> Tensor:
     """Rounds weights, given in units of the scale, to nearest. It may overwrite them."""
     units = units.round_().clamp_(-limit, limit)
-    return _NEAREST_4_BIT[units.add_(127).long()] if four_bit else units
+    return torch.from_numpy(codebook.nearest(units.numpy())) if codebook else units
 
 
 def _feed_back(
-    weights: np.ndarray, feedback: np.ndarray, limits: np.ndarray | int, four_bit: bool
+    weights: np.ndarray, feedback: np.ndarray, limits: np.ndarray | int, codebook: Codebook | None
 ) -> np.ndarray:
     """Rounds [blocks, inputs, outputs], given in units of the scale, from the last input back.
 
@@ -88,8 +86,8 @@ def _feed_back(
             row += wanted[:, i]
             limit = limits if isinstance(limits, int) else limits[:, i]
             np.minimum(np.maximum(np.rint(row, out=row), -limit, out=row), limit, out=row)
-            if four_bit:
-                row = _NEAREST_4_BIT.numpy()[row.astype(int) + 127]
+            if codebook:
+                row = codebook.nearest(row)
             quantized[:, i] = row
             np.subtract(weights[:, i], row, out=errors[:, i])
     return quantized
@@ -136,7 +134,7 @@ class Rounder:
         if self.limit <= _MAX_CLIPPED_LIMIT and layer.is_per_channel:
             variances = rows.square().sum(2)[..., None]
             variances = self._from_blocks(variances.expand(-1, -1, len(self.weight) // self.groups))
-            self.finest = self._clipped_scales(self.finest, variances, four_bit=False)
+            self.finest = self._best_scales(self.finest * _CLIPPED_SCALES, variances)[0]
         elif 1 < rows.shape[1] <= _FEW_INPUTS and layer.is_per_channel:
             self._covariance = _damped(rows @ rows.mT, count)
         seen = self._factor(rows, held, held_means, count)
@@ -169,14 +167,30 @@ class Rounder:
         by_group = blocks.reshape(self.groups, -1, blocks.shape[2])[:, : self.weight.shape[1]]
         return by_group.transpose(1, 2).reshape(-1, self.weight.shape[1])
 
-    def _clipped_scales(self, largest: Tensor, variances: Tensor | float, four_bit: bool) -> Tensor:
-        """Returns each channel's scale with the least error on inputs of these variances."""
-        candidates = largest * torch.linspace(1, 0.55, 6)[:, None]
+    def _best_scales(
+        self, candidates: Tensor, variances: Tensor | float, codebook: Codebook | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the scale with each channel's least error, and that error.
+
+        ``candidates`` is [scales, outputs], and ``variances`` are those of the inputs.
+        """
         errors = []
         for scales in candidates[..., None]:
-            rounded = _nearest(self.weight / scales, self.limit, four_bit).mul_(scales)
+            rounded = _nearest(self.weight / scales, self.limit, codebook).mul_(scales)
             errors.append(rounded.sub_(self.weight).square_().mul_(variances).sum(1))
-        return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+        least, best = torch.stack(errors).min(0)
+        return candidates.gather(0, best[None])[0], least
+
+    @functools.cached_property
+    def _4_bit(self) -> tuple[Codebook, Tensor, Tensor]:
+        """The codebook of the 4-bit weights, and each channel's scale and squared error with it."""
+        codebook = Codebook.fitted_to(self.weight / self.finest[:, None])
+        candidates = self.finest * codebook.scale * _4_BIT_SCALES
+        return codebook, *self._best_scales(candidates, 1.0, codebook)
+
+    def equal_to_4_bit(self) -> Tensor:
+        """Returns the scales at which evenly spaced weights have as much noise as 4-bit ones."""
+        return (12 * self._4_bit[2] / self.weight.shape[1]).sqrt().maximum(self.finest).double()
 
     def _factor(
         self, rows: Tensor, held: Tensor, held_means: Tensor, count: float
@@ -206,17 +220,17 @@ class Rounder:
     def has_feedback(self) -> bool:
         return self._feedback is not None
 
-    def _quantized(self, units: Tensor, feedback: bool, four_bit: bool = False) -> Tensor:
+    def _quantized(self, units: Tensor, feedback: bool, codebook: Codebook | None = None) -> Tensor:
         """Rounds [outputs, inputs], given in units of the scale. It may overwrite them."""
         if not feedback or self._feedback is None:
-            return _nearest(units, self.limit, four_bit)
+            return _nearest(units, self.limit, codebook)
         blocks = self._weights_in_blocks(units)
         order = self._order.expand_as(blocks)
         ordered = blocks.gather(1, order).numpy()
         limits: np.ndarray | int = self.limit
         if self.weight.count_nonzero() < (1 - _PRUNED_SHARE) * self.weight.numel():
             limits = (ordered != 0) * np.float32(self.limit)
-        quantized = torch.from_numpy(_feed_back(ordered, self._feedback, limits, four_bit))
+        quantized = torch.from_numpy(_feed_back(ordered, self._feedback, limits, codebook))
         return self._from_blocks(torch.empty_like(quantized).scatter_(1, order, quantized))
 
     def _at_best_nearby_scales(self, scales: Tensor, feedback: bool) -> tuple[Tensor, Tensor]:
@@ -241,9 +255,9 @@ class Rounder:
             self._store(model, *self._at_best_nearby_scales(scales, feedback))
 
     def apply_4_bit(self, model: Converted) -> None:
-        """Rounds 8-bit weights to 15 unevenly spaced values, and corrects the bias."""
-        scales = self._clipped_scales(self.finest, 1.0, four_bit=True)
-        self._store(model, self._quantized(self.weight / scales[:, None], True, True), scales)
+        """Rounds 8-bit weights to a codebook of 15 values, and corrects the bias."""
+        codebook, scales, _ = self._4_bit
+        self._store(model, self._quantized(self.weight / scales[:, None], True, codebook), scales)
 
     def _store(self, model: Converted, quantized: Tensor, scales: Tensor) -> None:
         errors = torch.addcmul(self.weight, quantized, scales[:, None], value=-1)

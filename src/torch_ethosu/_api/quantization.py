@@ -27,7 +27,7 @@ from torch_ethosu._support.errors import AccuracyError, FlashLimitError
 from torch_ethosu._support.plural import count
 from torch_ethosu._support.warnings import AccuracyWarning
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, settings_of
-from torch_ethosu.backends.compiler.weight_decoder import fast_decoder_positions
+from torch_ethosu.backends.compiler.weight_decoder import needs_fast_decoder
 from torch_ethosu.backends.delegate.build import Options
 from torch_ethosu.passes.fx import methods
 from torch_ethosu.passes.ir.target import Profile
@@ -200,9 +200,7 @@ def _terms(model: Converted, request: Request, options: Options) -> recipe.Terms
     """Returns what the default steps may do, given all that the user has asked for."""
     settings = settings_of(options.spec)
     will_search = bool(request.floors) or settings.flash_limit is not None
-    hardware, fast_positions = None, 0.0
-    if settings.vela and not will_search and settings.optimize != "size":
-        fast_positions = fast_decoder_positions(settings.vela)
+    hardware = None
     if (config := settings.vela) and request.quantizer is None:  # a user's types stay as they are
         is_tight = settings.sram_limit is not None or settings.optimize == "size"
         bandwidth = config.bytes_per_cycle(config.memory_of("const"))
@@ -213,13 +211,14 @@ def _terms(model: Converted, request: Request, options: Options) -> recipe.Terms
         narrow += model.graph.find_nodes(op="placeholder")
     if options.output_dtype.itemsize == 1:
         narrow += model.graph.output_node().all_input_nodes
+    for_speed = None if will_search or settings.optimize == "size" else settings.vela
     return recipe.Terms(
         settings.weight_bits,
         hardware,
         narrow,
         functools.partial(on_cpu, model.module, options),
         spend=not will_search,
-        fast_decoder_positions=fast_positions,
+        needs_fast_decoder=lambda x: for_speed is not None and needs_fast_decoder(for_speed, x),
         for_search=will_search,
     )
 
