@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from torch_ethosu._support import compat
+from torch_ethosu._support.forks import prepare_autograd
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.quantizer.stacked import call_stacked
 
@@ -140,6 +141,7 @@ def _largest(x: Tensor, among: Tensor | None = None) -> float:
 
 def _sources(call: Call, x: Tensor, chosen: Tensor | None) -> Tensor:
     """Returns the elements of ``x`` that a copy or a sum takes into the chosen results."""
+    prepare_autograd()
     with torch.inference_mode(False), torch.enable_grad():
         probe = torch.zeros_like(x, requires_grad=True)
         result = call.evaluate(lambda each: probe if each is x else each.clone())

@@ -49,7 +49,8 @@ def compile_to_tosa(graph: Graph, target: Target) -> Compiled:
     # The partitioner has kept each operator within the level, but the optimizer merges some.
     if violations := level_8k_violations(graph):
         warnings.warn(f"the TOSA exceeds level 8K: {violations[0]}", stacklevel=2)
-    return Compiled(graph, graph, tosa.serialize_with_sources(graph)[1])
+    flatbuffer, sources = tosa.serialize_with_sources(graph)
+    return Compiled(graph, graph, sources, flatbuffer=flatbuffer)
 
 
 def float_evaluator(graph: Graph) -> Evaluator:

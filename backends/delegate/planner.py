@@ -35,7 +35,7 @@ from torch_ethosu.passes.fx.programs import constants_of
 from torch_ethosu.passes.ir import Origin
 from torch_ethosu.passes.ir.refusal import Reason, Refusal
 from torch_ethosu.passes.ir.target import Profile, Target
-from torch_ethosu.passes.legalize.float_importer import feeds_a_step
+from torch_ethosu.passes.legalize.step_functions import feeds_a_step
 
 _MISSING_KERNEL = {
     Kernel.NONE: "ExecuTorch has no CPU kernel for it either, so the program cannot be loaded",

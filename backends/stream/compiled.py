@@ -36,11 +36,12 @@ class Compiled:
     sources: list[Value | None]
     config: VelaConfig | None = None
     stream: Stream | None = None
+    #: The TOSA, if it is the payload. Beside a stream it would be one more copy of the weights.
+    flatbuffer: bytes | None = None
 
     @property
     def tosa(self) -> bytes:
-        """The flatbuffer. It is written anew, as keeping it would take a copy of the weights."""
-        return tosa.serialize(self.serialized)
+        return self.flatbuffer or tosa.serialize(self.serialized)
 
     @property
     def payload(self) -> bytes:

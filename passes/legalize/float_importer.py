@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_ethosu._support.compat import OpOverload, name_of, tree_leaves, tree_map_only
+from torch_ethosu._support.compat import tree_leaves, tree_map_only
 from torch_ethosu.passes.fx import nodes
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
@@ -17,15 +17,11 @@ from torch_ethosu.passes.legalize.boundary import memory_order
 from torch_ethosu.passes.legalize.calls import Call
 from torch_ethosu.passes.legalize.plain import BOOL, FLOAT, Plain, PlainConst
 from torch_ethosu.passes.legalize.qparams import INT32, INTEGER_QPARAMS
-from torch_ethosu.passes.legalize.registry import Context, Role, rule_of
+from torch_ethosu.passes.legalize.registry import Context, rule_of
+from torch_ethosu.passes.legalize.step_functions import feeds_a_step
 from torch_ethosu.passes.legalize.tensors import Const, Real
 
 _FORMS = {torch.float32: FLOAT, torch.bool: BOOL, torch.int32: INT32}
-_ROUNDINGS = {"floor", "ceil", "trunc", "round"}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-#: A quotient that is one bit short of a whole number may still be so after these.
-_KEEPING_WHOLE = {"add", "sub", "rsub", "mul", "neg", "abs", "clamp", "relu", "hardtanh"}
-_MAX_DISTANCE_TO_STEP = 6
 
 
 def import_input(node: Node) -> tuple[Value, Real]:
@@ -53,22 +49,6 @@ def import_output(node: Node, result: Real) -> Value:
     if kind is torch.uint8:  # TOSA's types are signed, and the bytes are the same
         value = plain.wrapped(value, torch.int8)
     return ops.CAST(value, dtype=INTEGER_QPARAMS[kind].dtype)
-
-
-def feeds_a_step(node: Node, distance: int = 0) -> bool:
-    """Returns whether a result is rounded or compared, so that its last bit can matter."""
-    for user in node.users:
-        if not isinstance(op := nodes.operator_of(user), OpOverload):
-            continue
-        name, rule = name_of(op), rule_of(op, Profile.FP)
-        is_integer_cast = name == "_to_copy" and not nodes.is_float(user)
-        if name in _ROUNDINGS or is_integer_cast or name in _COMPARISONS:
-            return True
-        moves = rule is not None and rule.role is Role.DATA_MOVEMENT
-        passes_on = (moves or name in _KEEPING_WHOLE) and distance < _MAX_DISTANCE_TO_STEP
-        if passes_on and feeds_a_step(user, distance + 1):
-            return True
-    return False
 
 
 def _check_type(kind: torch.dtype) -> None:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from torch_ethosu._support.forks import prepare_autograd
 from torch_ethosu.passes.fx import methods, nodes, state
 from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZERS
 from torch_ethosu.passes.fx.state import written_attributes
@@ -119,6 +120,7 @@ class FloatRun(Interpreter):
             -(-_BACKWARD_PASSES // samples) if output.requires_grad and self.after_rounding else 0
         )
         totals: dict[Node, Any] = defaultdict(float)
+        prepare_autograd()
         for _ in range(passes):
             signs = torch.randint(2, output.shape, generator=random) * 2.0 - 1
             gradients = torch.autograd.grad(

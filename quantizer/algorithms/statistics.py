@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_ethosu._support import progress as _progress
+from torch_ethosu._support.forks import prepare_autograd
 from torch_ethosu.passes.fx import methods
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.quantizer.algorithms.converted import Activation, has_weights
@@ -195,6 +196,7 @@ class Statistics:
                 targets.append(x)
                 signs.append(torch.randint(2, x.shape, generator=self._random) * 2 * level - level)
         flat = [x for parts in sources.values() for x in parts]
+        prepare_autograd()
         gradients = iter(
             torch.autograd.grad(targets, flat, signs, keep_graph, materialize_grads=True)
             if targets and flat

@@ -377,9 +377,8 @@ def test_every_step_leaves_a_shared_layer_one_set_of_weights():
         return [(name, (torch.rand(1, size, 16).sub(0.5) @ mixing,)) for name, size in rows]
 
     data = calls(48)
-    compiled = compiled_with(
-        model, data, target="ethos-u55-128"
-    )  # which can coarsen by small steps
+    # The U55 can coarsen by small steps.
+    compiled = compiled_with(model, data, target="ethos-u55-128")
     applied = {x.name for x in compiled.report(accuracy="none").quantization.steps if x.applied}
     assert {"smoothing", "error feedback", "coarser weights"} <= applied
     assert worst_sqnr(model, compiled.methods, calls(4)) > 26

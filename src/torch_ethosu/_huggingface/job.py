@@ -94,8 +94,10 @@ class Job:
     def compile(self, module: nn.Module, calls: list[MethodCall]) -> CompiledModel:
         """Compiles the methods that these calibration calls name."""
         # This rounds weights, so it follows the checks against the Hugging Face model in float.
-        with TORCH_STATE, torch.inference_mode(False), torch.no_grad():
-            is_tied = self._may_tie and tie_embedding(module)
+        is_tied = False
+        if self._may_tie:
+            with self.working("Tying the embedding to the head"):
+                is_tied = tie_embedding(module)
         if self._must_tie and not is_tied:
             raise ValueError("tie_embeddings=True, but the model's head has weights of its own")
         examples: dict[str, Any] = {}

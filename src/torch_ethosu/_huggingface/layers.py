@@ -176,8 +176,12 @@ def replace_layers(model: Any) -> None:
                 setattr(parent, name, new)
 
 
+def projections(model: nn.Module) -> list[Projection]:
+    return [module for module in model.modules() if isinstance(module, Projection)]
+
+
 def tie_embedding(model: nn.Module) -> bool:
     """Has the token embedding read the smoothed head's weights, and returns whether it can."""
-    heads = [x for x in model.modules() if isinstance(x, Projection) and x.is_head]
+    heads = [x for x in projections(model) if x.is_head]
     embeddings = [x for x in model.modules() if isinstance(x, TokenEmbedding)]
     return len(heads) == len(embeddings) == 1 and embeddings[0].tie(heads[0])

@@ -13,8 +13,9 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec
 
 from torch_ethosu._huggingface.attention import Cache
-from torch_ethosu._huggingface.layers import ROW_SCALE, Projection, Rows, Smoothing
-from torch_ethosu._huggingface.smoothing import Trial, projections, watching
+from torch_ethosu._huggingface.layers import ROW_SCALE, Projection, Rows, Smoothing, projections
+from torch_ethosu._huggingface.smoothing import Trial, watching
+from torch_ethosu._support.forks import prepare_autograd
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec
 from torch_ethosu.passes.fx.nodes import modules_of
 from torch_ethosu.quantizer import config as configs
@@ -108,6 +109,7 @@ class _Noise:
         ):
             scores = trial()[0].log_softmax(-1)
             drawn = torch.multinomial(scores.detach().exp(), 1, generator=self._random)
+            prepare_autograd()
             scores.gather(1, drawn).sum().backward()
         return len(scores)
 

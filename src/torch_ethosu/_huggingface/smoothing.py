@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_ethosu._huggingface.attention import Attention
-from torch_ethosu._huggingface.layers import Projection, Smoothing
+from torch_ethosu._huggingface.layers import Projection, Smoothing, projections
 
 # A channel counts as at least this share of the median: it may be quiet only in these texts.
 _MIN_RANGE, _MIN_COLUMN = 0.25, 0.05
@@ -30,10 +30,6 @@ def watching(modules: Iterable[nn.Module], watch: Callable[..., Tensor | None]) 
         for module in modules:
             stack.enter_context(module.register_forward_hook(watch))
         yield
-
-
-def projections(model: nn.Module) -> list[Projection]:
-    return [module for module in model.modules() if isinstance(module, Projection)]
 
 
 def _floored(x: Tensor, share: float) -> Tensor:
