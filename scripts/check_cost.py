@@ -1,4 +1,4 @@
-"""Times the checks of a compile with plain calibration, on models of the benchmark."""
+"""Times the checks that every compile makes, on models of the benchmark."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import os
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -17,24 +17,20 @@ import torch
 import torch_ethosu
 from torch_ethosu.scripts.benchmark.models import REGISTRY, Workload, load
 
-_MODELS = ("tcn", "conformer", "llama_step", "yolo_nano", "mobilenet_v2", "deit_tiny")
+_MODELS = ("tcn", "conformer", "llama_step", "yolo_nano", "unet", "mobilenet_v2", "deit_tiny")
 _REPEATS = 3
-#: For each check, the functions that do its work, under the names that their callers use.
-_CHECKS = {
-    "Export": ["_api.source.check_export"],
-    "Canonicalization": [
-        "passes.canonicalize.verify.FrozenGraph.__init__",
-        "passes.canonicalize.verify.FrozenGraph.run",
-        "passes.canonicalize.verify.Reference.mismatch",
-    ],
-    "Legalization": [
-        "backends.delegate.real_inputs.attach",
-        "backends.delegate.backend.evaluators",
-        "backends.delegate.backend.check_legalized",
-    ],
-    "Optimization and stream": ["backends.compiler.pipeline._verify"],
-    "Program": ["_api.compile.check_outputs"],
-}
+#: The functions that do the checks' work, under the names that their callers use.
+_CHECKS = (
+    "_api.source.check_export",
+    "passes.canonicalize.verify.FrozenGraph.__init__",
+    "passes.canonicalize.verify.FrozenGraph.run",
+    "passes.canonicalize.verify.Reference.mismatch",
+    "backends.delegate.real_inputs.attach",
+    "backends.delegate.backend.evaluators",
+    "backends.delegate.backend.check_legalized",
+    "backends.compiler.pipeline._verify",
+    "_api.compile.check_outputs",
+)
 
 
 def _cpu_seconds() -> float:
@@ -42,40 +38,38 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-@contextlib.contextmanager
-def _timing_checks() -> Iterator[dict[str, float]]:
-    """Yields the seconds that each check takes within the block."""
-    seconds, running = dict.fromkeys(_CHECKS, 0.0), list[str]()
+class _Timer:
+    """Adds up the CPU time in some functions, which may call each other."""
 
-    def timed(check: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __init__(self) -> None:
+        self.seconds, self._depth = 0.0, 0
+
+    def timing(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             start = _cpu_seconds()
-            running.append(check)
+            self._depth += 1
             try:
                 return function(*args, **kwargs)
             finally:
-                running.pop()
-                if not running:  # checks share some functions
-                    seconds[check] += _cpu_seconds() - start
+                self._depth -= 1
+                if not self._depth:
+                    self.seconds += _cpu_seconds() - start
 
         return call
 
+
+def _measure(work: Workload, target: str, is_plain: bool) -> tuple[float, float]:
+    """Returns the seconds of one compile, and those of the checks in it."""
+    timer = _Timer()
     with contextlib.ExitStack() as patches:
-        for check, names in _CHECKS.items():
-            for name in (f"torch_ethosu.{name}" for name in names):
-                patches.enter_context(mock.patch(name, timed(check, pkgutil.resolve_name(name))))
-        yield seconds
-
-
-def _measure(work: Workload, target: str) -> tuple[float, dict[str, float]]:
-    """Returns the seconds of one compile, and those of each check in it."""
-    with _timing_checks() as seconds:
-        start = _cpu_seconds()
+        for name in (f"torch_ethosu.{name}" for name in _CHECKS):
+            patches.enter_context(mock.patch(name, timer.timing(pkgutil.resolve_name(name))))
+        start, data = _cpu_seconds(), work.calibration
         torch_ethosu.compile(
-            work.module, work.example, target, calibration=work.calibration, plain_calibration=True
+            work.module, work.example, target, calibration=data, plain_calibration=is_plain
         )
-        return _cpu_seconds() - start, seconds
+        return _cpu_seconds() - start, timer.seconds
 
 
 def main() -> None:
@@ -87,14 +81,14 @@ def main() -> None:
         parser.error(f"there is no model {unknown[0]}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", torch_ethosu.AccuracyWarning)
-    print(f"| Model | Compile | {' | '.join(_CHECKS)} | Added |")
-    print("| --- " * (len(_CHECKS) + 3) + "|")
+    print("| Model | Default compile | Checks | Added | Plain calibration | Checks | Added |")
+    print("| --- " * 7 + "|")
     for name in options.models:
-        work = load(name)
-        runs = [_measure(work, options.target) for _ in range(_REPEATS)]
-        total, seconds = min(runs, key=lambda run: run[0])
-        checks, each = sum(seconds.values()), " | ".join(f"{x:.2f}" for x in seconds.values())
-        print(f"| `{name}` | {total:.2f} | {each} | {checks / (total - checks):.0%} |", flush=True)
+        work, cells = load(name), [f"`{name}`"]
+        for is_plain in (False, True):
+            total, checks = min(_measure(work, options.target, is_plain) for _ in range(_REPEATS))
+            cells += [f"{total:.1f}", f"{checks:.2f}", f"{checks / (total - checks):.0%}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -142,6 +142,25 @@ logging.getLogger("torchao").warning("mine")
 
 
 @pytest.mark.slow
+def test_a_forked_process_can_calibrate():
+    # On a CUDA build of PyTorch, each child's first backward pass starts threads that race.
+    code = """
+import multiprocessing, torch, torch_ethosu
+from torch_ethosu import EthosUQuantizer
+torch.set_num_threads(1)
+model, x = torch.nn.Linear(128, 128).eval(), torch.randn(16, 128)
+torch.export.export(model, (x[:1],)).run_decompositions()
+for _ in range(8):
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=lambda: torch_ethosu.quantize(model, x[:1], calibration=x))
+    child.start(), child.join()
+    assert child.exitcode == 0
+print("done")
+"""
+    assert "done" in printed_by(code).splitlines()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [

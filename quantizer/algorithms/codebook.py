@@ -11,7 +11,7 @@ from torch import Tensor
 _LIMIT = 127
 # With their negatives and zero these are 15 values, of the 16 that the decoder's table holds.
 _MAGNITUDES = 7
-_ITERATIONS = 40
+_ITERATIONS = 10
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,16 @@ class Codebook:
         """
         bins = units.abs().round_().clamp_max_(_LIMIT).to(torch.uint8).flatten()
         counts, values = torch.bincount(bins, minlength=_LIMIT + 1).numpy(), np.arange(_LIMIT + 1)
-        counts = counts + 1e-9  # so that each magnitude is the nearest to something
-        levels = np.linspace(0, _LIMIT, _MAGNITUDES + 1)
+        counts = counts + 1e-9  # even weights that are all zero have a density then
+        # The best values are about as dense as the cube root of the weights' density.
+        density = np.cumsum(np.cbrt(counts))
+        shares = np.arange(_MAGNITUDES + 1) / (_MAGNITUDES + 0.5)
+        levels = np.interp(shares * density[-1], np.r_[0, density], np.r_[0, values + 0.5])
         for _ in range(_ITERATIONS):
             nearest = _nearest_index(values, levels)
-            levels[1:] = (np.bincount(nearest, counts * values) / np.bincount(nearest, counts))[1:]
+            totals = np.bincount(nearest, counts, len(levels))[1:]
+            sums = np.bincount(nearest, counts * values, len(levels))[1:]
+            np.divide(sums, totals, out=levels[1:], where=totals > 0)
         scale = levels[-1] / _LIMIT
         levels = np.rint(levels / scale)
         magnitudes = levels[_nearest_index(values, levels)].astype(np.float32)

@@ -13,6 +13,7 @@ import torch_ethosu
 from torch_ethosu._api.source import Source
 from torch_ethosu._support.sqnr import sqnr_db
 from torch_ethosu.quantizer.algorithms.cheap_widening import worth_their_cost
+from torch_ethosu.quantizer.algorithms.codebook import Codebook
 from torch_ethosu.quantizer.algorithms.converted import Converted
 from torch_ethosu.quantizer.algorithms.layers import find_layers
 from torch_ethosu.quantizer.algorithms.run import Run
@@ -267,6 +268,46 @@ def test_the_u85_gets_4_bit_weights_where_it_needs_its_fast_decoder():
     default = build(model, data, target="ethos-u85-256")
     assert flash(default) < 0.7 * flash(plain)
     assert accuracy(default, model, unseen) > accuracy(plain, model, unseen)
+
+
+@pytest.mark.parametrize(("size", "is_small"), [(32, True), (1, False)])
+def test_the_u85_waits_for_its_standard_decoder_only_if_that_is_a_small_share(size, is_small):
+    torch.manual_seed(0)
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 256)]
+    model, data = nn.Sequential(nn.Conv2d(16, 512, 1), *head), torch.randn(1, 16, size, size)
+    options = {"target": "ethos-u85-256", "weight_bits": 5}
+    own_choice = build(model, data, extra_flags=["--optimise=Performance"], **options)
+    assert (flash(build(model, data, **options)) < flash(own_choice)) == is_small
+
+
+@pytest.mark.parametrize(
+    ("draw", "least_db"),
+    [(lambda *shape: torch.rand(shape) - 0.5, 23), (torch.randn, 19.3)],
+    ids=["uniform", "normal"],
+)
+def test_a_codebook_comes_close_to_the_best_for_the_weights(draw, least_db):
+    # The best quantizer with 15 values has 23.5 and 19.7 dB.
+    torch.manual_seed(0)
+    units = draw(64, 512)
+    units *= 127 / units.abs().max()
+    codebook = Codebook.fitted_to(units)
+    whole = (units / codebook.scale).round().clamp(-127, 127)
+    rounded = torch.from_numpy(codebook.nearest(whole.numpy()))
+    assert len(rounded.unique()) == 15 and not rounded[whole == 0].any()
+    assert sqnr_db(units, rounded * codebook.scale) > least_db
+
+
+def test_a_result_below_30_db_gives_up_at_most_half_a_db():
+    spent = []
+    for seed in range(6):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(128, 96), nn.ReLU(), nn.Linear(96, 8)).eval()
+        data = torch.randn(16, 4) @ torch.randn(4, 128) + 12 * torch.randn(128)
+        model[2].bias.data -= model(data).mean(0).detach()
+        step = build(model, data).report(accuracy="none").quantization.steps[-1]
+        if step.name == "coarser weights" and step.applied and step.sqnr_db < 30:
+            spent.append(step.sqnr_db_before - step.sqnr_db)
+    assert len(spent) >= 2 and max(spent) <= 0.5, spent
 
 
 def test_a_depthwise_layer_gets_the_nearby_scales_that_round_best():
