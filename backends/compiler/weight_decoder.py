@@ -53,7 +53,7 @@ def needs_fast_decoder(config: VelaConfig, layers: Iterable[tuple[int, int]]) ->
     return waiting > _HOPELESS_COST * computing
 
 
-def decoding_cycles(compiled: Compiled) -> float:
+def _decoding_cycles(compiled: Compiled) -> float:
     """Returns the cycles that the standard decoder would add to Vela's estimate of each layer."""
     assert compiled.stream is not None and compiled.config is not None
     cycles: Counter[Value] = Counter()
@@ -62,6 +62,13 @@ def decoding_cycles(compiled: Compiled) -> float:
             cycles[value] += layer.cycles
     decoding = _cycles_to_decode_a_weight(compiled.config)
     return sum(max(v.inputs[1].size * decoding - each, 0) for v, each in cycles.items())
+
+
+def cycles_given_for_flash(compiled: Compiled, asked_for: VelaConfig) -> int:
+    """Returns the cycles that layers wait because ``with_best_decoder`` chose the standard one."""
+    assert compiled.config is not None
+    is_chosen = "disable-fwd" in compiled.config.options.keys() - asked_for.options.keys()
+    return round(_decoding_cycles(compiled)) if is_chosen else 0
 
 
 def _may_use_fast_decoder(compiled: Compiled) -> bool:
@@ -93,10 +100,10 @@ def with_best_decoder(
     fast = None
     if not least_flash and needs_fast_decoder(config, layers):
         fast = run_vela(graph, config)
-        if decoding_cycles(fast) > _MAX_COST * fast.cycles or not _may_use_fast_decoder(fast):
+        if _decoding_cycles(fast) > _MAX_COST * fast.cycles or not _may_use_fast_decoder(fast):
             return fast
     small = run_vela(graph, config.with_options({"disable-fwd": True}))
-    waiting = decoding_cycles(small)
+    waiting = _decoding_cycles(small)
     if least_flash or waiting <= _NEGLIGIBLE_COST * small.cycles:
         return small
     fast = fast or run_vela(graph, config)

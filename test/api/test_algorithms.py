@@ -277,7 +277,11 @@ def test_the_u85_waits_for_its_standard_decoder_only_if_that_is_a_small_share(si
     model, data = nn.Sequential(nn.Conv2d(16, 512, 1), *head), torch.randn(1, 16, size, size)
     options = {"target": "ethos-u85-256", "weight_bits": 5}
     own_choice = build(model, data, extra_flags=["--optimise=Performance"], **options)
-    assert (flash(build(model, data, **options)) < flash(own_choice)) == is_small
+    report = build(model, data, **options).report(accuracy="none")
+    assert (report.memory.flash < flash(own_choice)) == is_small
+    assert (0.01 < report.decoder_cycles / report.cycles < 0.12) == is_small
+    assert ("--optimise=Performance saves them" in str(report)) == is_small
+    assert own_choice.report(accuracy="none").decoder_cycles == 0
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch_ethosu._report import costs, fit
 from torch_ethosu._report.data import Accuracy, Report, System
 from torch_ethosu.backends.compile_spec import EthosUCompileSpec, chip_of, settings_of
+from torch_ethosu.backends.compiler.weight_decoder import cycles_given_for_flash
 from torch_ethosu.backends.delegate.build import Build
 from torch_ethosu.runtime.summary import Summary
 
@@ -58,6 +59,7 @@ def method_report(
         widening=None,
         warnings=[],
         cpu_steps=summary.cpu_steps,
+        decoder_cycles=sum(cycles_given_for_flash(x, config) for x in built.delegates if config),
     )
 
 

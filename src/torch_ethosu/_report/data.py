@@ -220,6 +220,9 @@ class Report:
     #: If the methods were named, a report for each. This one is then about the whole program: it
     #: has no inputs, outputs, or modules, and its cycles are for one call of each method.
     methods: dict[str, Report] = dataclasses.field(default_factory=dict)
+    #: Where the compiler turned the U85's fast weight decoder off to save flash, the cycles that
+    #: layers wait for the standard one. Vela leaves them out of ``cycles``.
+    decoder_cycles: int = 0
 
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -167,7 +167,10 @@ def bound(cost: ModuleCost) -> str:
 
 
 def recommendation(report: Report) -> list[tuple[str, str]]:
-    """Returns the row that recommends ``fast_matmul``, or no row."""
+    """Returns the row that names an option for more speed, or no row."""
+    if (share := report.decoder_cycles / max(report.cycles, 1)) >= 0.01:
+        cost = f"{share:.0%} more cycles than estimated go to decoding compressed weights"
+        return [("Faster", f"{cost}; Vela's --optimise=Performance saves them, for more flash")]
     saved = sum(each.fast_matmul_saving for each in report.modules)
     if not 0 < saved < report.cycles:
         return []
