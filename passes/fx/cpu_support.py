@@ -59,6 +59,8 @@ def _rejects_arguments(op: OpOverload, args: Any, kwargs: Any) -> bool:
         return args[0].dtype is torch.float64
     if op is aten._fft_r2c.default:  # it gives only half of the spectrum, and in the input's order
         return not (args[3] and op(args[0].contiguous(), *args[1:]).is_contiguous())
+    if op is aten.constant_pad_nd.default:
+        return min(args[1], default=0) < 0
     if op is aten.narrow_copy.default:
         return args[2] < 0
     return _is_computed_wrongly(op, args)

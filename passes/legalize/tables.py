@@ -12,7 +12,7 @@ from torch_ethosu.passes.legalize.qparams import QParams
 from torch_ethosu.passes.legalize.tensors import Quantized
 
 _WINDOW = 4 * INT16_TABLE_STEP  # input values that one table covers when it has a knot for each
-_MAX_WINDOWS = 6
+_MAX_WINDOWS = 8
 _TOLERANCE = 2.0**-9  # of the function's span
 
 

@@ -93,10 +93,10 @@ def test_a_cpu_layer_is_right_on_both_kinds_of_kernel(
     model, shape, kernels, config, channels_last, target
 ):
     torch.manual_seed(0)
-    x, unseen = torch.randn(shape), torch.randn(shape)
+    x = torch.randn(shape)
     if channels_last:
-        x, unseen = (each.contiguous(memory_format=torch.channels_last) for each in (x, unseen))
-    x = torch.where(x.abs() < 0.2, unseen, x)  # so that the ranges cover the unseen input
+        x = x.contiguous(memory_format=torch.channels_last)
+    unseen = 1.3 * x  # between two calibration samples, so that the ranges cover it
     edge, _ = lower(model, x, config, target)
     want = model(unseen).detach()
 

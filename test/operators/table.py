@@ -80,7 +80,8 @@ class Row:
     """A function or a module, and its inputs: shapes of normal noise, or functions that make them.
 
     ``cpu`` lists the operators that stay on the CPU, and ``u55_cpu`` those that do on the U55.
-    ``warns`` is part of the ``AccuracyWarning`` that it must give.
+    ``warns`` is part of the ``AccuracyWarning`` that it must give. If only some settings give it,
+    it is a dict with keys such as ``"8-compile"``.
     ``adds_constant`` says that an output is an input plus a number, whose rounding is a bias.
     ``xfail`` maps the end of a test's id, such as ``"16-compile"``, to the reason why it fails.
     """
@@ -138,7 +139,8 @@ class Row:
                 min_sqnr=self.db[bits == 16],
             )
         said = "".join(str(w.message) for w in caught if w.category is torch_ethosu.AccuracyWarning)
-        assert self.warns in said if self.warns else not said, f"the warnings are: {said!r}"
+        warns = self.warns.get(f"{bits}-{flow}") if isinstance(self.warns, dict) else self.warns
+        assert warns in said if warns else not said, f"the warnings are: {said!r}"
         return result
 
     def check(self, target, bits, flow="compile", fold_quantize=True):

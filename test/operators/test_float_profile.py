@@ -39,8 +39,8 @@ _PARTLY_ON_CPU = """
     pointwise-fake_quantize pointwise-hypot pointwise-remainder pointwise-remainder_by_tensor
     pointwise-sign pointwise-tan reductions-amax_of_ints reductions-argmax_of_ints
     reductions-cumsum_of_ints reductions-last_topk_stays_on_the_cpu reductions-prod_of_ints
-    reductions-sum_of_ints reductions-topk weighted-conv_transpose2d_awkward
-    weighted-conv_transpose3d weighted-mm_of_ints windows-bicubic_antialiased
+    reductions-sum_of_ints reductions-topk
+    weighted-mm_of_ints windows-bicubic_antialiased
     windows-bilinear_antialiased windows-col2im
 """
 PARTLY_ON_CPU = set(_PARTLY_ON_CPU.split())

@@ -28,7 +28,11 @@ ROWS = {
     "all_one_negative_value": Row(lambda x: (*common(x), x.relu(), x.abs().sqrt()), filled(-7.3)),
     "huge_values": Row(common, huge),
     "tiny_values": Row(lambda x: (x + x, x.tanh(), x.sum(1), x - 1), between(-1e-6, 1e-6, *X)),
-    "far_from_zero": Row(lambda x: (x + x, x.mean(1), x.reciprocal()), between(1000, 1001, *X)),
+    "far_from_zero": Row(
+        lambda x: (x + x, x.mean(1), x.reciprocal()),
+        between(1000, 1001, *X),
+        warns={"8-compile": "is constant"},  # all inputs lie within one 8-bit step
+    ),
     "zeros_into_weights": Row(Each(nn.Linear(16, 8), nn.LayerNorm(16)), filled(0.0), db=WEIGHTED),
     "weights_of_zero": Row(
         lambda x: (F.linear(x, torch.zeros(4, 16), wave(4)), x @ torch.zeros(16, 2)), X

@@ -120,6 +120,7 @@ ROWS = {
     "argmax_takes_the_first": Row(lambda x: (x.argmax(1), x.argmin(-1)), wholes(0, 2, *X)),
     "argmax_of_long_rows": Row(lambda x: x.argmax(-1), one_peak(2, 10000)),
     "argmax_long_axis": Row(lambda x: x.argmax(-1), one_peak(2, 70001)),
+    "argmin_long_axis": Row(lambda x: (-x).t().argmin(0), one_peak(2, 49152)),
     "argmax_of_channels": Row(lambda x: x.argmax(1), distinct(2, 5, 4, 6)),
     "argmax_of_ints": Row(
         lambda n, u: (n.argmax(1), n.argmin(-1), u.argmax(0)),

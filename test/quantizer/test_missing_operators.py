@@ -247,6 +247,8 @@ slow = pytest.mark.slow
 KEPT = [
     lambda: nn.AvgPool3d(3, 2, 1, ceil_mode=True, count_include_pad=False),
     pytest.param(lambda: nn.AdaptiveAvgPool3d((2, 3, 2)), marks=slow),
+    lambda: nn.ConstantPad3d((-1, 2, 1, -2, 0, 0), 0.5),
+    pytest.param(lambda: nn.ConstantPad1d((-1, -1), 0.0), marks=slow),
     pytest.param(lambda: nn.MaxPool3d(2), marks=slow),
     pytest.param(lambda: nn.Conv3d(2, 4, 2, groups=2, padding=1), marks=slow),
     pytest.param(lambda: nn.ConvTranspose3d(2, 4, 3, 2, 1, 1, groups=2), marks=slow),

@@ -81,3 +81,14 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
 def max_pool_backward(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
     planes = torch.zeros_like(x).flatten(-2)
     return planes.scatter_add(-1, options[-1].flatten(-2), gradient.flatten(-2)).reshape(x.shape)
+
+
+@in_float(aten.constant_pad_nd.default)
+def pad_and_crop(x: Tensor, pad: Ints, value: float) -> Tensor:
+    """ExecuTorch's kernel takes no negative amounts."""
+    if max(pad) > 0:
+        x = aten.constant_pad_nd(x, [max(amount, 0) for amount in pad], value)
+    for index, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        length = x.shape[-1 - index]
+        x = aten.slice(x, -1 - index, max(-before, 0), length + min(after, 0))
+    return x

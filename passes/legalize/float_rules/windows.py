@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torch_ethosu.passes.fx.nodes import aten
 from torch_ethosu.passes.ir import DType, Value, build, ops
 from torch_ethosu.passes.ir.refusal import Reason, Unsupported
 from torch_ethosu.passes.legalize import plain
 from torch_ethosu.passes.legalize.plain import FLOAT, Plain, apply
-from torch_ethosu.passes.legalize.registry import Context, Role, lowers_in_float
+from torch_ethosu.passes.legalize.registry import Context, Role, expands_in_float, lowers_in_float
 from torch_ethosu.passes.legalize.rules import conv as convolutions
 from torch_ethosu.passes.legalize.rules import pool, resize
 from torch_ethosu.passes.legalize.rules.conv import Ints, each_axis
@@ -104,6 +105,18 @@ def conv_transpose(
         build.reshape(weight.to(FLOAT), (groups, -1, *weight.shape[1:])), 1, -1
     )
     return _convolved(x, build.reshape(grouped, (-1, *grouped.shape[2:])), bias, layer)
+
+
+@expands_in_float(
+    aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input
+)
+def transposed_as_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """Decomposes a transposed convolution with dilation or three spatial axes, which TOSA lacks."""
+    rank, (*_, groups, dilation) = weight.dim() - 2, options
+    if rank < 3 and max(dilation) == 1:
+        return NotImplemented
+    x, weight = convolutions.as_ordinary_convolution(x, weight, *options)
+    return getattr(aten, f"conv{rank}d")(x, weight, bias, [1], [0], dilation, groups)
 
 
 @lowers_in_float(aten.convolution)

@@ -22,6 +22,8 @@ from torch_ethosu.passes.legalize.rules.compare import truth
 from torch_ethosu.passes.legalize.tensors import Quantized, Real, accumulated, max_magnitude
 
 Dims = Sequence[int] | int | None
+#: An argmax folds a very long axis into rows of this length.
+_ROW_LENGTH = 256
 
 
 def axes_of(rank: int, dims: Dims) -> list[int]:
@@ -120,8 +122,21 @@ def arg_extreme(context: Context, x: Real, dim: int | None, *_: Any) -> Real:
     has_argmax = context.target.has_general_argmax and length < U85_ARGMAX_AXIS_LIMIT
     if largest and value.dtype is not DType.INT32 and has_argmax:
         return Quantized(ops.ARGMAX(value, axis=axis), INT32)
+    axes = [axis]
+    if value.dtype is not DType.INT32 and length > DType.INT16.max:
+        # The scores then need int32, which a U55 cannot slice along so long an axis.
+        worst = value.dtype.min if largest else value.dtype.max
+        value = build.pad_axis(value, axis, 0, -length % _ROW_LENGTH, worst)
+        length, axes = value.shape[axis], [axis, axis + 1]
+        value = build.reshape(value, build.replaced(value.shape, axis, -1, _ROW_LENGTH))
+
+    def extreme_of(data: Value, largest: bool) -> Value:
+        for each in axes:
+            data = extreme_along(context, data, each, largest)
+        return data
+
     # Each element scores its place on a falling ramp, and falls below zero unless it is the best.
-    best = extreme_along(context, value, axis, largest)
+    best = extreme_of(value, largest)
     pair = (value, best) if largest else (best, value)
     if value.dtype is not DType.INT32 and length <= 2**13:
         dtype = DType.INT16
@@ -130,13 +145,15 @@ def arg_extreme(context: Context, x: Real, dim: int | None, *_: Any) -> Real:
         behind = arithmetic.sign_of_difference(*(Quantized(v, QParams(v.dtype)) for v in pair))
         dtype = DType.INT16 if length <= DType.INT16.max else DType.INT32
         penalty = build.rescale(build.clamp(behind, -1, 0), dtype, length)
-    ramp = np.arange(length)[::-1].reshape(-1, *[1] * (value.rank - 1 - axis))
+    ramp = np.arange(length)[::-1].reshape(
+        [n if i in axes else 1 for i, n in enumerate(value.shape)]
+    )
     scores = build.binary(
         ops.ADD,
         build.widen(penalty),
-        build.widen(build.with_rank(build.const(ramp, dtype), value.rank)),
+        build.widen(build.const(ramp, dtype)),
     )
-    top = build.widen(extreme_along(context, build.rescale(scores, dtype), axis, largest=True))
+    top = build.widen(extreme_of(build.rescale(scores, dtype), largest=True))
     return Quantized(ops.SUB(build.scalar(length - 1, top), top), INT32)
 
 
