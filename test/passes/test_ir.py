@@ -91,3 +91,12 @@ def test_targets_have_several_spellings():
     assert Target.named("u55-128") == Target.named(" Ethos-U55-128 ") == Target("u55", 128)
     with pytest.raises(ValueError, match=r"unknown target 'u55-512'.*ethos-u85-2048"):
         Target.named("u55-512")
+
+
+@pytest.mark.parametrize("depth", [511, 1023])
+def test_a_product_is_exact_on_both_sides_of_what_float32_holds(depth):
+    x = port(1, 1, 2, depth)
+    weights = build.const(np.full((1, 1, 1, depth), 127), INT8)
+    total = ops.CONV2D(x, weights, build.const([2**30 + 1], INT32), input_zp=-128)
+    (got,) = evaluate(Graph((x,), (total,)), [np.full(x.shape, 127)])
+    assert (got == 255 * 127 * depth + 2**30 + 1).all()

@@ -200,19 +200,17 @@ def RESCALE(v: Value, x: np.ndarray) -> Any:
     """Requantizes. Per-channel multipliers apply along the last axis, which must then stay last."""
     # NumPy takes a plain number sooner than an array of one.
     multiplier, shift = (
-        n[0] if len(n) == 1 else np.array(n, np.int64) for n in (v.multiplier, v.shift)
+        int(n[0]) if len(n) == 1 else np.array(n, np.int64) for n in (v.multiplier, v.shift)
     )
-    centred = np.atleast_1d(x.view(f"u{x.itemsize}") if v.input_unsigned else x).astype(np.int64)
-    centred -= v.input_zp
-    result = centred * multiplier
-    result += 1 << (shift - 1)
+    x = np.atleast_1d(x.view(f"u{x.itemsize}") if v.input_unsigned else x)
+    result = np.multiply(x, multiplier, dtype=np.int64)
+    result += (1 << (shift - 1)) - v.input_zp * multiplier
     if v.double_round:
-        result += np.where(centred >= 0, 1 << 30, -(1 << 30)) * (shift > 31)
+        result += np.where(x >= v.input_zp, 1 << 30, -(1 << 30)) * (shift > 31)
     result >>= shift
-    result += v.output_zp
-    low = 0 if v.output_unsigned else v.dtype.min
-    np.maximum(result, low, out=result)
-    return np.minimum(result, low + (1 << v.dtype.bits) - 1, out=result)
+    low = (0 if v.output_unsigned else v.dtype.min) - v.output_zp
+    np.clip(result, np.int64(low), np.int64(low + (1 << v.dtype.bits) - 1), out=result)
+    return np.add(result, v.output_zp, out=result) if v.output_zp else result
 
 
 def _reduction(name: str, function: Any, allowed: tuple[DType, ...]) -> Op:

@@ -57,11 +57,16 @@ def _centred(x: np.ndarray, zero_point: int, wide: type = np.int32) -> np.ndarra
 
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Returns an exact matrix product. No sum nears 2**53, and float64 is far quicker."""
-    a = a.astype(np.float64)
+    """Returns an exact matrix product. It is far quicker in floats, which hold every sum."""
+    kind: type = np.float64
+    if a.dtype.kind == b.dtype.kind == "i" and b.size <= 4 * a.size:
+        largest = max(int(a.max()), -int(a.min()))
+        if largest * int(np.abs(b, dtype=np.int32).sum(-2).max()) < 2**24:
+            kind = np.float32
+    a = a.astype(kind)
     # Large weights are converted a few columns at a time, which a CPU's cache can hold.
     step = max(_BLOCK_ELEMENTS // b.shape[-2], 64) if b.size > 4 * a.size else b.shape[-1]
-    blocks = [a @ b[..., at : at + step].astype(np.float64) for at in range(0, b.shape[-1], step)]
+    blocks = [a @ b[..., at : at + step].astype(kind) for at in range(0, b.shape[-1], step)]
     return np.concatenate(blocks, -1) if blocks[1:] else blocks[0]
 
 
@@ -88,7 +93,8 @@ def _convolve(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) ->
     taps = _taps(v, _centred(x, v.input_zp, np.int16), weights.shape[1:-1])
     patches = np.concatenate([seen for _, seen in taps], axis=-1)
     kernels = weights.reshape(len(weights), -1)
-    return _product(patches.reshape(-1, kernels.shape[1]), kernels.T) + bias
+    total = _product(patches.reshape(-1, kernels.shape[1]), kernels.T)
+    return np.add(total, bias, dtype=np.float64)
 
 
 @operator(_conv_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
