@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import os
 import pkgutil
 import warnings
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from unittest import mock
 import torch
 
 import torch_ethosu
+from torch_ethosu.scripts.benchmark.measure import cpu_seconds
 from torch_ethosu.scripts.benchmark.models import REGISTRY, Workload, load
 
 _MODELS = ("tcn", "conformer", "llama_step", "yolo_nano", "unet", "mobilenet_v2", "deit_tiny")
@@ -33,11 +33,6 @@ _CHECKS = (
 )
 
 
-def _cpu_seconds() -> float:
-    """Returns the CPU time so far, with that of Vela's processes."""
-    return sum(os.times()[:4])
-
-
 class _Timer:
     """Adds up the CPU time in some functions, which may call each other."""
 
@@ -47,14 +42,14 @@ class _Timer:
     def timing(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            start = _cpu_seconds()
+            start = cpu_seconds()
             self._depth += 1
             try:
                 return function(*args, **kwargs)
             finally:
                 self._depth -= 1
                 if not self._depth:
-                    self.seconds += _cpu_seconds() - start
+                    self.seconds += cpu_seconds() - start
 
         return call
 
@@ -65,11 +60,11 @@ def _measure(work: Workload, target: str, is_plain: bool) -> tuple[float, float]
     with contextlib.ExitStack() as patches:
         for name in (f"torch_ethosu.{name}" for name in _CHECKS):
             patches.enter_context(mock.patch(name, timer.timing(pkgutil.resolve_name(name))))
-        start, data = _cpu_seconds(), work.calibration
+        start, data = cpu_seconds(), work.calibration
         torch_ethosu.compile(
             work.module, work.example, target, calibration=data, plain_calibration=is_plain
         )
-        return _cpu_seconds() - start, timer.seconds
+        return cpu_seconds() - start, timer.seconds
 
 
 def main() -> None:

@@ -99,7 +99,8 @@ def _record_vela_runs() -> list[Record]:
     return delegates
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
+    """Returns the CPU time so far, with that of Vela's processes."""
     return sum(os.times()[:4])
 
 
@@ -132,11 +133,11 @@ def _of_stream(stream: Any) -> Record:
 
 def _compile_in_one_call(work: Workload, system: System, is_plain: bool) -> tuple[bytes, Record]:
     """Returns the program that ``torch_ethosu.compile`` makes, and its figures."""
-    start, spec = _cpu_seconds(), torch_ethosu.EthosUCompileSpec(**system)
+    start, spec = cpu_seconds(), torch_ethosu.EthosUCompileSpec(**system)
     compiled = torch_ethosu.compile(
         work.module, work.example, spec, calibration=work.calibration, plain_calibration=is_plain
     )
-    record = {"seconds": _cpu_seconds() - start}
+    record = {"seconds": cpu_seconds() - start}
     delegates = [_of_stream(each.stream) for each in build_of(compiled).delegates]
     return compiled.pte, record | _totals(delegates)
 
@@ -146,9 +147,9 @@ def _compile_with_three_objects(
 ) -> tuple[bytes, Record]:
     """Returns the program that our or the incumbent's three-object flow makes, and its figures."""
     delegates = [] if is_ours else _record_vela_runs()
-    start = _cpu_seconds()
+    start = cpu_seconds()
     edge = _lower(torch_ethosu.__getattr__ if is_ours else _incumbent, work, system, checks=is_ours)
-    record = {"seconds": _cpu_seconds() - start}
+    record = {"seconds": cpu_seconds() - start}
     if is_ours:
         modules = get_lowered_backend_modules(edge.exported_program().graph_module)
         delegates = [_of_stream(delegate_info(module).stream) for module in modules]
