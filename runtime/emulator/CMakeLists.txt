@@ -23,6 +23,7 @@ add_library(ethosu_emulator STATIC
   weight_codec.cpp
   weight_order.cpp
   weights.cpp
+  widening_multiply.cpp
 )
 target_include_directories(ethosu_emulator PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/../..")
 target_compile_features(ethosu_emulator PUBLIC cxx_std_17)

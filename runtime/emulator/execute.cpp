@@ -118,6 +118,7 @@ bool dispatch(Machine& machine, const Operation& op) {
     case Kernel::kPool:
       return run<PoolKernel>(machine, op);
     case Kernel::kElementwise:
+      if (is_widening_multiply(op)) return run_widening_multiply(machine, op);
       return run<ElementwiseKernel>(machine, op);
     case Kernel::kResize:
       return run<ResizeKernel>(machine, op);

@@ -110,35 +110,50 @@ void gather_row(const CheckedLayout& layout, int32_t y, int32_t zero_point, T* v
   });
 }
 
-template <typename T>
-void gather_row_of(ElementType type, const CheckedLayout& layout, int32_t y, int32_t zero_point,
-                   T* values) {
+template <typename Stored>
+void sum_row(const CheckedLayout& layout, int32_t y, int32_t zero_point, int64_t* sums) {
+  std::fill_n(sums, layout.shape.width, -int64_t{zero_point} * layout.shape.depth);
+  for_each_run(layout, y, [=](const uint8_t* from, int32_t x, int32_t, int32_t count) {
+    uint64_t sum = sums[x];
+    for (int64_t i = 0; i < count; ++i) sum += load<Stored>(from + i * sizeof(Stored));
+    sums[x] = static_cast<int64_t>(sum);
+  });
+}
+
+// Calls `function` with a value of the C++ type that holds such an element.
+template <typename Function>
+void with_stored_type(ElementType type, Function function) {
   switch (type.is_signed ? -type.bytes : type.bytes) {
     case -1:
-      return gather_row<int8_t>(layout, y, zero_point, values);
+      return function(int8_t{});
     case 1:
-      return gather_row<uint8_t>(layout, y, zero_point, values);
+      return function(uint8_t{});
     case -2:
-      return gather_row<int16_t>(layout, y, zero_point, values);
+      return function(int16_t{});
     case 2:
-      return gather_row<uint16_t>(layout, y, zero_point, values);
+      return function(uint16_t{});
     case -4:
-      return gather_row<int32_t>(layout, y, zero_point, values);
+      return function(int32_t{});
     case 4:
-      return gather_row<uint32_t>(layout, y, zero_point, values);
+      return function(uint32_t{});
     default:
-      return gather_row<int64_t>(layout, y, zero_point, values);
+      return function(int64_t{});
   }
 }
 
 ETHOSU_VECTORIZED void gather_narrow(ElementType type, const CheckedLayout& layout, int32_t y,
                                      int32_t zero_point, int16_t* values) {
-  gather_row_of(type, layout, y, zero_point, values);
+  with_stored_type(type, [&](auto x) { gather_row<decltype(x)>(layout, y, zero_point, values); });
 }
 
 ETHOSU_VECTORIZED void gather_wide(ElementType type, const CheckedLayout& layout, int32_t y,
                                    int32_t zero_point, int64_t* values) {
-  gather_row_of(type, layout, y, zero_point, values);
+  with_stored_type(type, [&](auto x) { gather_row<decltype(x)>(layout, y, zero_point, values); });
+}
+
+ETHOSU_VECTORIZED void gather_sums(ElementType type, const CheckedLayout& layout, int32_t y,
+                                   int32_t zero_point, int64_t* sums) {
+  with_stored_type(type, [&](auto x) { sum_row<decltype(x)>(layout, y, zero_point, sums); });
 }
 
 // `strides` say how far the dense result moves for a step along each stored axis.
@@ -146,9 +161,14 @@ template <int kBytes>
 void scatter(const CheckedLayout& layout, const uint8_t* first, const int64_t (&strides)[3]) {
   const int64_t stride_x = strides[1];
   const int64_t stride_c = strides[2];
+  const int64_t pixel_bytes = int64_t{layout.shape.depth} * kBytes;
+  const bool has_dense_rows =
+      !layout.bricks && layout.stride_x == pixel_bytes && stride_x == pixel_bytes;
   for (int32_t y = 0; y < layout.shape.height; ++y) {
     const uint8_t* row = first + y * strides[0];
-    if (stride_c == kBytes) {
+    if (stride_c == kBytes && has_dense_rows) {
+      std::memcpy(layout.row(y), row, layout.shape.width * pixel_bytes);
+    } else if (stride_c == kBytes) {
       for_each_run(layout, y, [=](uint8_t* to, int32_t x, int32_t c, int32_t count) {
         std::memcpy(to, row + x * stride_x + c * kBytes, count * kBytes);
       });
@@ -164,6 +184,13 @@ void scatter(const CheckedLayout& layout, const uint8_t* first, const int64_t (&
 
 }  // namespace
 
+int64_t magnitude_bound(const FeatureMap& map) {
+  if (map.type.bytes > 2) return 0;
+  const int64_t low = map.type.min() - map.zero_point;
+  const int64_t high = map.type.max() - map.zero_point;
+  return low < INT16_MIN || high > INT16_MAX ? 0 : std::max(-low, high);
+}
+
 bool RowReader::open(Machine& machine, const FeatureMap& map, const Shape& shape, Upscale upscale) {
   type_ = map.type;
   zero_point_ = map.zero_point;
@@ -176,19 +203,13 @@ bool RowReader::open(Machine& machine, const FeatureMap& map, const Shape& shape
              : check_layout(machine, map, stored, Access::kRead, layout_);
 }
 
-template <typename T>
-void RowReader::read_upscaled(int32_t y, T* values) const {
+template <typename Gather, typename T>
+void RowReader::read_upscaled(Gather gather, int64_t depth, int32_t y, T* values) const {
   if (layout_.upper == nullptr) return;
-  const int32_t stored_y = upscale_ == Upscale::kNone ? y : y / 2;
-  if constexpr (sizeof(T) == sizeof(int16_t)) {
-    gather_narrow(type_, layout_, stored_y, zero_point_, values);
-  } else {
-    gather_wide(type_, layout_, stored_y, zero_point_, values);
-  }
+  gather(type_, layout_, upscale_ == Upscale::kNone ? y : y / 2, zero_point_, values);
   if (upscale_ == Upscale::kNone) return;
 
   // Spread the samples from the right, so that none is overwritten before it is read.
-  const int64_t depth = layout_.shape.depth;
   for (int32_t x = width_ - 1; x >= 0; --x) {
     if (upscale_ == Upscale::kZeros && (x % 2 == 1 || y % 2 == 1)) {
       std::fill_n(values + x * depth, depth, T{0});
@@ -198,8 +219,17 @@ void RowReader::read_upscaled(int32_t y, T* values) const {
   }
 }
 
-void RowReader::read(int32_t y, int16_t* values) const { read_upscaled(y, values); }
-void RowReader::read(int32_t y, int64_t* values) const { read_upscaled(y, values); }
+void RowReader::read(int32_t y, int16_t* values) const {
+  read_upscaled(gather_narrow, layout_.shape.depth, y, values);
+}
+
+void RowReader::read(int32_t y, int64_t* values) const {
+  read_upscaled(gather_wide, layout_.shape.depth, y, values);
+}
+
+void RowReader::read_sums(int32_t y, int64_t* sums) const {
+  read_upscaled(gather_sums, 1, y, sums);
+}
 
 bool ResultWriter::open() {
   if (op_.ofm.storage == Storage::kMemory &&

@@ -21,6 +21,9 @@ struct CheckedLayout {
   }
 };
 
+// The largest magnitude that a map's values have after the zero point; 0 if int16 cannot hold them.
+int64_t magnitude_bound(const FeatureMap& map);
+
 // Reads rows of width x depth values, less the zero point.
 class RowReader {
  public:
@@ -31,10 +34,13 @@ class RowReader {
   // The narrow form is for callers that have made sure the values fit.
   void read(int32_t y, int16_t* values) const;
   void read(int32_t y, int64_t* values) const;
+  // Reads one value for each pixel: the sum of its channels.
+  void read_sums(int32_t y, int64_t* sums) const;
 
  private:
-  template <typename T>
-  void read_upscaled(int32_t y, T* values) const;
+  // `gather` reads a stored row, as `depth` values for each pixel.
+  template <typename Gather, typename T>
+  void read_upscaled(Gather gather, int64_t depth, int32_t y, T* values) const;
 
   CheckedLayout layout_;
   ElementType type_;

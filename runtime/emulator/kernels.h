@@ -82,6 +82,11 @@ class ResizeKernel {
   int64_t* input_row_ = nullptr;
 };
 
+// A multiply of 8- or 16-bit tensors to 32 bits, which the output stage would leave as it is. Half
+// of a U55's matmul is one, and it is several times quicker without 64-bit accumulators.
+bool is_widening_multiply(const Operation& op);
+bool run_widening_multiply(Machine& machine, const Operation& op);
+
 // The operation's WeightMatrix, from the cache or freshly decoded. Null after a fault.
 const int16_t* load_weights(Machine& machine, const Weights& weights);
 

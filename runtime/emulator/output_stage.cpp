@@ -103,7 +103,7 @@ int signed_width(const int64_t* values, size_t count) {
 }
 
 void scale_values(int64_t* values, size_t count, const Scale& scale) {
-  if (scale.multiplier != 1 || scale.shift != 0) scale_all(values, count, scale.terms());
+  if (!scale.is_absent()) scale_all(values, count, scale.terms());
 }
 
 bool OutputStage::open() {

@@ -20,7 +20,7 @@ struct Span {
   int32_t size() const { return end - begin; }
 };
 
-// Calls `combine(x, output index, value, tap)` for one input row under each window of a row.
+// Calls `combine(output index, value, tap)` for one input row under each window of a row.
 template <typename Combine>
 void for_each_tap(const Operation& op, const Shape& input_shape, const int64_t* input,
                   Combine combine) {
@@ -30,7 +30,7 @@ void for_each_tap(const Operation& op, const Shape& input_shape, const int64_t* 
     const Span span(op.window.x, x, input_shape.width);
     for (int32_t column = span.begin; column < span.end; ++column) {
       const int64_t* values = input + column * depth;
-      for (size_t c = 0; c < depth; ++c) combine(x, x * depth + c, values[c], column - span.origin);
+      for (size_t c = 0; c < depth; ++c) combine(x * depth + c, values[c], column - span.origin);
     }
   }
 }
@@ -41,26 +41,23 @@ ETHOSU_VECTORIZED void pool_row(const Operation& op, const Shape& input_shape,
   const auto run = [&](auto combine) { for_each_tap(op, input_shape, input, combine); };
   switch (op.pool) {
     case PoolMode::kMax:
-      return run([=](int32_t, size_t i, int64_t value, int32_t) {
-        results[i] = std::max(results[i], value);
-      });
+      return run(
+          [=](size_t i, int64_t value, int32_t) { results[i] = std::max(results[i], value); });
     case PoolMode::kMin:
-      return run([=](int32_t, size_t i, int64_t value, int32_t) {
-        results[i] = std::min(results[i], value);
-      });
+      return run(
+          [=](size_t i, int64_t value, int32_t) { results[i] = std::min(results[i], value); });
     case PoolMode::kSum:
+    case PoolMode::kSumDepth:  // Its input is summed as it is read.
     case PoolMode::kAverage:
-      return run([=](int32_t, size_t i, int64_t value, int32_t) { results[i] += value; });
-    case PoolMode::kSumDepth:
-      return run([=](int32_t x, size_t, int64_t value, int32_t) { results[x] += value; });
+      return run([=](size_t i, int64_t value, int32_t) { results[i] += value; });
     case PoolMode::kArgmaxX:
     case PoolMode::kArgmaxY:
-      return run([=, along_x = op.pool == PoolMode::kArgmaxX](int32_t, size_t i, int64_t value,
-                                                              int32_t tap_x) {
-        if (value <= best[i]) return;
-        best[i] = value;
-        results[i] = along_x ? tap_x : tap_y;
-      });
+      return run(
+          [=, along_x = op.pool == PoolMode::kArgmaxX](size_t i, int64_t value, int32_t tap_x) {
+            if (value <= best[i]) return;
+            best[i] = value;
+            results[i] = along_x ? tap_x : tap_y;
+          });
   }
 }
 
@@ -93,6 +90,7 @@ bool PoolKernel::open() {
           saturating_product({op_.shape.height, op_.shape.width, op_.ifm_depth, taps}))) {
     return false;
   }
+  if (op_.pool == PoolMode::kSumDepth) input_shape_.depth = 1;
   Workspace& workspace = machine_.workspace;
   input_row_ = machine_.reserve<int64_t>(workspace.operands[0], input_shape_.row_size());
   if (input_row_ == nullptr) return false;
@@ -105,7 +103,11 @@ bool PoolKernel::accumulate(int32_t y, int64_t* accumulators) {
   if (best_ != nullptr) std::fill_n(best_, op_.shape.row_size(), INT64_MIN);
   const Span rows(op_.window.y, y, input_shape_.height);
   for (int32_t row = rows.begin; row < rows.end; ++row) {
-    reader_.read(row, input_row_);
+    if (op_.pool == PoolMode::kSumDepth) {
+      reader_.read_sums(row, input_row_);
+    } else {
+      reader_.read(row, input_row_);
+    }
     pool_row(op_, input_shape_, input_row_, row - rows.origin, best_, accumulators);
   }
   if (op_.pool != PoolMode::kAverage) return true;

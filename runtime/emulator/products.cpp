@@ -13,14 +13,6 @@ constexpr int kTileChannels = WeightMatrix::kRowMultiple;
 // next pixel or slack at the end of the buffer, meets a zero weight or is dropped.
 constexpr int kLanes = WeightMatrix::kColumnMultiple;
 
-// The largest magnitude that a map's values have after the zero point; 0 if int16 cannot hold them.
-int64_t magnitude_bound(const FeatureMap& map) {
-  if (map.type.bytes > 2) return 0;
-  const int64_t low = map.type.min() - map.zero_point;
-  const int64_t high = map.type.max() - map.zero_point;
-  return low < INT16_MIN || high > INT16_MAX ? 0 : std::max(-low, high);
-}
-
 struct Tile {
   const int16_t* patches[kTilePixels];
   int pixels;  // Patches from this one on only repeat the last.

@@ -33,6 +33,8 @@ struct Scale {
   int pre_shift = 0;
 
   bool is_identity() const { return shift < 32 && multiplier == uint32_t{1} << shift; }
+  // Unlike an identity that rounds twice, this never moves a value.
+  bool is_absent() const { return multiplier == 1 && shift == 0; }
 
   ScaleTerms terms() const {
     const int64_t half = shift == 0 || rounding == Rounding::kFloor ? 0 : int64_t{1} << (shift - 1);

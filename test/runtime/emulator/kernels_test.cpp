@@ -39,6 +39,32 @@ TEST(a_32_bit_multiply_takes_only_the_shift) {
   }
 }
 
+TEST(a_widening_multiply_broadcasts_and_takes_zero_points) {
+  for (const NpuConfig npu : {kU55, kU85}) {
+    Program program(npu);
+    program.write<int8_t>(kIfmAt, {-128, 127, 0, 1, 2, 3, 4, 5});
+    program.write<int8_t>(kIfm2At, {-128, 10, 0, 0, -1, 2});
+    program.tensors({2, 2, 2}, 1, 4).set(Reg16::kIfmZeroPoint, 127);
+    program.set(Reg16::kIfm2Broadcast, kAlongWidth).elementwise(Mode::kMul);
+    CHECK(program.run().ok());
+    CHECK(program.output_is<int32_t>({32640, 0, 16256, -1260, 125, -248, 123, -244}));
+    program.set(Reg16::kIfm2Broadcast, kAlongHeight).elementwise(Mode::kMul);
+    CHECK(program.run().ok() && program.output_is<int32_t>({32640, 0, 0, 0, 16000, -1240, 0, 0}));
+    program.set(Reg48::kOfmScale, 1, 4).elementwise(Mode::kMul);
+    CHECK(program.run().ok() && program.output_is<int32_t>({2040, 0, 0, 0, 1000, -77, 0, 0}));
+  }
+}
+
+TEST(a_sum_over_depth_takes_the_zero_point_from_each_channel) {
+  for (const NpuConfig npu : {kU55, kU85}) {
+    Program program(npu);
+    program.write<int8_t>(kIfmAt, {-128, -128, -128, 1, 2, 127});
+    program.tensors({1, 2, 3}, 1, 4).set(Reg16::kIfmZeroPoint, 5).set(Reg16::kOfmDepth, 0);
+    program.set(Reg48::kOfmStrideX, 4).act(Action::kPool, 2);
+    CHECK(program.run().ok() && program.output_is<int32_t>({-399, 115}));
+  }
+}
+
 TEST(an_output_may_overwrite_its_input) {
   Program program(kU55);
   program.write<int8_t>(kOfmAt, {1, 2, 3, 4});
