@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from torch_ethosu.passes.ir import (
     DType,
@@ -93,10 +94,48 @@ def test_targets_have_several_spellings():
         Target.named("u55-512")
 
 
-@pytest.mark.parametrize("depth", [511, 1023])
+@pytest.mark.parametrize("depth", [255, 257, 511, 1023])
 def test_a_product_is_exact_on_both_sides_of_what_float32_holds(depth):
-    x = port(1, 1, 2, depth)
-    weights = build.const(np.full((1, 1, 1, depth), 127), INT8)
-    total = ops.CONV2D(x, weights, build.const([2**30 + 1], INT32), input_zp=-128)
-    (got,) = evaluate(Graph((x,), (total,)), [np.full(x.shape, 127)])
-    assert (got == 255 * 127 * depth + 2**30 + 1).all()
+    x, bias = port(1, 1, depth, depth), 2**30 + 1
+
+    def weighted(op, *shape):
+        weights = build.const(np.full(shape, 127), INT8)
+        biases = build.const([bias] * (depth if op is ops.DEPTHWISE_CONV2D else 1), INT32)
+        return op(x, weights, biases, input_zp=-128)
+
+    matrix = ops.RESHAPE(x, shape=(1, depth, depth))
+    totals = (
+        weighted(ops.CONV2D, 1, 1, 1, depth),
+        weighted(ops.DEPTHWISE_CONV2D, 1, depth, depth, 1),
+        ops.MATMUL(matrix, matrix, a_zp=-128, b_zp=-128),
+    )
+    convolved, depthwise, squared = evaluate(Graph((x,), totals), [np.full(x.shape, 127)])
+    assert (convolved == 255 * 127 * depth + bias).all()
+    assert (depthwise == 255 * 127 * depth + bias).all()
+    assert (squared == 255 * 255 * depth).all()
+
+
+def test_a_convolution_in_blocks_of_rows_is_pytorchs():
+    random = np.random.default_rng(0)
+    data, weights = (random.integers(-127, 128, s) for s in ((2, 101, 61, 32), (5, 3, 2, 32)))
+    x, window = port(*data.shape), {"stride": (2, 1), "dilation": (1, 3)}
+    total = ops.CONV2D(
+        x, build.const(weights, INT8), build.const([0] * 5, INT32), pad=(1, 1, 2, 2), **window
+    )
+    (got,) = evaluate(Graph((x,), (total,)), [data])
+    operands = (torch.tensor(each).double().permute(0, 3, 1, 2) for each in (data, weights))
+    want = torch.conv2d(*operands, padding=(1, 2), **window).permute(0, 2, 3, 1)
+    assert np.array_equal(got, want)
+
+
+@pytest.mark.parametrize("is_unsigned", [False, True])
+def test_a_long_int8_rescale_gives_what_short_ones_do(is_unsigned):
+    def rescaled(data):
+        x, scale = port(len(data)), {"multiplier": (1234567890,), "shift": (30,)}
+        y = ops.RESCALE(
+            x, dtype=INT8, input_zp=99, output_zp=-7, input_unsigned=is_unsigned, **scale
+        )
+        return evaluate(Graph((x,), (y,)), [data])[0]
+
+    levels = np.arange(-128, 128)
+    assert np.array_equal(rescaled(np.tile(levels, 2)), np.tile(rescaled(levels), 2))

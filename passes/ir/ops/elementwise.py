@@ -15,6 +15,7 @@ _INTEGERS = (DType.INT8, DType.INT16, DType.INT32)
 _FLOAT = (DType.FP32,)
 _WIDE, _NUMBERS = _INT32 + _FLOAT, _INTEGERS + _FLOAT
 _Type = tuple[Shape, DType]
+_BYTES = np.arange(256, dtype=np.uint8)
 
 
 def _broadcast(*operands: Value) -> Shape:
@@ -128,9 +129,9 @@ def _table_type(x: Value, table: np.ndarray) -> _Type:
 def TABLE(v: Value, x: np.ndarray) -> Any:
     """Applies a lookup table. For int16 it interpolates 513 entries, and keeps 7 fraction bits."""
     if x.dtype == np.int8:
-        return np.roll(v.table, 128)[x.view(np.uint8)]
+        return np.roll(v.table, 128).take(x.view(np.uint8))
     table, index = v.table.astype(np.int32), (x >> 7) + 256
-    return (table << 7)[index] + np.diff(table)[index] * (x & 127)
+    return (table << 7).take(index) + np.diff(table).take(index) * (x & 127)
 
 
 def _select_type(condition: Value, a: Value, b: Value) -> _Type:
@@ -198,6 +199,13 @@ def _rescale_type(
 )
 def RESCALE(v: Value, x: np.ndarray) -> Any:
     """Requantizes. Per-channel multipliers apply along the last axis, which must then stay last."""
+    if x.itemsize == len(v.multiplier) == 1 and x.size > _BYTES.size:
+        results = _rescaled(v, _BYTES.view(x.dtype))  # looking them up is several times quicker
+        return results.astype(v.dtype.numpy).take(x.view(np.uint8))
+    return _rescaled(v, x)
+
+
+def _rescaled(v: Value, x: np.ndarray) -> np.ndarray:
     # NumPy takes a plain number sooner than an array of one.
     multiplier, shift = (
         int(n[0]) if len(n) == 1 else np.array(n, np.int64) for n in (v.multiplier, v.shift)

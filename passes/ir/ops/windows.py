@@ -5,15 +5,20 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from torch_ethosu.passes.ir.graph import DType, Shape, Value, operator, require
 
 _Type = tuple[Shape, DType]
 _BLOCK_ELEMENTS = 1 << 16
+#: Centred int8 values are within 255, so the sum of this many products is within 2**24.
+_EXACT_TERMS = 256
 
 
 def _accumulator(x: Value) -> DType:
@@ -40,34 +45,48 @@ def _positions(x: Value, kernel: Shape, pad: Shape, stride: Shape, dilation: Sha
     return tuple(sizes)
 
 
-def _taps(v: Value, x: np.ndarray, kernel: Shape, fill: int = 0) -> Iterator[tuple[Shape, Any]]:
-    """Yields each position in the kernel, with the input that it meets at every output."""
+def _windows(v: Value, x: np.ndarray, kernel: Shape, fill: int = 0) -> np.ndarray:
+    """Returns a view of the padded input, with the axes [batch, *output, *kernel, channel]."""
     if any(v.pad):
         pads = [(0, 0), *zip(v.pad[::2], v.pad[1::2], strict=True), (0, 0)]
         x = np.pad(x, pads, constant_values=fill)
     dilation = v.attrs.get("dilation", (1, 1))
-    for tap in np.ndindex(*kernel):
-        spans = zip(tap, dilation, v.stride, v.shape[1:-1], strict=True)
-        yield tap, x[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in spans))]
+    spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True))
+    windows = np.moveaxis(
+        sliding_window_view(x, spans, tuple(range(1, x.ndim - 1))), x.ndim - 1, -1
+    )
+    return windows[tuple(slice(None, None, step) for step in (1, *v.stride, *dilation))]
 
 
-def _centred(x: np.ndarray, zero_point: int, wide: type = np.int32) -> np.ndarray:
-    """Returns integers less their zero point, in a type that holds that. Floats have none."""
-    return x if x.dtype == np.float32 else x.astype(wide) - zero_point
+def _taps(v: Value, x: np.ndarray, fill: int = 0) -> Iterator[np.ndarray]:
+    """Yields, for each position in a pool's kernel, the input that it meets at every output."""
+    windows = _windows(v, x, v.kernel, fill)
+    return (windows[..., row, column, :] for row, column in np.ndindex(*v.kernel))
+
+
+def _centred(x: np.ndarray, zero_point: int) -> np.ndarray:
+    """Returns values less their zero point, in the float type in which they are multiplied.
+
+    Products are far quicker in floats. float64 holds any sum of them exactly. For int8, float32
+    holds the sum of ``_EXACT_TERMS``.
+    """
+    wide = x.astype(np.float32 if x.dtype == np.int8 else np.float64, order="C")
+    return np.subtract(wide, zero_point, out=wide) if zero_point else wide
 
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Returns an exact matrix product. It is far quicker in floats, which hold every sum."""
-    kind: type = np.float64
-    if a.dtype.kind == b.dtype.kind == "i" and b.size <= 4 * a.size:
-        largest = max(int(a.max()), -int(a.min()))
-        if largest * int(np.abs(b, dtype=np.int32).sum(-2).max()) < 2**24:
-            kind = np.float32
-    a = a.astype(kind)
+    """Returns the exact matrix product of ``a``, which is centred, and ``b``."""
+    terms, columns = b.shape[-2:]
+    is_int8 = a.dtype == np.float32
+    step = _EXACT_TERMS if is_int8 else terms
     # Large weights are converted a few columns at a time, which a CPU's cache can hold.
-    step = max(_BLOCK_ELEMENTS // b.shape[-2], 64) if b.size > 4 * a.size else b.shape[-1]
-    blocks = [a @ b[..., at : at + step].astype(kind) for at in range(0, b.shape[-1], step)]
-    return np.concatenate(blocks, -1) if blocks[1:] else blocks[0]
+    width = max(_BLOCK_ELEMENTS // min(step, terms), 64) if b.size > 4 * a.size else columns
+    total = np.zeros((*a.shape[:-1], columns), np.int32 if is_int8 else np.float64)
+    for column, term in itertools.product(range(0, columns, width), range(0, terms, step)):
+        block = b[..., term : term + step, column : column + width].astype(a.dtype, copy=False)
+        part = a[..., term : term + step] @ block
+        total[..., column : column + width] += part.astype(total.dtype, copy=False)
+    return total
 
 
 def _weighted(x: Value, weights: Value, bias: Value, channels: int, input_zp: int) -> DType:
@@ -90,11 +109,18 @@ def _conv_type(
 
 
 def _convolve(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
-    taps = _taps(v, _centred(x, v.input_zp, np.int16), weights.shape[1:-1])
-    patches = np.concatenate([seen for _, seen in taps], axis=-1)
     kernels = weights.reshape(len(weights), -1)
-    total = _product(patches.reshape(-1, kernels.shape[1]), kernels.T)
-    return np.add(total, bias, dtype=np.float64)
+    patches = _windows(v, _centred(x, v.input_zp), weights.shape[1:-1])
+    # A few rows of patches at a time stay in a CPU's cache, but each such block reads all weights.
+    blocks = patches.size // (4 * max(_BLOCK_ELEMENTS, kernels.size))
+    total = np.empty(v.shape, bias.dtype)
+    rows = -(-v.shape[1] // max(blocks, 1))
+    for first in range(0, v.shape[1], rows):
+        some, sums = patches[:, first : first + rows], total[:, first : first + rows]
+        sums[...] = (
+            _product(some.reshape(-1, kernels.shape[1]), kernels.T).reshape(sums.shape) + bias
+        )
+    return total
 
 
 @operator(_conv_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
@@ -120,11 +146,14 @@ def _depthwise_type(
 @operator(_depthwise_type, dilation=(1, 1), input_zp=0, pad=(0,) * 4, stride=(1, 1))
 def DEPTHWISE_CONV2D(v: Value, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Any:
     """Convolves each channel with weights of shape [height, width, in, multiplier]."""
-    x = np.repeat(_centred(x, v.input_zp), weights.shape[3], axis=3)
-    total = np.broadcast_to(bias, v.shape).copy()
-    for tap, seen in _taps(v, x, weights.shape[:2]):
-        total += seen * weights[tap].ravel()
-    return total
+    x = _centred(x, v.input_zp)
+    if weights.shape[3] > 1:
+        x = np.repeat(x, weights.shape[3], axis=3)
+    if math.prod(weights.shape[:2]) > _EXACT_TERMS:
+        x = x.astype(np.float64)
+    kernels = weights.reshape(*weights.shape[:2], -1).astype(x.dtype, order="C")
+    total = np.einsum("nhwijc,ijc->nhwc", _windows(v, x, weights.shape[:2]), kernels)
+    return total.astype(bias.dtype, copy=False) + bias
 
 
 def _transpose_conv_type(
@@ -164,7 +193,7 @@ def _pool_type(x: Value, kernel: Shape, pad: Shape, stride: Shape, **zero_points
 @operator(_pool_type, pad=(0,) * 4, stride=(1, 1))
 def MAX_POOL2D(v: Value, x: np.ndarray) -> Any:
     best = np.full(v.shape, v.dtype.min, x.dtype)
-    for _, seen in _taps(v, x, v.kernel, v.dtype.min):
+    for seen in _taps(v, x, v.dtype.min):
         np.maximum(best, seen, out=best)
     return best
 
@@ -172,8 +201,9 @@ def MAX_POOL2D(v: Value, x: np.ndarray) -> Any:
 @operator(_pool_type, input_zp=0, output_zp=0, pad=(0,) * 4, stride=(1, 1))
 def AVG_POOL2D(v: Value, x: np.ndarray) -> Any:
     """Averages each window. Padding is left out of the divisor."""
-    total: Any = sum(seen for _, seen in _taps(v, _centred(x, v.input_zp, np.int64), v.kernel))
-    count: Any = sum(seen for _, seen in _taps(v, np.ones_like(x[:1, ..., :1], np.int64), v.kernel))
+    centred = x if v.dtype is DType.FP32 else x.astype(np.int64) - v.input_zp
+    total: Any = sum(_taps(v, centred))
+    count: Any = sum(_taps(v, np.ones_like(x[:1, ..., :1], np.int64)))
     if v.dtype is DType.FP32:
         return total / count
     bits = np.frexp(count - 1)[1].astype(np.int64)
