@@ -161,14 +161,9 @@ template <int kBytes>
 void scatter(const CheckedLayout& layout, const uint8_t* first, const int64_t (&strides)[3]) {
   const int64_t stride_x = strides[1];
   const int64_t stride_c = strides[2];
-  const int64_t pixel_bytes = int64_t{layout.shape.depth} * kBytes;
-  const bool has_dense_rows =
-      !layout.bricks && layout.stride_x == pixel_bytes && stride_x == pixel_bytes;
   for (int32_t y = 0; y < layout.shape.height; ++y) {
     const uint8_t* row = first + y * strides[0];
-    if (stride_c == kBytes && has_dense_rows) {
-      std::memcpy(layout.row(y), row, layout.shape.width * pixel_bytes);
-    } else if (stride_c == kBytes) {
+    if (stride_c == kBytes) {
       for_each_run(layout, y, [=](uint8_t* to, int32_t x, int32_t c, int32_t count) {
         std::memcpy(to, row + x * stride_x + c * kBytes, count * kBytes);
       });
@@ -241,11 +236,24 @@ bool ResultWriter::open() {
   return dense_ != nullptr;
 }
 
+bool ResultWriter::has_dense_rows() const {
+  const Arrangement& order = op_.arrangement;
+  return op_.ofm.storage == Storage::kMemory && order.axes[0] == 0 && order.axes[1] == 1 &&
+         order.reversed_axis < 0 && !layout_.bricks &&
+         layout_.stride_x == int64_t{op_.shape.depth} * op_.ofm.type.bytes;
+}
+
 void ResultWriter::commit() {
   const int bytes = op_.ofm.type.bytes;
   if (op_.ofm.storage == Storage::kChained) {
     machine_.workspace.result.swap(machine_.workspace.chain[op_.ofm.region]);
     machine_.chained[op_.ofm.region] = {op_.shape, bytes};
+    return;
+  }
+  if (has_dense_rows()) {
+    for (int32_t y = 0; y < op_.shape.height; ++y) {
+      std::memcpy(row_in_memory(y), row(y), op_.shape.row_size() * bytes);
+    }
     return;
   }
   const int32_t sizes[] = {op_.shape.height, op_.shape.width, op_.shape.depth};

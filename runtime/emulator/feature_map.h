@@ -58,6 +58,11 @@ class ResultWriter {
   uint8_t* row(int32_t y) const { return dense_ + y * op_.shape.row_size() * op_.ofm.type.bytes; }
   void commit();
 
+  // Whether rows lie in memory as `row` has them. An operation that has read all its inputs may
+  // then write them there, and not commit.
+  bool has_dense_rows() const;
+  uint8_t* row_in_memory(int32_t y) const { return layout_.row(y); }
+
  private:
   Machine& machine_;
   const Operation& op_;

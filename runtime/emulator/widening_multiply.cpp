@@ -9,35 +9,35 @@ bool is_narrow_tensor(const Operand& operand) {
          operand.scale.is_absent() && magnitude_bound(operand.map) > 0;
 }
 
-// One operand, a row at a time.
+// One operand, read whole, so that the result may overwrite it.
 class Factor {
  public:
-  bool open(Machine& machine, const Operand& operand, const Shape& result, Buffer& buffer) {
+  bool read(Machine& machine, const Operand& operand, const Shape& result, Buffer& buffer) {
     shape_ = operand.shape(result);
-    if (!reader_.open(machine, operand.map, shape_)) return false;
-    row_ = machine.reserve<int16_t>(buffer, shape_.row_size());
-    return row_ != nullptr;
+    RowReader reader;
+    if (!reader.open(machine, operand.map, shape_)) return false;
+    values_ = machine.reserve<int16_t>(buffer, shape_.size());
+    if (values_ == nullptr) return false;
+    for (int32_t y = 0; y < shape_.height; ++y) reader.read(y, values_ + y * shape_.row_size());
+    return true;
   }
 
-  void read(int32_t y) {
-    if (y < shape_.height) reader_.read(y, row_);  // A broadcast row stays.
-  }
-  const int16_t* pixel(ptrdiff_t x) const {
-    return row_ + (x < shape_.width ? x : 0) * shape_.depth;
+  const int16_t* pixel(ptrdiff_t y, ptrdiff_t x) const {
+    return values_ + (y < shape_.height ? y : 0) * shape_.row_size() +
+           (x < shape_.width ? x : 0) * shape_.depth;
   }
 
  private:
   Shape shape_;
-  RowReader reader_;
-  int16_t* row_ = nullptr;
+  int16_t* values_ = nullptr;
 };
 
-ETHOSU_VECTORIZED void multiply_rows(const Factor& a, const Factor& b, Shape shape,
+ETHOSU_VECTORIZED void multiply_rows(const Factor& a, const Factor& b, Shape shape, int32_t y,
                                      uint8_t* __restrict products) {
   const size_t depth = shape.depth;
   for (int32_t x = 0; x < shape.width; ++x, products += depth * sizeof(int32_t)) {
-    const int16_t* left = a.pixel(x);
-    const int16_t* right = b.pixel(x);
+    const int16_t* left = a.pixel(y, x);
+    const int16_t* right = b.pixel(y, x);
     for (size_t c = 0; c < depth; ++c) {
       store(products + c * sizeof(int32_t), int32_t{left[c]} * right[c]);
     }
@@ -66,17 +66,16 @@ bool run_widening_multiply(Machine& machine, const Operation& op) {
   Factor a;
   Factor b;
   if (!machine.spend(op.shape.size()) || !result.open() ||
-      !a.open(machine, op.elementwise.a, op.shape, machine.workspace.operands[0]) ||
-      !b.open(machine, op.elementwise.b, op.shape, machine.workspace.operands[1])) {
+      !a.read(machine, op.elementwise.a, op.shape, machine.workspace.operands[0]) ||
+      !b.read(machine, op.elementwise.b, op.shape, machine.workspace.operands[1])) {
     return false;
   }
   machine.kept_shape = {};
+  const bool is_direct = result.has_dense_rows();
   for (int32_t y = 0; y < op.shape.height; ++y) {
-    a.read(y);
-    b.read(y);
-    multiply_rows(a, b, op.shape, result.row(y));
+    multiply_rows(a, b, op.shape, y, is_direct ? result.row_in_memory(y) : result.row(y));
   }
-  result.commit();
+  if (!is_direct) result.commit();
   return true;
 }
 

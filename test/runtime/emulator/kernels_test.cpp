@@ -55,6 +55,14 @@ TEST(a_widening_multiply_broadcasts_and_takes_zero_points) {
   }
 }
 
+TEST(a_widening_multiply_may_overwrite_its_input) {
+  Program program(kU55);
+  program.write<int8_t>(kOfmAt, {1, 2, 3, 4});
+  program.write<int8_t>(kIfm2At, {5, 6, 7, 8});
+  program.tensors({4, 1, 1}, 1, 4).set(Reg48::kIfmBase0, kOfmAt).elementwise(Mode::kMul);
+  CHECK(program.run().ok() && program.output_is<int32_t>({5, 12, 21, 32}));
+}
+
 TEST(a_sum_over_depth_takes_the_zero_point_from_each_channel) {
   for (const NpuConfig npu : {kU55, kU85}) {
     Program program(npu);
