@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from torch_ethosu._support.warnings import without_fake_tensor_logs
 from torch_ethosu.arm.bases.quantizer import QuantizerAttributes
 from torch_ethosu.passes.canonicalize import batch_size
 from torch_ethosu.passes.canonicalize.constants import find_constants
@@ -16,6 +17,7 @@ from torch_ethosu.passes.canonicalize.editor import CONFIG, LOOP_BODY, SPECULATI
 from torch_ethosu.passes.canonicalize.pipeline import canonicalize
 from torch_ethosu.passes.canonicalize.verify import results_unchanged
 from torch_ethosu.passes.fx import nodes, state
+from torch_ethosu.passes.fx.devices import move_to_one_device
 from torch_ethosu.passes.fx.module_paths import restore_module_paths
 from torch_ethosu.passes.ir.refusal import Reason
 from torch_ethosu.passes.legalize.registry import HINT, VALUE
@@ -134,6 +136,7 @@ class EthosUQuantizer(Quantizer, QuantizerAttributes):
                 nodes.refuse(node, Reason.KEPT_ON_CPU, "the quantizer was told to keep it in float")
 
     @torch.inference_mode(False)
+    @without_fake_tensor_logs()
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Canonicalizes the model in place. torchao calls this before ``annotate``."""
         if SUBGRAPH in model.meta:
@@ -145,6 +148,7 @@ class EthosUQuantizer(Quantizer, QuantizerAttributes):
         batch_size.record_shapes(self._editor(model))
         restore_module_paths(model)
         self._assign_configs(model)
+        move_to_one_device(model)  # its copies of inputs get no config, and so no observer
         buffers = state.buffers_read(model)
         with results_unchanged(model, self._editor, getattr(self.compile_spec, "self_check", True)):
             canonicalize(self._editor(model))
@@ -152,6 +156,7 @@ class EthosUQuantizer(Quantizer, QuantizerAttributes):
         model.recompile()
         return model
 
+    @without_fake_tensor_logs()
     def annotate(self, model: GraphModule) -> GraphModule:
         """Annotates the model, or the body of a loop. Other subgraphs stay in float."""
         if model.meta.get(SUBGRAPH, LOOP_BODY) != LOOP_BODY:

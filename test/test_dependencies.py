@@ -82,7 +82,7 @@ def test_a_private_api_that_has_gone_names_the_versions(path, monkeypatch):
 
 def test_a_private_attribute_that_has_gone_is_not_assigned():
     with pytest.raises(ImportError, match=NAMES_THE_VERSIONS.format("_example_inputs")):
-        compat.drop_example_inputs(types.SimpleNamespace())
+        compat.set_example_inputs(types.SimpleNamespace(), None)
 
 
 def test_import_noise_is_hidden_only_meanwhile(monkeypatch):

@@ -163,7 +163,7 @@ class EthosUPartitioner(Partitioner, PartitionerAttributes):
                 "torch.export.passes.move_to_device_pass before to_edge"
             )
         # to_edge(...).to_backend(...) does not call transform_for_pre_decomposition.
-        return PartitionResult(on_cpu(exported_program), tags)
+        return PartitionResult(on_cpu(exported_program, keep_graph=True), tags)
 
 
 def for_portable_kernels(partitioner: EthosUPartitioner) -> EthosUPartitioner:

@@ -221,6 +221,6 @@ def quantize_io(
         io.outputs.append(quantization)
     graph.output_node().args = (tuple(results),)
 
-    compat.drop_example_inputs(program)  # they are float
+    compat.set_example_inputs(program, None)  # they are float
     _finish(program)
     return program, io

@@ -53,7 +53,7 @@ def _seeded_calls(model: GraphModule, integers: int | None) -> Calls:
 def _seeded_reference(model: GraphModule) -> Reference | None:
     """Returns the model's results on seeded inputs, or None if it runs on none of them."""
     graph = FrozenGraph(model)
-    examples = [node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")]
+    examples = [node.meta.get("val") for node in model.graph.nodes]
     if any(isinstance(x, Tensor) and x.device.type != "cpu" for x in examples):
         return None  # an index out of range would leave a GPU unusable
     for integers in (None, 2):

@@ -17,7 +17,7 @@ from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lowe
 from torch_ethosu import runtime
 from torch_ethosu._api.compile import compile
 from torch_ethosu._api.model import build_of
-from torch_ethosu._support.compat import tree_leaves
+from torch_ethosu._support.compat import tree_leaves, tree_map_only
 from torch_ethosu._support.sqnr import sqnr_db, tensors_in
 from torch_ethosu._support.warnings import FallbackWarning
 from torch_ethosu.backends import tosa
@@ -200,7 +200,10 @@ def check(
         # Copies, as a model may write to its buffers and to its inputs.
         model = copy.deepcopy(module)
         inputs_after = [copy.deepcopy(call) for call in evaluation]
-        expected = [tensors_in(model(*call)) for call in inputs_after]
+        returned = [tensors_in(model(*call)) for call in inputs_after]
+        expected, inputs_after = tree_map_only(
+            torch.Tensor, torch.Tensor.cpu, (returned, inputs_after)
+        )
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FallbackWarning)
             if flow == "compile":

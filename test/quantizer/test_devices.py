@@ -1,6 +1,9 @@
-"""No step makes a tensor on another device than its neighbours'. Fake tensors play the GPU."""
+"""No step makes a tensor on another device than its neighbours'. These tests need no GPU."""
 
 import importlib
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,3 +67,11 @@ def test_the_quantizer_stays_on_the_models_device(family, name, device):
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     assert any("quantization_annotation" in node.meta for node in calls)
     assert all(node.kwargs.get("device", device) == device for node in calls)
+
+
+def test_the_tests_for_a_gpu_pass_on_a_simulated_device():
+    tests = Path(__file__).with_name("test_devices_cuda.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "quantizer.simulated_device", tests]
+    command += ["-k", "not (batch_norm and to_backend)"]  # torchao takes 20 s for each flow
+    done = subprocess.run(command, cwd=tests.parents[1], capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

@@ -1,5 +1,8 @@
 """Training mode, inference mode, other batch sizes, and names that are not Python's."""
 
+import logging
+from logging.handlers import BufferingHandler
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,6 +105,18 @@ def test_the_prepared_model_takes_any_batch_size(name, example):
     prepared = prepare_pt2e(exported(model, x[:example]), quantizer())
     torch.testing.assert_close(prepared(x), model(x), atol=1e-4, rtol=1e-4)
     assert sqnr_db(model(x[1:]).detach(), convert_pt2e(prepared)(x[1:]).detach()) > 20
+
+
+def test_a_model_with_a_fixed_batch_size_is_prepared_without_a_logged_traceback():
+    model = Fn(lambda x: x.masked_fill(torch.eye(4).bool(), 0))
+    module = torch.export.export(model, (torch.randn(4, 4),)).module()
+    logger, handler = logging.getLogger("torch._subclasses.fake_tensor"), BufferingHandler(9)
+    logger.addHandler(handler)
+    try:
+        prepare_pt2e(module, quantizer())
+    finally:
+        logger.removeHandler(handler)
+    assert not handler.buffer
 
 
 def test_a_model_trained_on_other_batches_lowers_whole():

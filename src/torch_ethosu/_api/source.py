@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import itertools
 import warnings
@@ -13,11 +12,10 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
-from torch_ethosu._api.eager import EagerModel, EagerRun, copy_of, preserved
+from torch_ethosu._api.eager import EagerModel, EagerRun, attributes, copy_of, preserved
 from torch_ethosu._api.export_check import EagerFailure, check_export
 from torch_ethosu._api.export_errors import explained_export_errors
 from torch_ethosu._api.samples import Listed, Sample, Signature
@@ -30,6 +28,7 @@ from torch_ethosu.backends.delegate.cpu_fallbacks import check_representable
 from torch_ethosu.passes.canonicalize.aliases import destinations_of, is_in_place
 from torch_ethosu.passes.canonicalize.buffers import repair_assignments
 from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
+from torch_ethosu.passes.fx import devices
 from torch_ethosu.passes.fx.agreement import Calls, FrozenGraph, Results
 from torch_ethosu.passes.fx.names import is_python_name, with_python_names
 from torch_ethosu.passes.fx.nodes import QUANTIZE
@@ -41,10 +40,6 @@ NO_EAGER_RUN = (
     "the program is compared with the exported graph only, as a copy of the module does not run on "
     "the calibration data"
 )
-
-
-def _on_cpu(tensors: Iterable[Any]) -> bool:
-    return all(x.device.type == "cpu" for x in tensors if isinstance(x, torch.Tensor))
 
 
 def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -85,8 +80,16 @@ def on_cpu_module(model: Any) -> torch.nn.Module:
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
     tensors = [*model.parameters(), *model.buffers()]
-    is_usable = _on_cpu(tensors) and not any(x.is_inference() for x in tensors)
-    return model if is_usable else copy_of(model).cpu()
+    if all(x.is_cpu and not x.is_inference() for x in tensors):
+        return model
+    module, move = copy_of(model), devices.Mover(torch.device("cpu"))
+    callers = {id(holder) for _, holder, _, _ in attributes(model)}  # what cannot be copied
+    # ``Module.cpu`` leaves out plain attributes, such as a table or a remembered device.
+    for _, holder, key, item in list(attributes(module)):
+        is_ours = isinstance(holder, dict | list) and id(holder) not in callers
+        if is_ours and isinstance(item, torch.Tensor | torch.device):
+            holder[key] = move(item)
+    return module.cpu()
 
 
 def export_module(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
@@ -116,8 +119,7 @@ class Exported:
     """One exported method, with its signature and the flat arguments of its example."""
 
     def __init__(self, exported: ExportedProgram, parameters: Sequence[str] = ()) -> None:
-        if not _on_cpu(node.meta.get("val") for node in exported.graph.nodes):
-            exported = move_to_device_pass(copy.deepcopy(exported), "cpu")
+        exported = devices.on_cpu(exported, keep_graph=True)
         check_representable(exported.graph)
         self.exported = exported = with_python_names(exported)
         self.signature = replace(Signature.of(exported), declared=parameters)

@@ -268,9 +268,9 @@ def drop_input_checks(module: GraphModule) -> None:
 
 
 @naming_versions()
-def drop_example_inputs(program: ExportedProgram) -> None:
-    """Makes an exported program forget its example inputs."""
-    _overwrite(program, _example_inputs=None)
+def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
+    """Gives an exported program other example inputs, or with None makes it forget them."""
+    _overwrite(program, _example_inputs=inputs)
 
 
 def updated_program(

@@ -33,6 +33,27 @@ def _keeping_the_root_logger() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _logging_from(level: int, *names: str) -> Iterator[None]:
+    """Hides what these loggers say below a level, and leaves their own levels alone."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno >= level
+
+    with contextlib.ExitStack() as filters:
+        for logger in map(logging.getLogger, names):
+            logger.addFilter(is_shown)
+            filters.callback(logger.removeFilter, is_shown)
+        yield
+
+
+@contextlib.contextmanager
+def without_fake_tensor_logs() -> Iterator[None]:
+    """Hides the traceback that a call on fake tensors logs before it raises. We catch many."""
+    with _logging_from(logging.CRITICAL, "torch._subclasses.fake_tensor"):
+        yield
+
+
+@contextlib.contextmanager
 def without_torch_warnings() -> Iterator[None]:
     """Hides PyTorch's and ExecuTorch's warnings about their own code, or about what we handle."""
     with warnings.catch_warnings(), _keeping_the_root_logger():
@@ -50,14 +71,7 @@ def without_import_noise() -> Iterator[None]:
 
     torchao and the FLOP counter log the GPU kernels that they lack, and pytree how it is called.
     """
-
-    def is_error(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR
-
-    with warnings.catch_warnings(), contextlib.ExitStack() as filters:
+    loggers = ("torchao", "torch.utils._pytree", "torch.utils.flop_counter")
+    with warnings.catch_warnings(), _logging_from(logging.ERROR, *loggers):
         warnings.simplefilter("ignore")
-        for name in ("torchao", "torch.utils._pytree", "torch.utils.flop_counter"):
-            logger = logging.getLogger(name)
-            logger.addFilter(is_error)
-            filters.callback(logger.removeFilter, is_error)
         yield
