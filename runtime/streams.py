@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -24,6 +26,18 @@ from .payload import Npu, StreamTensor, dense_inputs, read_payload
 
 _REGION_COUNT = 8
 _MAX_REGION_SIZE = 1 << 32
+_SHARED_NPU: contextvars.ContextVar[int | None] = contextvars.ContextVar("npu", default=None)
+
+
+@contextlib.contextmanager
+def sharing_an_npu() -> Iterator[None]:
+    """Runs the block's payloads on one emulated NPU, which decodes the same weights only once."""
+    with emulated_npu() as npu:
+        token = _SHARED_NPU.set(npu)
+        try:
+            yield
+        finally:
+            _SHARED_NPU.reset(token)
 
 
 def run_payload(
@@ -55,7 +69,8 @@ def run_payload(
     outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in described.outputs]
     tensors = [*dense_inputs(described.inputs, inputs), *outputs]
     data, scratch = aligned(payload), aligned_empty(described.scratch_size)
-    with emulated_npu(config) as npu:
+    shared = _SHARED_NPU.get() if target is None else None
+    with contextlib.nullcontext(shared) if shared else emulated_npu(config) as npu:
         check(
             library().torch_ethosu_run_payload(
                 npu,

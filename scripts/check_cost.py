@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import os
 import pkgutil
 import warnings
 from collections.abc import Callable
@@ -15,13 +16,16 @@ import torch
 
 import torch_ethosu
 from torch_ethosu.scripts.benchmark.measure import cpu_seconds
-from torch_ethosu.scripts.benchmark.models import REGISTRY, Workload, load
+from torch_ethosu.scripts.benchmark.models import REGISTRY, Workload, load, tiny
 
-_MODELS = ("tcn", "conformer", "llama_step", "yolo_nano", "unet", "mobilenet_v2", "deit_tiny")
+#: MLPerf Tiny's models need files that are not in the repository, and run only when named.
+_MODELS = [name for name in REGISTRY if name not in tiny.TFLITE_FILES]
 _REPEATS = 3
 #: The functions that do the checks' work, under the names that their callers use.
 _CHECKS = (
+    "_api.source.EagerModel",
     "_api.source.check_export",
+    "_api.source.Source.keeps_state",
     "passes.canonicalize.verify.FrozenGraph.__init__",
     "passes.canonicalize.verify.FrozenGraph.run",
     "passes.canonicalize.verify.Reference.mismatch",
@@ -74,6 +78,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in REGISTRY]:
         parser.error(f"there is no model {unknown[0]}")
+    if set(options.models) - set(_MODELS) and tiny.FOLDER_VARIABLE not in os.environ:
+        parser.error(f"MLPerf Tiny's models need their folder in {tiny.FOLDER_VARIABLE}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", torch_ethosu.AccuracyWarning)
     print("| Model | Default compile | Checks | Added | Plain calibration | Checks | Added |")

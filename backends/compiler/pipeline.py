@@ -27,6 +27,7 @@ from torch_ethosu.passes.optimize.rewrite_trace import Trace, run_pass, trace_re
 from torch_ethosu.passes.optimize.split_matmul import halve_largest_products
 from torch_ethosu.passes.optimize.weights import with_weight_bits
 from torch_ethosu.passes.vela_workarounds import apply_workarounds
+from torch_ethosu.runtime.streams import sharing_an_npu
 
 _AS_QUANTIZED = (
     "as they are quantized. torch_ethosu.compile and quantize can make a float model's smaller"
@@ -159,22 +160,34 @@ def _verify(
     legalized: Graph, compiled: Compiled, trace: Trace, checks: Sequence[Evaluator]
 ) -> None:
     """Raises ``SelfCheckError`` if a pass or Vela has changed the results."""
-    for evaluate in checks:
+    outcomes = _run_stream(compiled, checks) if compiled.config else []
+    for index, evaluate in enumerate(checks):
+        # If the two ends agree, the optimized graph between them need not be evaluated.
+        if outcomes and not self_check.mismatch(evaluate(legalized.outputs), outcomes[index]):
+            continue
         check_passes(legalized, compiled.graph, trace, evaluate)
+        if outcomes:
+            wanted = evaluate(compiled.graph.outputs)
+            self_check.check_stream(compiled, evaluate.inputs, wanted, outcomes[index])
     if compiled.config is None:
         plain_tosa.check_integer(compiled, checks)
-        return
-    try:
-        for evaluate in checks:
-            self_check.check_stream(compiled, evaluate.inputs, evaluate(compiled.graph.outputs))
-    except runtime.EmulatorUnavailable as error:
-        warnings.warn(
-            f"the command stream is not checked, as the emulator cannot be loaded: {error}",
-            stacklevel=2,
-        )
+
+
+def _run_stream(compiled: Compiled, checks: Sequence[Evaluator]) -> list[self_check.Outcome]:
+    """Runs the stream on each evaluator's inputs. Where it cannot, it warns and returns nothing."""
     if not checks:
         warnings.warn(
             "the command stream is not checked: every input that was tried leads to an index out "
             "of range, a division by zero, an overflow or a loop that does not end",
             stacklevel=2,
         )
+        return []
+    try:
+        with sharing_an_npu():
+            return [self_check.run_stream(compiled.payload, each.inputs) for each in checks]
+    except runtime.EmulatorUnavailable as error:
+        warnings.warn(
+            f"the command stream is not checked, as the emulator cannot be loaded: {error}",
+            stacklevel=2,
+        )
+        return []

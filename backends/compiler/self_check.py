@@ -24,6 +24,9 @@ _INTEGER_RANGES = ((0, 8), (1, 8), None, (0, 2), (1, 2), (0, 1))
 _SHIFTS = (ops.LOGICAL_LEFT_SHIFT, ops.LOGICAL_RIGHT_SHIFT, ops.ARITHMETIC_RIGHT_SHIFT)
 _ARITHMETIC = {ops.ADD: np.add, ops.SUB: np.subtract, ops.MUL: np.multiply}
 
+#: A stream's results, or the error that stopped it.
+Outcome = Sequence[np.ndarray] | runtime.ExecutionError
+
 
 def _loop_ends(loop: Value, carried: Sequence[np.ndarray]) -> bool:
     for _ in range(_MAX_ITERATIONS):
@@ -117,8 +120,18 @@ def seeded_inputs(graph: Graph) -> list[np.ndarray]:
     return inputs
 
 
-def mismatch(wanted: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> str | None:
+def run_stream(payload: bytes, inputs: list[np.ndarray]) -> Outcome:
+    """Runs a payload on the emulator."""
+    try:
+        return runtime.run_payload(payload, inputs)
+    except runtime.ExecutionError as error:
+        return error
+
+
+def mismatch(wanted: Sequence[np.ndarray], results: Outcome) -> str | None:
     """Returns how the first output that differs does so, or None if all are identical."""
+    if isinstance(results, runtime.ExecutionError):
+        return f"it fails on the emulator ({results})"
     for index, (want, got) in enumerate(zip(wanted, results, strict=True)):
         if want.dtype == bool:
             got = got != 0
@@ -142,11 +155,9 @@ def difference(
     """
     if wanted is None and not can_evaluate(graph, inputs):
         return None
-    try:
-        results = runtime.run_payload(payload, inputs)
-        problem = mismatch(evaluate(graph, inputs) if wanted is None else wanted, results)
-    except runtime.ExecutionError as error:
-        problem = f"it fails on the emulator ({error})"
+    problem = mismatch(
+        evaluate(graph, inputs) if wanted is None else wanted, run_stream(payload, inputs)
+    )
     return problem if problem and is_defined_for(graph, inputs) else None
 
 
@@ -190,9 +201,9 @@ def blame(origin: Origin | None) -> str:
 
 
 def check_stream(
-    compiled: Compiled, inputs: list[np.ndarray], wanted: Sequence[np.ndarray]
+    compiled: Compiled, inputs: list[np.ndarray], wanted: Sequence[np.ndarray], results: Outcome
 ) -> None:
-    """Raises ``SelfCheckError`` unless the stream gives its graph's results, ``wanted``."""
+    """Raises ``SelfCheckError`` unless the stream's results are its graph's, ``wanted``."""
     config = compiled.config
     assert config is not None
 
@@ -203,7 +214,7 @@ def check_stream(
             return False
         return difference(subgraph, payload, inputs) is not None
 
-    if problem := difference(compiled.graph, compiled.payload, inputs, wanted):
+    if (problem := mismatch(wanted, results)) and is_defined_for(compiled.graph, inputs):
         culprit = first_failing_value(compiled.graph, fails)
         raise SelfCheckError(
             f"Vela made a wrong command stream for {config.target.name}: {problem}.\n"

@@ -29,6 +29,8 @@ Watcher = Callable[[Node, Any], None]
 _TOLERANCE = 1e-4
 #: The relative noise, far above float32's, with which a graph's own sensitivity is measured.
 _NOISE, _NOISY_RUNS, _NOISE_MARGIN = 2e-5, 12, 4
+#: Even a small tensor's noise can start at this many places.
+_NOISE_OFFSETS = 1 << 14
 
 
 class Resumed(list[Any]):
@@ -191,7 +193,15 @@ class Reference:
         self._noisy: list[Results] = []
 
     def _run_with_noise(self, seed: int) -> Results:
-        random = torch.Generator().manual_seed(seed)
+        random, drawn = torch.Generator().manual_seed(seed), torch.empty(0)
+
+        def noise_like(x: Tensor) -> Tensor:
+            # Drawing is slower than most operators, so each takes some stretch of one draw.
+            nonlocal drawn
+            if len(drawn) < 2 * x.numel() + _NOISE_OFFSETS:
+                drawn = torch.randn(2 * x.numel() + _NOISE_OFFSETS, generator=random)
+            start = int(torch.randint(len(drawn) - x.numel(), (), generator=random))
+            return drawn[start : start + x.numel()].view(x.shape).to(x)
 
         def shake(node: Node, value: Any) -> None:
             op = node.target
@@ -200,19 +210,22 @@ class Reference:
             )
             for x in compat.tree_leaves(value) if is_new or node.op == "placeholder" else ():
                 if isinstance(x, Tensor) and x.is_floating_point() and 0 not in x.stride():
-                    size = max(_NOISE, torch.finfo(x.dtype).eps)
-                    x.mul_(1 + size * torch.randn(x.shape, generator=random).to(x))
+                    x.mul_(1 + max(_NOISE, torch.finfo(x.dtype).eps) * noise_like(x))
 
         return self.graph.run(self.calls, shake)
 
-    def _sensitivity(self, call: int, index: int) -> Tensor:
-        """Returns how far each element moves when every value in the graph gets a little noise.
+    def _sensitivities(self, call: int, index: int) -> Iterator[Tensor]:
+        """Yields how far each element moves when every value in the graph gets a little noise.
 
         Cancellation magnifies rounding, and a comparison or an argmax can turn it into a jump.
+        Each estimate has one more run behind it than the last, and is at least as large.
         """
-        self._noisy = self._noisy or [self._run_with_noise(seed) for seed in range(_NOISY_RUNS)]
-        runs = torch.stack([_as_reals(run[call][index]) for run in self._noisy])
-        return _NOISE_MARGIN * (runs.amax(0) - runs.amin(0)).nan_to_num(torch.inf, torch.inf)
+        for count in range(1, _NOISY_RUNS + 1):
+            self._noisy += map(self._run_with_noise, range(len(self._noisy), count))
+            runs = torch.stack(
+                [_as_reals(run[call][index]) for run in (self.results, *self._noisy[:count])]
+            )
+            yield _NOISE_MARGIN * (runs.amax(0) - runs.amin(0)).nan_to_num(torch.inf, torch.inf)
 
     def _reads_uninitialized(self) -> bool:
         """Returns whether the results change with what ``torch.empty`` happens to hold."""
@@ -243,9 +256,9 @@ class Reference:
             return None
         if (want.shape, want.is_complex()) != (got.shape, got.is_complex()):
             return f"is {want.dtype} {list(want.shape)} in one, and {got.dtype} {list(got.shape)}"
-        errors = _excess(want, got, self._sensitivity(call, index))
-        if not errors.numel():
-            return None
+        for allowance in self._sensitivities(call, index):
+            if not (errors := _excess(want, got, allowance)).numel():
+                return None
         return f"differs in {len(errors)} of {want.numel()} values, by up to {errors.max():.3g}"
 
     def mismatch(self, others: Results) -> Mismatch | None:

@@ -205,13 +205,14 @@ class _Checker:
         """Returns how the IR's values differ from PyTorch's, if roundings do not explain it."""
 
         def saturated(x: Tensor) -> Tensor:
-            return x.to(held.values.dtype).clamp(*held.qparams.bounds).flatten()
+            return x.to(held.values.dtype).clamp(*held.qparams.bounds).reshape(held.values.shape)
 
         is_real, want = want.is_floating_point(), saturated(want)
-        errors = (held.values.flatten() - want).abs_().nan_to_num_(0)
+        errors = (held.values - want).abs_().nan_to_num_(0)
         step = held.step if is_real else held.qparams.scale / 2
-        if errors.max() <= step:
+        if errors.amax() <= step:  # before flattening, which copies a channels-last tensor
             return None
+        want, errors = want.flatten(), errors.flatten()
         if self._has_8_bit_softmax(node):
             step = held.qparams.as_type(DType.INT8).scale
         explained = step + _RELATIVE * is_real * want.abs().nan_to_num(0)
@@ -222,7 +223,8 @@ class _Checker:
         sizes = want.abs().nan_to_num(0).masked_fill(is_saturated, 0)
         if not _is_wrong(errors, explained, sizes):
             return None
-        moved = torch.stack([saturated(self._shaken(node)) - want for _ in range(_SHAKEN_RUNS)])
+        shaken = [saturated(self._shaken(node)).flatten() for _ in range(_SHAKEN_RUNS)]
+        moved = torch.stack(shaken) - want
         explained += _SHAKEN_MARGIN * moved.abs().nan_to_num(torch.inf).amax(0)
         if not _is_wrong(errors, explained, sizes):
             return None

@@ -52,9 +52,8 @@ def _windows(v: Value, x: np.ndarray, kernel: Shape, fill: int = 0) -> np.ndarra
         x = np.pad(x, pads, constant_values=fill)
     dilation = v.attrs.get("dilation", (1, 1))
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True))
-    windows = np.moveaxis(
-        sliding_window_view(x, spans, tuple(range(1, x.ndim - 1))), x.ndim - 1, -1
-    )
+    spatial: Any = tuple(range(1, x.ndim - 1))
+    windows = np.moveaxis(sliding_window_view(x, spans, spatial), x.ndim - 1, -1)
     return windows[tuple(slice(None, None, step) for step in (1, *v.stride, *dilation))]
 
 
@@ -81,7 +80,7 @@ def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     step = _EXACT_TERMS if is_int8 else terms
     # Large weights are converted a few columns at a time, which a CPU's cache can hold.
     width = max(_BLOCK_ELEMENTS // min(step, terms), 64) if b.size > 4 * a.size else columns
-    total = np.zeros((*a.shape[:-1], columns), np.int32 if is_int8 else np.float64)
+    total: Any = np.zeros((*a.shape[:-1], columns), np.int32 if is_int8 else np.float64)
     for column, term in itertools.product(range(0, columns, width), range(0, terms, step)):
         block = b[..., term : term + step, column : column + width].astype(a.dtype, copy=False)
         part = a[..., term : term + step] @ block

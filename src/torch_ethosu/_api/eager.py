@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
+import operator
 import sys
 import types
 from collections import deque
@@ -19,11 +21,15 @@ from torch_ethosu._support.copies import lazy_copies
 from torch_ethosu._support.lock import TORCH_STATE
 
 _SEQUENCES = (list, tuple, deque)
+_NESTED = (list, tuple)
 _NO_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Tensor)
 #: The dicts in which a module keeps its parameters, buffers, submodules and hooks.
 _MODULE_TABLES = [name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict)]
 #: How far below a module its attributes are followed, and how long a container may be for that.
 _DEEPEST, _LONGEST = 4, 256
+
+#: The containers and the arrays that a model holds.
+_Parts = tuple[list[Any], list[np.ndarray]]
 
 
 def _has_own_attributes(item: Any) -> bool:
@@ -71,9 +77,10 @@ def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _mutable_parts(model: torch.nn.Module) -> list[Any]:
+def _mutable_parts(model: torch.nn.Module) -> _Parts:
     held = {id(x): x for _, holder, _, value in attributes(model) for x in (holder, value)}
-    return [x for x in held.values() if isinstance(x, dict | list | set | deque | np.ndarray)]
+    containers = [x for x in held.values() if isinstance(x, (dict, list, set, deque))]
+    return containers, [x for x in held.values() if isinstance(x, np.ndarray)]
 
 
 def preserved(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -86,14 +93,20 @@ def preserved(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]
 
 
 @contextlib.contextmanager
-def _restoring(parts: list[Any]) -> Iterator[None]:
-    containers = [(x, _contents(x) if x else []) for x in parts if not isinstance(x, np.ndarray)]
-    arrays = [(x, x.copy()) for x in parts if isinstance(x, np.ndarray) and x.flags.writeable]
+def _restoring(parts: _Parts) -> Iterator[None]:
+    containers, arrays = parts
+    # Most are a module's empty tables of hooks, and this runs for every call of a stream.
+    empty = list(itertools.filterfalse(None, containers))
+    filled = [(x, _contents(x)) for x in filter(None, containers)]
+    saved_arrays = [(x, x.copy()) for x in arrays if x.flags.writeable]
     try:
         yield
     finally:
-        for container, before in containers:
-            if (container or before) and [*map(id, _contents(container))] != [*map(id, before)]:
+        for container in filter(None, empty):
+            container.clear()
+        for container, before in filled:
+            now = _contents(container)
+            if len(now) != len(before) or any(map(operator.is_not, now, before)):
                 container.clear()
                 if isinstance(container, dict):
                     half = len(before) // 2
@@ -101,7 +114,7 @@ def _restoring(parts: list[Any]) -> Iterator[None]:
                         container[key] = value
                 else:
                     (container.update if isinstance(container, set) else container.extend)(before)
-        for array, saved in arrays:
+        for array, saved in saved_arrays:
             array[...] = saved
 
 
@@ -148,12 +161,15 @@ class _Substitution(TorchFunctionMode):
         self.copies = copies
 
     def _replaced(self, item: Any) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(map(self._replaced, item))
-        return self.copies.get(id(item), item)
+        if type(item) not in _NESTED:
+            return self.copies.get(id(item), item)
+        find = self.copies.get  # this runs for every operator, so only a nested item costs a call
+        return type(item)(
+            [self._replaced(x) if type(x) in _NESTED else find(id(x), x) for x in item]
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        keywords = {key: self._replaced(x) for key, x in (kwargs or {}).items()}
+        keywords = {key: self._replaced(x) for key, x in kwargs.items()} if kwargs else {}
         return func(*self._replaced(args), **keywords)
 
 

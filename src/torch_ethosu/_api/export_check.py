@@ -172,7 +172,7 @@ def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Resul
         settled = _python_state(run.module)
         with contextlib.suppress(Exception):  # a model may assert anything about its inputs
             call_until(len(calls) + 2 * (settled != initial or _is_steady(calls)))
-        last = _python_state(run.module)
+        last = _python_state(run.module) if calls[len(samples) :] else settled
         changing = _changed(settled, last)
         if counters := [name for name in changing if not isinstance(last[name], tuple)]:
             with contextlib.suppress(Exception):

@@ -17,7 +17,7 @@ _MOST_SAMPLES = 16
 _MOST_CALLS, _MOST_BYTES = 1024, 64 << 20
 _RUNS = 8
 #: A compile runs a large model on fewer samples: on as many as make this many activations.
-_ACTIVATIONS, _FEWEST_SAMPLES = 24 << 20, 4
+_ACTIVATIONS, _FEWEST_SAMPLES = 8 << 20, 4
 #: For a model with state, on the first calls, until they have read this many weights.
 _WEIGHTS_READ = 1 << 30
 
