@@ -43,7 +43,7 @@ def _moved(device: torch.device, item: Any) -> Any:
         with item.fake_mode:
             moved = torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=device)
     else:
-        moved = item.detach().to(device)
+        moved = item.detach().cpu() if device == _CPU else item.detach().to(device)
     is_parameter = isinstance(item, torch.nn.Parameter)
     return torch.nn.Parameter(moved, item.requires_grad) if is_parameter else moved
 
