@@ -207,12 +207,15 @@ class _Checker:
         def saturated(x: Tensor) -> Tensor:
             return x.to(held.values.dtype).clamp(*held.qparams.bounds).reshape(held.values.shape)
 
-        is_real, want = want.is_floating_point(), saturated(want)
-        errors = (held.values - want).abs_().nan_to_num_(0)
+        is_real = want.is_floating_point()
         step = held.step if is_real else held.qparams.scale / 2
-        if errors.amax() <= step:  # before flattening, which copies a channels-last tensor
+        # Nearly all end here, so this makes one copy, in the layout that the tensor has.
+        if saturated(want).sub_(held.values).abs_().amax() <= step:
             return None
-        want, errors = want.flatten(), errors.flatten()
+        want = saturated(want).flatten()
+        errors = (held.values.flatten() - want).abs_().nan_to_num_(0)
+        if errors.max() <= step:
+            return None
         if self._has_8_bit_softmax(node):
             step = held.qparams.as_type(DType.INT8).scale
         explained = step + _RELATIVE * is_real * want.abs().nan_to_num(0)

@@ -236,11 +236,10 @@ bool ResultWriter::open() {
   return dense_ != nullptr;
 }
 
-bool ResultWriter::has_dense_rows() const {
+bool ResultWriter::has_whole_pixels() const {
   const Arrangement& order = op_.arrangement;
   return op_.ofm.storage == Storage::kMemory && order.axes[0] == 0 && order.axes[1] == 1 &&
-         order.reversed_axis < 0 && !layout_.bricks &&
-         layout_.stride_x == int64_t{op_.shape.depth} * op_.ofm.type.bytes;
+         order.reversed_axis < 0 && !layout_.bricks;
 }
 
 void ResultWriter::commit() {
@@ -250,9 +249,9 @@ void ResultWriter::commit() {
     machine_.chained[op_.ofm.region] = {op_.shape, bytes};
     return;
   }
-  if (has_dense_rows()) {
+  if (has_whole_pixels() && layout_.stride_x == int64_t{op_.shape.depth} * bytes) {
     for (int32_t y = 0; y < op_.shape.height; ++y) {
-      std::memcpy(row_in_memory(y), row(y), op_.shape.row_size() * bytes);
+      std::memcpy(layout_.row(y), row(y), op_.shape.row_size() * bytes);
     }
     return;
   }

@@ -58,10 +58,14 @@ class ResultWriter {
   uint8_t* row(int32_t y) const { return dense_ + y * op_.shape.row_size() * op_.ofm.type.bytes; }
   void commit();
 
-  // Whether rows lie in memory as `row` has them. An operation that has read all its inputs may
-  // then write them there, and not commit.
-  bool has_dense_rows() const;
-  uint8_t* row_in_memory(int32_t y) const { return layout_.row(y); }
+  // Whether pixels lie in memory in their order, each with its channels together. An operation
+  // that has read all its inputs may then write them there, and not commit.
+  bool has_whole_pixels() const;
+  struct Row {
+    uint8_t* first;
+    int64_t pixel_stride;
+  };
+  Row row_in_memory(int32_t y) const { return {layout_.row(y), layout_.stride_x}; }
 
  private:
   Machine& machine_;

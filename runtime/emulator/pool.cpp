@@ -26,8 +26,13 @@ void for_each_tap(const Operation& op, const Shape& input_shape, const int64_t* 
                   Combine combine) {
   const size_t depth = input_shape.depth;
   const int32_t width = op.shape.width;
+  const WindowAxis& axis = op.window.x;
+  if (axis.taps == 1 && axis.stride == 1 && axis.pad_before == 0 && input_shape.width == width) {
+    for (size_t i = 0; i < width * depth; ++i) combine(i, input[i], 0);  // One long loop.
+    return;
+  }
   for (int32_t x = 0; x < width; ++x) {
-    const Span span(op.window.x, x, input_shape.width);
+    const Span span(axis, x, input_shape.width);
     for (int32_t column = span.begin; column < span.end; ++column) {
       const int64_t* values = input + column * depth;
       for (size_t c = 0; c < depth; ++c) combine(x * depth + c, values[c], column - span.origin);

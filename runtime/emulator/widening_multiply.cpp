@@ -33,9 +33,10 @@ class Factor {
 };
 
 ETHOSU_VECTORIZED void multiply_rows(const Factor& a, const Factor& b, Shape shape, int32_t y,
-                                     uint8_t* __restrict products) {
+                                     ResultWriter::Row row) {
   const size_t depth = shape.depth;
-  for (int32_t x = 0; x < shape.width; ++x, products += depth * sizeof(int32_t)) {
+  for (int32_t x = 0; x < shape.width; ++x) {
+    uint8_t* __restrict products = row.first + x * row.pixel_stride;
     const int16_t* left = a.pixel(y, x);
     const int16_t* right = b.pixel(y, x);
     for (size_t c = 0; c < depth; ++c) {
@@ -71,9 +72,10 @@ bool run_widening_multiply(Machine& machine, const Operation& op) {
     return false;
   }
   machine.kept_shape = {};
-  const bool is_direct = result.has_dense_rows();
+  const bool is_direct = result.has_whole_pixels();
   for (int32_t y = 0; y < op.shape.height; ++y) {
-    multiply_rows(a, b, op.shape, y, is_direct ? result.row_in_memory(y) : result.row(y));
+    const ResultWriter::Row dense{result.row(y), op.shape.depth * int64_t{sizeof(int32_t)}};
+    multiply_rows(a, b, op.shape, y, is_direct ? result.row_in_memory(y) : dense);
   }
   if (!is_direct) result.commit();
   return true;
