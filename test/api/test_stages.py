@@ -1,6 +1,7 @@
 """A fault in any stage is caught, and blamed on that stage."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -156,6 +157,16 @@ def test_a_pass_that_negates_weights_is_named(monkeypatch, flow):
     message = blamed("optimize", flow)
     assert "pass fit_windows" in message
     assert "aten.conv2d.default in module 'conv'" in message
+
+
+@pytest.mark.filterwarnings("ignore:the command stream is not checked")
+@pytest.mark.parametrize(
+    "error", [runtime.EmulatorUnavailable("it is missing"), runtime.ExecutionError("hazard", "")]
+)
+def test_a_pass_is_named_although_the_stream_does_not_run(monkeypatch, error):
+    monkeypatch.setitem(optimizer._BEFORE_CHOOSING, "fit_windows", negate_weights)
+    monkeypatch.setattr(runtime, "run_payload", mock.Mock(side_effect=error))
+    assert "pass fit_windows" in blamed("optimize")
 
 
 def nudge_tables(monkeypatch, steps, bound):

@@ -14,6 +14,7 @@ import pytest
 from handmade import FAST, SCRATCH, copy
 
 from torch_ethosu.runtime import EmulatorUnavailable, ExecutionError, library, run_payload, run_vela
+from torch_ethosu.runtime.streams import sharing_an_npu
 
 X = np.arange(-24, 24, dtype=np.int8)
 
@@ -36,6 +37,15 @@ def test_a_strided_input_is_read_in_logical_order() -> None:
 def test_a_payload_may_lie_at_any_address() -> None:
     odd = memoryview(b"x" + handmade.payload())[1:]
     assert run_payload(odd, [X])[0].ravel().tolist() == X.tolist()
+
+
+def test_a_shared_npu_goes_on_after_a_stream_has_failed() -> None:
+    with sharing_an_npu():
+        with pytest.raises(ExecutionError, match="out of bounds"):
+            run_payload(handmade.payload(scratch_size=368), [X])
+        with pytest.raises(ExecutionError, match="wrong NPU"):
+            run_payload(handmade.payload(), [X], target="ethos-u85-128")
+        assert run_payload(handmade.payload(), [X])[0].ravel().tolist() == X.tolist()
 
 
 def test_scratch_starts_as_noise() -> None:
