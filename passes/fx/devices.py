@@ -57,7 +57,10 @@ class Mover:
         self._items: dict[int, tuple[Any, Any]] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
 
-    def _view(self, x: Tensor) -> Tensor:
+    def _move(self, x: Any) -> Any:
+        is_plain = type(x) is Tensor and x.layout is torch.strided
+        if not is_plain or x.is_conj() or x.is_neg() or x.device == self._device:
+            return _moved(self._device, x)
         if (key := compat.storage_id(x)) not in self._storages:
             memory = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
             self._storages[key] = memory.to(self._device).untyped_storage()
@@ -66,12 +69,7 @@ class Mover:
 
     def __call__(self, item: Any) -> Any:
         if id(item) not in self._items:
-            is_plain = type(item) is Tensor and item.layout is torch.strided and not item.is_conj()
-            as_view = is_plain and item.device != self._device
-            self._items[id(item)] = (
-                item,
-                self._view(item) if as_view else _moved(self._device, item),
-            )
+            self._items[id(item)] = item, self._move(item)
         return self._items[id(item)][1]
 
 
