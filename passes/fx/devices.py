@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from torch_ethosu._support import compat
@@ -73,9 +73,25 @@ class Mover:
         return self._items[id(item)][1]
 
 
+def _keep_copying(node: Node) -> None:
+    """Makes a transfer still copy when both ends are one device, as its result may be written."""
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet not in (nodes.aten.to, nodes.aten.type_as):
+        return
+    if nodes.example(node).device != nodes.example(node.all_input_nodes[0]).device:
+        node.target = nodes.aten.to.other if packet is nodes.aten.type_as else node.target
+        names = [each.name for each in compat.schema_of(node.target).arguments]
+        if len(node.args) > names.index("copy"):
+            node.update_arg(names.index("copy"), True)
+        else:
+            node.update_kwarg("copy", True)
+
+
 def _move_nodes(module: GraphModule, device: torch.device) -> None:
     """Moves the example values and the device arguments of a graph and its subgraphs."""
     move = functools.partial(_moved, device)
+    for node in nodes_in(module):
+        _keep_copying(node)
     for node in nodes_in(module):
         if "val" in node.meta:
             node.meta["val"] = tree_map_only(Tensor, move, node.meta["val"])
@@ -84,6 +100,14 @@ def _move_nodes(module: GraphModule, device: torch.device) -> None:
     for each in module.modules():
         if isinstance(each, GraphModule):
             each.recompile()
+
+
+def _is_written(graph: Graph, example: Tensor) -> bool:
+    """Returns whether an in-place call returns this example value, or a view of it."""
+    calls = (node for node in graph.nodes if isinstance(node.target, compat.OpOverload))
+    results = [node.meta.get("val") for node in calls if compat.schema_of(node.target).is_mutable]
+    tensors = (x for x in tree_leaves(results) if isinstance(x, Tensor))
+    return compat.storage_id(example) in map(compat.storage_id, tensors)
 
 
 def move_to_one_device(module: GraphModule) -> None:
@@ -100,14 +124,20 @@ def move_to_one_device(module: GraphModule) -> None:
     if len(devices) != 2 or _CPU not in devices:
         return
     (device,) = devices - {_CPU}
+    inputs = module.graph.find_nodes(op="placeholder")
+    on_host = {x: x.meta["val"] for x in inputs if getattr(x.meta.get("val"), "is_cpu", False)}
+    for node, example in on_host.items():
+        if _is_written(module.graph, example):
+            raise NotImplementedError(
+                f"the model is on {device}, and writes its input '{node.name}', which is on the "
+                f"CPU: export it with that input on {device}, or with the model on the CPU"
+            )
     move = Mover(device)
     for node in reads:
         path, _, name = str(node.target).rpartition(".")
         assert node.graph.owning_module is not None
         owner = node.graph.owning_module.get_submodule(path)
         setattr(owner, name, move(getattr(owner, name)))
-    inputs = module.graph.find_nodes(op="placeholder")
-    on_host = {x: x.meta["val"] for x in inputs if getattr(x.meta.get("val"), "is_cpu", False)}
     _move_nodes(module, device)
     for node, example in on_host.items():
         with module.graph.inserting_after(inputs[-1]):

@@ -107,9 +107,17 @@ def with_cpu_constants(m, x):
     return torch.cat([torch.zeros(4, 2).to(x), x.masked_fill(hidden, -torch.inf).softmax(-1)], 1)
 
 
+def writing_copies(m, x):
+    """On one device, each of these transfers would return its operand."""
+    y = m.linear(x)
+    doubled = y.cpu().mul_(2).to(x.device)
+    return doubled + y + TABLE.to(x.device).neg_() + TABLE.type_as(x).mul_(3)
+
+
 PARTLY_ON_THE_CPU = {
     "constants": with_cpu_constants,
     "activations": lambda m, x: (m.linear(x).cpu() * TABLE).tanh().to(x.device).abs().cpu(),
+    "copies": writing_copies,
     "input": lambda m, x: m.linear((x * TABLE - 0.5).to(DEVICE)),
 }
 
@@ -127,6 +135,13 @@ def test_what_the_model_has_on_the_cpu_is_delegated_too(part, is_qat, flow):
     keeps_copy = (part, flow) == ("input", "to_backend")  # there, no node may be removed
     assert others == ["dim_order_ops::_to_dim_order_copy.out"] * keeps_copy
     assert TABLE.is_cpu
+
+
+def test_a_written_input_on_the_cpu_is_refused():
+    model = Fn(lambda m, x: m.linear(x[:2].add_(1).to(DEVICE)), linear=nn.Linear(8, 8)).to(DEVICE)
+    module = torch.export.export(model, (torch.randn(4, 8),)).module()
+    with pytest.raises(NotImplementedError, match=r"writes its input .* which is on the CPU"):
+        prepare_pt2e(module, quantizer())
 
 
 class Remembering(nn.Module):
