@@ -20,22 +20,22 @@ struct Tile {
 };
 
 // Multiplies a few patches by the whole matrix, summing `chunk` products at a time in `Sum`.
-template <typename Sum>
+template <typename Sum, int kPixels>
 void multiply_tile(const Tile& tile, const int16_t* weights, size_t columns, size_t chunk,
                    int32_t depth) {
   for (int32_t first = 0; first < depth; first += kTileChannels) {
     const int16_t* rows = weights + first * columns;
     for (size_t begin = 0; begin < columns; begin += chunk) {
       const size_t length = std::min(chunk, columns - begin) / kLanes * kLanes;
-      Sum sums[kTilePixels][kTileChannels] = {};
+      Sum sums[kPixels][kTileChannels] = {};
       for (size_t k = begin; k < begin + length; ++k) {
-        for (int p = 0; p < kTilePixels; ++p) {
+        for (int p = 0; p < kPixels; ++p) {
           for (int c = 0; c < kTileChannels; ++c) {
             sums[p][c] += tile.patches[p][k] * rows[c * columns + k];
           }
         }
       }
-      for (int p = 0; p < tile.pixels; ++p) {
+      for (int p = 0; p < std::min(tile.pixels, kPixels); ++p) {
         int64_t* accumulators = tile.accumulators + ptrdiff_t{p} * depth + first;
         if (depth - first >= kTileChannels) {
           for (int c = 0; c < kTileChannels; ++c) accumulators[c] += sums[p][c];
@@ -49,10 +49,13 @@ void multiply_tile(const Tile& tile, const int16_t* weights, size_t columns, siz
 
 ETHOSU_VECTORIZED void multiply(const Tile& tile, const int16_t* weights, size_t columns,
                                 int64_t safe_terms, int32_t depth) {
-  if (safe_terms >= kLanes) {
-    multiply_tile<int32_t>(tile, weights, columns, safe_terms / kLanes * kLanes, depth);
+  const size_t chunk = safe_terms / kLanes * kLanes;
+  if (chunk == 0) {
+    multiply_tile<int64_t, kTilePixels>(tile, weights, columns, columns, depth);
+  } else if (tile.pixels == 1) {  // As in each linear layer of a stream or a decoder.
+    multiply_tile<int32_t, 1>(tile, weights, columns, chunk, depth);
   } else {
-    multiply_tile<int64_t>(tile, weights, columns, columns, depth);
+    multiply_tile<int32_t, kTilePixels>(tile, weights, columns, chunk, depth);
   }
 }
 

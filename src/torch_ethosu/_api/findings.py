@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +24,7 @@ _LEAST_AGREEMENT = 0.99
 _MOST_BLAMED, _LEAST_BLAME = 3, 0.05
 #: Calls are compared this many elements at a time, as a stream has many small ones.
 _BATCH_ELEMENTS = 1 << 18
+_CALLS_AHEAD = 256
 _SAMPLES_FOR_LAYERS = 8
 #: So many calls of other methods come before those, to fill the state.
 _EARLIER_CALLS = 32
@@ -163,6 +164,29 @@ class Measurement:
         return found
 
 
+def _expected(
+    new_reference: Callable[[], Model], samples: Iterable[Sample]
+) -> Iterator[tuple[Sample, list[Tensor], set[int]]]:
+    """Yields each sample, the model's outputs, and in a method's first call which are random.
+
+    It runs ahead by many small calls, as taking turns with the program evicts both from caches.
+    """
+    reference, called, ready, size = new_reference(), set(), [], 0
+    for sample in samples:
+        generator = None if method_of(sample) in called else torch.get_rng_state()
+        called.add(method_of(sample))
+        want, random = reference(sample), set()
+        if generator is not None and not torch.equal(generator, torch.get_rng_state()):
+            pairs = enumerate(zip(want, new_reference()(sample), strict=True))
+            random = {i for i, (a, b) in pairs if not a.allclose(b, 0, 0, True)}
+        ready.append((sample, want, random))
+        size += sum(x.numel() for x in (*sample, *want) if isinstance(x, Tensor))
+        if size >= _BATCH_ELEMENTS or len(ready) == _CALLS_AHEAD:
+            yield from ready
+            ready, size = [], 0
+    yield from ready
+
+
 def measure(
     new_reference: Callable[[], Model], program: Model, samples: Iterable[Sample]
 ) -> dict[str | None, Measurement]:
@@ -171,16 +195,11 @@ def measure(
     A model without named methods has the key None.
     """
     found: dict[str | None, Measurement] = {}
-    reference, earlier = new_reference(), deque[Sample](maxlen=_EARLIER_CALLS)
-    for sample in samples:
-        name = method_of(sample)
-        generator = None if name in found else torch.get_rng_state()
-        want = reference(sample)
-        if generator is not None:
+    earlier = deque[Sample](maxlen=_EARLIER_CALLS)
+    for sample, want, random in _expected(new_reference, samples):
+        if (name := method_of(sample)) not in found:
             found[name] = Measurement(len(want), earlier)
-            if not torch.equal(generator, torch.get_rng_state()):
-                pairs = enumerate(zip(want, new_reference()(sample), strict=True))
-                found[name].random = {i for i, (a, b) in pairs if not a.allclose(b, 0, 0, True)}
+            found[name].random = random
         for output, a, b in zip(found[name].outputs, want, program(sample), strict=True):
             output.add(a, b)
         for each in found.values():
