@@ -90,7 +90,7 @@ def _keep_copying(node: Node) -> None:
 def _move_nodes(module: GraphModule, device: torch.device) -> None:
     """Moves the example values and the device arguments of a graph and its subgraphs."""
     move = functools.partial(_moved, device)
-    for node in nodes_in(module):
+    for node in nodes_in(module):  # first, while the example values still show the transfers
         _keep_copying(node)
     for node in nodes_in(module):
         if "val" in node.meta:

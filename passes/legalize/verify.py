@@ -214,8 +214,6 @@ class _Checker:
             return None
         want = saturated(want).flatten()
         errors = (held.values.flatten() - want).abs_().nan_to_num_(0)
-        if errors.max() <= step:
-            return None
         if self._has_8_bit_softmax(node):
             step = held.qparams.as_type(DType.INT8).scale
         explained = step + _RELATIVE * is_real * want.abs().nan_to_num(0)
