@@ -15,7 +15,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torch_ethosu.passes.canonicalize.batch_size import FIXED_BATCH_SIZE
 from torch_ethosu.passes.fx import state
-from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZE, QUANTIZERS
+from torch_ethosu.passes.fx.nodes import DEQUANTIZERS, QUANTIZE, QUANTIZERS, owner_of
 from torch_ethosu.quantizer.batch_norm_repair import shield_batch_norms
 from torch_ethosu.quantizer.observing import Observing
 from torch_ethosu.quantizer.quantizer import EthosUQuantizer
@@ -26,8 +26,7 @@ def _copy_buffers(module: GraphModule) -> None:
     """Gives an exported module its own buffers, so that calibration leaves the caller's alone."""
     buffers = {name: x.detach() for name, x in module.named_buffers(remove_duplicate=False)}
     for name, buffer in copy.deepcopy(buffers).items():  # one copy keeps their shared storage
-        path, _, field = name.rpartition(".")
-        setattr(module.get_submodule(path), field, buffer)
+        setattr(*owner_of(module, name), buffer)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _MODELS = [name for name in REGISTRY if name not in tiny.TFLITE_FILES]
 _REPEATS = 3
 #: The functions that do the checks' work, under the names that their callers use.
 _CHECKS = (
-    "_api.source.EagerModel",
+    "_api.exporting.EagerModel",
     "_api.source.check_export",
     "_api.source.Source.keeps_state",
     "passes.canonicalize.verify.FrozenGraph.__init__",

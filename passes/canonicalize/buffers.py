@@ -13,7 +13,14 @@ from torch_ethosu.passes.canonicalize.aliases import Aliases, memory_order
 from torch_ethosu.passes.canonicalize.editor import Editor
 from torch_ethosu.passes.fx import state
 from torch_ethosu.passes.fx.edit import add_call, meta_of
-from torch_ethosu.passes.fx.nodes import aten, attribute, example, mark_as_conversion, origin_of
+from torch_ethosu.passes.fx.nodes import (
+    aten,
+    attribute,
+    example,
+    mark_as_conversion,
+    origin_of,
+    owner_of,
+)
 
 
 def merge_attribute_reads(editor: Editor) -> None:
@@ -129,8 +136,7 @@ def copy_stored_values(editor: Editor) -> None:
 
 def register_as_buffer(editor: Editor, node: Node) -> None:
     """Makes a written parameter or plain attribute a buffer, the only state that a program has."""
-    path, _, name = str(node.target).rpartition(".")
-    owner, tensor = editor.module.get_submodule(path), attribute(node)
+    (owner, name), tensor = owner_of(editor.module, node.target), attribute(node)
     if name in dict(owner.named_buffers(recurse=False, remove_duplicate=False)):
         return
     if editor.is_qat and isinstance(tensor, Parameter) and tensor.requires_grad:

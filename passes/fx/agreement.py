@@ -76,9 +76,10 @@ class FrozenGraph:
             if isinstance(item, GraphModule):
                 self._stored[name] = copy.deepcopy(item)
 
-    def copy_tensors(self) -> None:
-        """Stops sharing weights and buffers with the module, which may then be changed freely."""
+    def copy_tensors(self) -> list[Tensor]:
+        """Stops sharing weights and buffers with the module, and returns the graph's own copies."""
         self._stored = self._initial_state()
+        return [x for x in self._stored.values() if isinstance(x, Tensor)]
 
     def _initial_state(self) -> dict[str, Any]:
         tensors = {name: x.detach() for name, x in self._stored.items() if isinstance(x, Tensor)}
@@ -156,22 +157,22 @@ def _as_reals(x: Tensor) -> Tensor:
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).cpu().double()
 
 
-def _excess(want: Tensor, got: Tensor, allowance: Tensor | float = 0.0) -> Tensor:
+def _excess(want: Tensor, got: Tensor, epsilon: float, allowance: Tensor | float = 0.0) -> Tensor:
     """Returns the errors that rounding does not explain. Nothing is asked where ``want`` is NaN."""
     a, b = _as_reals(want), _as_reals(got)
     finite = a.isfinite()
     if (want.is_floating_point() or want.is_complex()) and finite.any():
         size = a.abs().where(finite, 0)
-        share = max(_TOLERANCE, 4 * torch.finfo(want.dtype).eps)
+        share = max(_TOLERANCE, 4 * epsilon, 4 * torch.finfo(want.dtype).eps)
         allowance = allowance + share * (size + size[finite].median()) + 1e-7 * size.max()
     errors = (a - b).abs().nan_to_num(torch.inf, torch.inf)
     return errors[finite & (errors > allowance)]
 
 
-def _is_close(want: Tensor, got: Tensor) -> bool:
+def _is_close(want: Tensor, got: Tensor, epsilon: float = 0.0) -> bool:
     if (want.shape, want.is_complex()) != (got.shape, got.is_complex()):
         return False
-    return torch.equal(want, got) or not _excess(want, got).numel()
+    return torch.equal(want, got) or not _excess(want, got, epsilon).numel()
 
 
 @dataclass(frozen=True)
@@ -184,10 +185,15 @@ class Mismatch:
 
 
 class Reference:
-    """A float graph and some calls, against which other results are judged."""
+    """A float graph and some calls, against which other results are judged.
 
-    def __init__(self, graph: FrozenGraph, calls: Calls, results: Results | None = None) -> None:
-        self.graph, self.calls = graph, calls
+    ``epsilon`` is for results from a device that rounds operands, weights too, to fewer bits.
+    """
+
+    def __init__(
+        self, graph: FrozenGraph, calls: Calls, results: Results | None = None, epsilon: float = 0.0
+    ) -> None:
+        self.graph, self.calls, self._epsilon = graph, calls, epsilon
         self.results = graph.run(calls) if results is None else results
         self._inputs = sum(isinstance(x, Tensor) for x in calls[0])
         self._noisy: list[Results] = []
@@ -203,16 +209,27 @@ class Reference:
             start = int(torch.randint(len(drawn) - x.numel(), (), generator=random))
             return drawn[start : start + x.numel()].view(x.shape).to(x)
 
-        def shake(node: Node, value: Any) -> None:
+        def shake(values: Any) -> None:
+            for x in compat.tree_leaves(values):
+                if isinstance(x, Tensor) and x.is_floating_point() and 0 not in x.stride():
+                    x.mul_(1 + max(_NOISE, self._epsilon, torch.finfo(x.dtype).eps) * noise_like(x))
+
+        def shake_if_new(node: Node, value: Any) -> None:
             op = node.target
             is_new = isinstance(op, compat.OpOverload) and not any(
                 result.alias_info for result in compat.schema_of(op).returns
             )
-            for x in compat.tree_leaves(value) if is_new or node.op == "placeholder" else ():
-                if isinstance(x, Tensor) and x.is_floating_point() and 0 not in x.stride():
-                    x.mul_(1 + max(_NOISE, torch.finfo(x.dtype).eps) * noise_like(x))
+            if is_new or node.op == "placeholder":
+                shake(value)
 
-        return self.graph.run(self.calls, shake)
+        graph = self.graph
+        if self._epsilon:  # A weight's error is the same in every pixel, so pooling keeps it.
+            graph = copy.copy(graph)
+            shake(graph.copy_tensors())
+        try:
+            return graph.run(self.calls, shake_if_new)
+        except (IndexError, RuntimeError):  # noise took an index that was a float out of range
+            return self.results
 
     def _sensitivities(self, call: int, index: int) -> Iterator[Tensor]:
         """Yields how far each element moves when every value in the graph gets a little noise.
@@ -252,12 +269,12 @@ class Reference:
 
     def _difference(self, call: int, index: int, got: Tensor) -> str | None:
         want = self.results[call][index]
-        if _is_close(want, got):
+        if _is_close(want, got, self._epsilon):
             return None
         if (want.shape, want.is_complex()) != (got.shape, got.is_complex()):
             return f"is {want.dtype} {list(want.shape)} in one, and {got.dtype} {list(got.shape)}"
         for allowance in self._sensitivities(call, index):
-            if not (errors := _excess(want, got, allowance)).numel():
+            if not (errors := _excess(want, got, self._epsilon, allowance)).numel():
                 return None
         return f"differs in {len(errors)} of {want.numel()} values, by up to {errors.max():.3g}"
 
@@ -277,7 +294,11 @@ class Reference:
 
 
 def first_lost_node(
-    graph: FrozenGraph, calls: Calls, others: Iterable[Tensor], mismatch: Mismatch
+    graph: FrozenGraph,
+    calls: Calls,
+    others: Iterable[Tensor],
+    mismatch: Mismatch,
+    epsilon: float = 0.0,
 ) -> Node | None:
     """Returns the first operator on the way to a mismatch whose value the other form lacks.
 
@@ -291,7 +312,8 @@ def first_lost_node(
 
     def is_lost(node: Node) -> bool:
         return node.op == "call_function" and not all(
-            any(_is_close(x, other) for other in by_shape.get(x.shape, ())) for x in values[node]
+            any(_is_close(x, other, epsilon) for other in by_shape.get(x.shape, ()))
+            for x in values[node]
         )
 
     outputs = [x for x in compat.tree_leaves(nodes.results_of(graph.graph)) if isinstance(x, Node)]

@@ -134,10 +134,8 @@ def move_to_one_device(module: GraphModule) -> None:
             )
     move = Mover(device)
     for node in reads:
-        path, _, name = str(node.target).rpartition(".")
         assert node.graph.owning_module is not None
-        owner = node.graph.owning_module.get_submodule(path)
-        setattr(owner, name, move(getattr(owner, name)))
+        setattr(*nodes.owner_of(node.graph.owning_module, node.target), move(nodes.attribute(node)))
     _move_nodes(module, device)
     for node, example in on_host.items():
         with module.graph.inserting_after(inputs[-1]):
@@ -166,11 +164,14 @@ class _CpuTensors(dict[str, Any]):
         super().__setitem__(name, _moved(_CPU, item))
 
 
-def on_cpu(program: ExportedProgram, keep_graph: bool = False) -> ExportedProgram:
+def on_cpu(
+    program: ExportedProgram, keep_graph: bool = False, move: Mover | None = None
+) -> ExportedProgram:
     """Returns the program if it is on the CPU, and otherwise a copy that is.
 
     ExecuTorch reads the memory of its tensors directly. Calls that only took an input to another
     device are removed, except with ``keep_graph``, which is what ExecuTorch asks of ``partition``.
+    Programs that are given the same ``move`` go on sharing their tensors.
     """
     if is_on_cpu(program):
         return program
@@ -181,7 +182,7 @@ def on_cpu(program: ExportedProgram, keep_graph: bool = False) -> ExportedProgra
     _move_nodes(program.graph_module, _CPU)
     examples = tree_map_only(Tensor, lambda x: _moved(_CPU, x), program.example_inputs)
     compat.set_example_inputs(program, examples)
-    move = Mover(_CPU)
+    move = move or Mover(_CPU)
     return compat.updated_program(
         program,
         program.graph_module,

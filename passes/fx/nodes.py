@@ -97,6 +97,12 @@ def attribute(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
+def owner_of(module: torch.nn.Module, path: Any) -> tuple[torch.nn.Module, str]:
+    """Returns the submodule that holds the attribute at a dotted path, and its name there."""
+    prefix, _, name = str(path).rpartition(".")
+    return module.get_submodule(prefix), name
+
+
 def results_of(graph: Graph) -> Any:
     """Returns what a graph's output node holds."""
     return graph.output_node().args[0]

@@ -1,11 +1,11 @@
-"""Recognises the calls whose result their operands do not determine: random or uninitialized."""
+"""Recognises the calls whose result their operands do not determine, such as random ones."""
 
 from __future__ import annotations
 
 import torch
 from torch.fx import Node
 
-from torch_ethosu._support.compat import OpOverload, schema_of
+from torch_ethosu._support.compat import OpOverload, name_of, schema_of
 from torch_ethosu.passes.fx.nodes import aten, bind, operator_of
 
 UNINITIALIZED = (
@@ -14,6 +14,17 @@ UNINITIALIZED = (
 )
 # An operator that may draw random numbers draws none if one of these arguments is false or zero.
 _SWITCHES = ("train", "training", "dropout", "dropout_p")
+_ORDERING = ("topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode")
+_SCATTERING = ("scatter", "index_put", "index_copy", "put", "max_unpool2d", "max_unpool3d")
+
+
+def breaks_ties(node: Node) -> bool:
+    """Returns whether a call may choose among equal elements, or among writes to one index.
+
+    PyTorch does not specify the choice, and its kernels for the CPU and for a GPU differ.
+    """
+    op = operator_of(node)
+    return isinstance(op, OpOverload) and name_of(op).rstrip("_") in (*_ORDERING, *_SCATTERING)
 
 
 def is_random(node: Node) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import operator
 import pickle
 import threading
 import warnings
@@ -86,6 +87,12 @@ def test_state_in_a_closure_is_refused():
         compiled(Fn(lambda x: x + next(count)))
 
 
+def test_a_difference_is_reported_where_noise_takes_an_index_out_of_range():
+    count, table = itertools.count(), torch.rand(1 << 20)
+    with pytest.raises(ValueError, match="does not compute what the model does"):
+        compiled(Fn(lambda x: table[(x * 0 + (len(table) - 1)).long()] + next(count)))
+
+
 def test_caches_and_taps_are_harmless_and_the_module_is_not_changed():
     def forward(m, x):
         if m.cache is None:
@@ -113,6 +120,17 @@ def test_a_closure_over_the_module_reaches_neither_its_state_nor_later_weights()
     assert program.report(torch.randn(8, 8) / 2).accuracy.outputs[0].sqnr_db > 25
     assert not said
     assert not model.total.any()
+
+
+@pytest.mark.parametrize(
+    "step", [lambda n: n.add_(1), lambda n: operator.iadd(n, 1), lambda n: torch.add(n, 1, out=n)]
+)
+def test_export_does_not_advance_a_counter_in_a_closure(step):
+    count = torch.zeros(8)
+    program, _ = compiled(Fn(lambda x: x + step(count)))
+    assert not count.any()
+    got = [program(torch.zeros(1, 8)).mean().item() for _ in range(2)]
+    assert got == pytest.approx([1, 2], abs=0.2)
 
 
 def test_a_stream_is_judged_along_its_whole_length():

@@ -4,8 +4,9 @@ It computes with the CPU's kernels, and is as strict as CUDA: an operator refuse
 NumPy refuses its tensors, and reading their memory directly is a segmentation fault. PyTorch cannot
 unregister a device, so load this only into a process of its own.
 
-It says nothing of CUDA's own kernels. It lacks the fused recurrent cells and indexing with a Python
-list, and some operators on complex numbers crash it.
+A convolution cuts its operands to TF32, as cuDNN does by default. Beyond that it says nothing of
+CUDA's own kernels. It lacks the fused recurrent cells and indexing with a Python list, and some
+operators on complex numbers crash it.
 """
 
 import torch
@@ -74,11 +75,22 @@ def _copy(source, destination, non_blocking=False):
     return destination
 
 
+def _as_tf32(x):
+    if x.dtype != torch.float32:
+        return x
+    return _on_device((_on_host(x).view(torch.int32) & -(1 << 13)).view(torch.float32))
+
+
+def _convolution(x, weight, *others):
+    return _run_on_host(aten.convolution.default, _as_tf32(x), _as_tf32(weight), *others)
+
+
 _any, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _any.fallback(_run_on_host, "PrivateUse1")
 _aten.impl(aten._copy_from.default, _copy, "PrivateUse1")
-for _op in (aten.convolution.default, aten.convolution_backward.default):
-    _aten.impl(_op, lambda *xs, op=_op, **options: _run_on_host(op, *xs, **options), "PrivateUse1")
+_aten.impl(aten.convolution.default, _convolution, "PrivateUse1")
+_backward = aten.convolution_backward.default
+_aten.impl(_backward, lambda *xs: _run_on_host(_backward, *xs), "PrivateUse1")
 # These only describe memory, and a view must keep its base's storage.
 for _op in (
     aten.as_strided.default,

@@ -4,6 +4,7 @@ Without one, test_devices.py runs this file on a simulated device.
 """
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from executorch.exir import to_edge, to_edge_transform_and_lower
 from helpers import Fn
 from steps import cpu_operators
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e import disable_observer, move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
@@ -185,13 +187,160 @@ def test_a_view_of_state_stays_one():
         torch.testing.assert_close(compiled(x), model(x).cpu(), atol=0.15, rtol=0)
 
 
-def test_a_device_that_is_named_in_the_code_is_refused_with_a_cure_that_works():
-    model = Fn(lambda m, x: m.linear(x) + torch.ones(8, device=DEVICE), linear=nn.Linear(8, 8))
-    model, x = model.to(DEVICE), torch.randn(4, 8, device=DEVICE)
-    with pytest.raises(ValueError, match=r"cuda.py:\d+.*compile the ExportedProgram"):
+def on_device(forward, **parts):
+    torch.manual_seed(0)
+    return Fn(forward, linear=nn.Linear(8, 8), **parts).to(DEVICE)
+
+
+def assert_follows(compiled, model, device=DEVICE):
+    """Both get the same new calls, from their initial state."""
+    for x in torch.rand(4, 4, 8, device=device):
+        want = model(x.clone()).cpu()
+        assert (tree_leaves(compiled(x.clone()))[-1] - want).norm() < 0.05 * want.norm()
+
+
+def needs_its_device(m, x):
+    assert x.device.type == DEVICE
+    return m.linear(x)
+
+
+NAMING_THE_DEVICE = {
+    "constant": lambda m, x: m.linear(x) + torch.ones(8, device=DEVICE),
+    "input": lambda m, x: m.linear(x.to(DEVICE)),
+    "result": lambda m, x: m.linear(x).to(DEVICE).cpu().mul_(2),
+    "written input": lambda m, x: m.linear(x.mul_(0.5)) + torch.ones(8, device=DEVICE),
+    "assertion": needs_its_device,
+}
+
+
+@pytest.mark.parametrize("example_on", [DEVICE, "cpu"])
+@pytest.mark.parametrize("form", NAMING_THE_DEVICE)
+def test_a_model_that_names_its_device_is_exported_there(form, example_on):
+    model, data = on_device(NAMING_THE_DEVICE[form]), torch.rand(16, 4, 8)
+    compiled = torch_ethosu.compile(model, data[0].to(example_on), calibration=data)
+    assert_follows(compiled, model)
+
+
+def test_such_a_model_is_still_checked_for_hidden_state():
+    def forward(m, x):
+        m.last = m.linear(x) + getattr(m, "last", torch.ones(8, device=DEVICE))
+        return m.last
+
+    x = torch.rand(4, 8, device=DEVICE)
+    with pytest.raises(ValueError, match=r"keeps state in self\.last"):
+        torch_ethosu.compile(on_device(forward), x, calibration=x)
+
+
+def writing_a_copy(m, x):
+    y = m.linear(x)
+    return y.cpu().mul_(2).to(x.device) + y
+
+
+#: Each model, and what the error says of it.
+UNLIKE_THEIR_CPU_COPIES = {
+    "activation": (writing_a_copy, r"output 0 differs.*aten\.add.*helpers\.py:\d+"),
+    "input": (lambda m, x: m.linear(x.cpu().mul_(2).to(x.device)), "input 0 differs"),
+    "global": (lambda m, x: m.linear(x) + TABLE.to(x.device).neg_(), "in call 2"),
+    "branch": (lambda m, x: m.linear(x) * (1 if x.is_cpu else 1.05), "output 0 differs"),
+    "drift": (
+        lambda m, x: m.linear(x) / m.variance.cpu().add_(1e-4).sqrt().to(x.device),
+        r"only the copy writes self\.variance",
+    ),
+    "global drift": (
+        lambda m, x: m.linear(x) + TABLE.to(x.device).add_(1e-4),
+        "only the copy writes a global tensor",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", UNLIKE_THEIR_CPU_COPIES)
+def test_a_model_that_is_unlike_its_cpu_copy_is_refused_with_a_cure_that_works(form):
+    forward, cause = UNLIKE_THEIR_CPU_COPIES[form]
+    model, data = on_device(forward, variance=torch.ones(8)), torch.rand(16, 4, 8, device=DEVICE)
+    for arguments in ({"example_inputs": data[0]}, {"example_inputs": data[0].cpu()}):
+        with pytest.raises(ValueError, match=rf"(?s)on its device than its copy.*{cause}"):
+            torch_ethosu.compile(model, calibration=data, **arguments)
+    assert torch.equal(TABLE, torch.linspace(-1, 1, 8)) and (model.variance == 1).all()
+    program = torch.export.export(model, (data[0],))
+    assert_follows(torch_ethosu.compile(program, calibration=data), model)
+
+
+def test_a_module_without_weights_is_on_the_device_of_its_inputs():
+    x = torch.rand(4, 8, device=DEVICE)
+    with pytest.raises(ValueError, match="on its device than its copy"):
+        torch_ethosu.compile(
+            Fn(lambda x: writing_a_copy(SimpleNamespace(linear=abs), x)), x, calibration=x
+        )
+
+
+class TwoMethods(Total):
+    def read(self, x):
+        return self.reader(self, x) + self.total
+
+
+@pytest.mark.parametrize("reader", [writing_a_copy, NAMING_THE_DEVICE["constant"]])
+def test_several_methods_are_checked_on_the_device_too(reader):
+    model, data = TwoMethods().eval().to(DEVICE), torch.rand(8, 1, 8, device=DEVICE)
+    model.reader = reader
+    methods = {"forward": data[0], "read": data[0]}
+    calls = [(name, x) for x in data for name in methods]
+    if reader is writing_a_copy:
+        with pytest.raises(ValueError, match=r"its copy .* of method 'read'"):
+            torch_ethosu.compile(model, methods=methods, calibration=calls)
+        return
+    compiled = torch_ethosu.compile(model, methods=methods, calibration=calls)
+    for name, x in calls[:4]:
+        got, want = compiled.methods[name](x), getattr(model, name)(x).cpu()
+        torch.testing.assert_close(got, want, atol=0.15, rtol=0)
+
+
+def deep():
+    layers = [x for _ in range(24) for x in (nn.Conv2d(8, 8, 3, padding=1), nn.LeakyReLU(0.8))]
+    for convolution in layers[::2]:
+        nn.init.kaiming_normal_(convolution.weight, 0.8)
+    return nn.Sequential(*layers)
+
+
+def pooled_edge_filters():
+    """The weights sum to zero, so pooling leaves little but their rounding."""
+    convolution = nn.Conv2d(8, 16, 3, bias=False)
+    convolution.weight.data -= convolution.weight.mean((2, 3), keepdim=True).data
+    return nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1))
+
+
+def in_bfloat16_on_the_device(m, x):  # as under autocast
+    dtype = x.dtype if x.is_cpu else torch.bfloat16
+    return nn.functional.linear(x.to(dtype), m.linear.weight.to(dtype)).float()
+
+
+@pytest.mark.filterwarnings("ignore::torch_ethosu.AccuracyWarning")
+@pytest.mark.parametrize(
+    "make",
+    [deep, pooled_edge_filters, lambda: Fn(in_bfloat16_on_the_device, linear=nn.Linear(64, 8))],
+)
+def test_the_devices_rounding_is_no_difference(make):
+    torch.manual_seed(0)
+    model, x = make().eval(), 1 + torch.rand(1, 8, 64, 64)
+    options = {"calibration": x, "plain_calibration": True}
+    want = torch_ethosu.compile(model, x, **options)
+    assert torch_ethosu.compile(model.to(DEVICE), x.to(DEVICE), **options).pte == want.pte
+
+
+@pytest.mark.filterwarnings("ignore::torch_ethosu.FallbackWarning")
+def test_another_order_of_equal_elements_is_only_a_warning():
+    def forward(x):  # as if the device took the last of the zeros first
+        scores = (x - 0.9).relu()
+        return scores.topk(4).indices if x.is_cpu else 7 - scores.flip(1).topk(4).indices
+
+    x = torch.rand(4, 8, device=DEVICE)
+    with pytest.warns(UserWarning, match=r"(?s)on its device.*break ties differently in aten.topk"):
+        torch_ethosu.compile(Fn(forward), x, calibration=x)
+
+
+def test_a_model_that_fails_on_its_device_gets_a_warning():
+    model, x = on_device(lambda m, x: m.linear(x) * TABLE), torch.rand(4, 8, device=DEVICE)
+    with pytest.warns(UserWarning, match="does not run on its own device.*same device"):
         torch_ethosu.compile(model, x, calibration=x)
-    got = torch_ethosu.compile(torch.export.export(model, (x,)), calibration=x)(x)
-    torch.testing.assert_close(got, model(x).cpu(), atol=0.05, rtol=0)
 
 
 def test_check_takes_a_model_on_the_device():

@@ -3,154 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import itertools
-import operator
-import sys
-import types
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_ethosu._api.held import copy_of, mutable_parts, restoring, tensors_of
+from torch_ethosu._support import compat
 from torch_ethosu._support.copies import lazy_copies
 from torch_ethosu._support.lock import TORCH_STATE
 
-_SEQUENCES = (list, tuple, deque)
 _NESTED = (list, tuple)
-_NO_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Tensor)
-#: The dicts in which a module keeps its parameters, buffers, submodules and hooks.
-_MODULE_TABLES = [name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict)]
-#: How far below a module its attributes are followed, and how long a container may be for that.
-_DEEPEST, _LONGEST = 4, 256
-
-#: The containers and the arrays that a model holds.
-_Parts = tuple[list[Any], list[np.ndarray]]
-
-
-def _has_own_attributes(item: Any) -> bool:
-    """Returns whether this is a module or one of the user's objects, and not, say, a logger."""
-    if isinstance(item, torch.nn.Module | types.SimpleNamespace):
-        return True
-    package = type(item).__module__.partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names or package == "torch"
-    return not is_foreign and not isinstance(item, _NO_STATE) and hasattr(item, "__dict__")
-
-
-def attributes(model: torch.nn.Module) -> Iterator[tuple[str, Any, Any, Any]]:
-    """Yields all that the model holds, at any depth, as its name, container, key and value."""
-    seen: set[int] = set()
-    waiting: list[tuple[str, Any, int]] = [("self", model, 0)]
-    while waiting:
-        path, item, depth = waiting.pop()
-        depth = 0 if isinstance(item, torch.nn.Module) else depth + 1
-        if id(item) in seen or depth > _DEEPEST:
-            continue
-        seen.add(id(item))
-        if isinstance(item, (dict, *_SEQUENCES)):
-            pairs = item.items() if isinstance(item, dict) else enumerate(item)
-            is_followed = len(item) <= _LONGEST
-            children = [(f"{path}[{key!r}]", item, key, x) for key, x in pairs if is_followed]
-        elif _has_own_attributes(item):
-            names = _MODULE_TABLES if isinstance(item, torch.nn.Module) else ()
-            tables = [table for name in names if (table := vars(item).get(name))]
-            seen.update(map(id, tables))
-            holders = (vars(item), *tables)
-            children = [(f"{path}.{k}", each, k, x) for each in holders for k, x in each.items()]
-        else:
-            continue
-        yield from children
-        waiting += [(name, x, depth) for name, _, _, x in children if _may_hold_more(x)]
-
-
-def _may_hold_more(item: Any) -> bool:
-    if isinstance(item, (dict, *_SEQUENCES)):
-        return len(item) > 0
-    return not isinstance(item, int | float | str | Tensor | None)
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _mutable_parts(model: torch.nn.Module) -> _Parts:
-    held = {id(x): x for _, holder, _, value in attributes(model) for x in (holder, value)}
-    containers = [x for x in held.values() if isinstance(x, (dict, list, set, deque))]
-    return containers, [x for x in held.values() if isinstance(x, np.ndarray)]
-
-
-def preserved(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Undoes what the block does to the model's Python attributes, lists and arrays.
-
-    Export leaves fake tensors in some of them. A copy of the model can write them too, through a
-    closure or a hook that refers to the original.
-    """
-    return _restoring(_mutable_parts(model))
-
-
-@contextlib.contextmanager
-def _restoring(parts: _Parts) -> Iterator[None]:
-    containers, arrays = parts
-    # Most are a module's empty tables of hooks, and this runs for every call of a stream.
-    empty = list(itertools.filterfalse(None, containers))
-    filled = [(x, _contents(x)) for x in filter(None, containers)]
-    saved_arrays = [(x, x.copy()) for x in arrays if x.flags.writeable]
-    try:
-        yield
-    finally:
-        for container in filter(None, empty):
-            container.clear()
-        for container, before in filled:
-            now = _contents(container)
-            if len(now) != len(before) or any(map(operator.is_not, now, before)):
-                container.clear()
-                if isinstance(container, dict):
-                    half = len(before) // 2
-                    for key, value in zip(before[:half], before[half:], strict=True):
-                        container[key] = value
-                else:
-                    (container.update if isinstance(container, set) else container.extend)(before)
-        for array, saved in saved_arrays:
-            array[...] = saved
-
-
-def copy_of(item: Any, memo: dict[int, Any] | None = None) -> Any:
-    """Returns a deep copy, also of what ``copy.deepcopy`` refuses.
-
-    A tensor that autograd computed is detached. Locks, files and the like are shared.
-    """
-    memo = {} if memo is None else memo
-    known = len(memo)
-    try:
-        return copy.deepcopy(item, memo)
-    except Exception:  # a class may raise anything from its __deepcopy__ or __getstate__
-        for key in list(memo)[known:]:  # half-made copies
-            del memo[key]
-    if isinstance(item, Tensor):
-        memo[id(item)] = item.detach().clone()
-    elif isinstance(item, types.MethodType):
-        memo[id(item)] = types.MethodType(item.__func__, copy_of(item.__self__, memo))
-    elif isinstance(item, dict):
-        memo[id(item)] = new = copy.copy(item)
-        new.update({key: copy_of(x, memo) for key, x in item.items()})
-    elif type(item) in (list, tuple):
-        memo[id(item)] = type(item)(copy_of(x, memo) for x in item)
-    elif isinstance(item, deque):
-        memo[id(item)] = deque((copy_of(x, memo) for x in item), item.maxlen)
-    elif _has_own_attributes(item):
-        memo[id(item)] = new = object.__new__(type(item))
-        vars(new).update({key: copy_of(x, memo) for key, x in vars(item).items()})
-    return memo.setdefault(id(item), item)
 
 
 def _copy_with_tensors(model: torch.nn.Module, tensors: list[Tensor]) -> Any:
     """Returns a copy of the module, and the copies of some of its tensors."""
-    held = [x for *_, x in attributes(model) if isinstance(x, Tensor)]
-    return copy_of((model, tensors), lazy_copies([*tensors, *held]))
+    return copy_of((model, tensors), lazy_copies([*tensors, *tensors_of(model).values()]))
 
 
 class _Substitution(TorchFunctionMode):
@@ -173,19 +44,56 @@ class _Substitution(TorchFunctionMode):
         return func(*self._replaced(args), **keywords)
 
 
+class _CoarsestPrecision(TorchFunctionMode):
+    """Finds the largest epsilon of the float types that a module computes in, as under autocast."""
+
+    #: A GPU may round float32 operands to TF32, and by default cuDNN does.
+    epsilon = 2.0**-10
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
+        return result
+
+
+class EagerFailure(Exception):
+    """The module raised an exception in eager mode, although it can be exported."""
+
+
+class Method(NamedTuple):
+    """How to call one method of the module with flat arguments."""
+
+    #: The attribute of the module that is called, or None for the module itself.
+    attribute: str | None
+    structure: compat.TreeSpec
+    #: The device of each argument that is a tensor.
+    devices: Sequence[torch.device | None]
+
+
 class EagerModel:
     """The caller's module as it was when it was exported.
 
     ``tensors`` are those of the caller's that the exported graph reads.
     """
 
-    def __init__(self, model: torch.nn.Module, tensors: Iterable[Tensor], structure: Any) -> None:
-        self.original, self.tensors, self.structure = model, list(tensors), structure
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        tensors: Iterable[Tensor],
+        methods: Mapping[str | None, Method],
+        is_on_cpu: bool,
+    ) -> None:
+        self.original, self.methods, self.is_on_cpu = model, methods, is_on_cpu
+        # A graph that was exported from a copy does not read the module's own tensors.
+        self.tensors = [*tensors, *([] if is_on_cpu else tensors_of(model).values())]
         self.initial = _copy_with_tensors(model, self.tensors)
+        #: If this is a copy on the CPU, the module itself, once for each placement of its inputs.
+        self.on_device: list[EagerModel] = []
 
 
 class EagerRun:
-    """A copy of the module in its initial state, which takes flat arguments.
+    """A copy of the module in its initial state. It takes flat arguments, and returns to the CPU.
 
     Call it inside ``guarded``.
     """
@@ -194,19 +102,53 @@ class EagerRun:
         self._model = model
         self.module, copies = _copy_with_tensors(*model.initial)
         self._copies = dict(zip(map(id, model.tensors), copies, strict=True))
-        self._parts = _mutable_parts(model.original)  # slow to find for each call
+        # A copy can write these too, through a closure or a hook that refers to the original.
+        self._parts = mutable_parts(model.original)
+        self._precision = _CoarsestPrecision()
+
+    @property
+    def device_epsilon(self) -> float:
+        """The relative rounding error that another device may have had so far; 0 on the CPU."""
+        return 0.0 if self._model.is_on_cpu else self._precision.epsilon
+
+    def tensors(self) -> dict[str | int, Tensor]:
+        """Returns the module's tensors by name, and those of closures by the original's ``id``."""
+        named = tensors_of(self.module)
+        known = {id(x) for x in named.values()}
+        return {key: x for key, x in self._copies.items() if id(x) not in known} | named
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Keeps the calls in the block from changing the caller's module, or compiling anything."""
-        with TORCH_STATE, _restoring(self._parts), torch.compiler.set_stance("force_eager"):
+        with TORCH_STATE, restoring(self._parts), torch.compiler.set_stance("force_eager"):
             yield
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.call(None, self._model.structure, arguments)
+        return self.call(None, *arguments)
 
-    def call(self, attribute: str | None, structure: Any, arguments: Iterable[Any]) -> Any:
-        """Calls a method of the module, or for None the module, with arguments of this nesting."""
-        args, kwargs = structure.unflatten(arguments)
+    def call(self, name: str | None, *arguments: Any) -> Any:
+        """Calls the method of this name, or for None the module."""
+        method = self._model.methods[name]
+        if self._model.is_on_cpu:
+            return self._call(method, arguments)
+        moved = [x.to(at) if at else x for x, at in zip(arguments, method.devices, strict=True)]
+        copied = [
+            (x, y, compat.version_of(y))
+            for x, y in zip(arguments, moved, strict=True)
+            if x is not y
+        ]
+        with self._precision, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights")  # cuDNN's advice on speed
+            results = self._call(method, moved)
+        for given, used, version in copied:
+            # A batch norm writes its running statistics without raising their version.
+            is_same = given.allclose(used.cpu(), 0, 0, equal_nan=True)
+            if compat.version_of(used) != version or not is_same:
+                given.copy_(used)
+        return compat.tree_map_only(Tensor, Tensor.cpu, results)
+
+    def _call(self, method: Method, arguments: Iterable[Any]) -> Any:
+        args, kwargs = method.structure.unflatten(arguments)
+        function = getattr(self.module, method.attribute) if method.attribute else self.module
         with _Substitution(self._copies):
-            return (getattr(self.module, attribute) if attribute else self.module)(*args, **kwargs)
+            return function(*args, **kwargs)

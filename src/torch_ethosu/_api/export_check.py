@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_ethosu._api.eager import EagerModel, EagerRun, attributes
+from torch_ethosu._api.eager import EagerFailure, EagerModel, EagerRun
+from torch_ethosu._api.held import attributes
 from torch_ethosu._support import compat
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.passes.fx import nodes
@@ -44,19 +45,25 @@ _BUFFER_ADVICE = (
 )
 
 
-class EagerFailure(Exception):
-    """The module raised an exception in eager mode, although it can be exported."""
+class ExportMismatch(Exception):
+    """A graph differs from the module: ``difference`` says how, and the message adds a cure."""
+
+    def __init__(self, message: str, difference: str, graph: FrozenGraph) -> None:
+        super().__init__(message)
+        self.difference, self.graph = difference, graph
 
 
-def _varied(sample: Sequence[Any], count: int) -> list[Any]:
+def _varied(run: EagerRun, sample: Sequence[Any], count: int) -> list[Any]:
     """Returns the sample with other floats. State can hide while the input is silent or steady."""
     random = torch.Generator().manual_seed(count)
+    # On a GPU no value grows: an index out of range would leave the caller's device unusable.
+    largest = 1.0 if run.device_epsilon else 1.5
 
     def varied(x: Tensor) -> Tensor:
         if not (x.is_floating_point() and x.numel()):
             return x
         noise = torch.rand(x.shape, generator=random).to(x)
-        return x * (0.5 + noise) if x.any() else x + noise
+        return x * (0.5 + (largest - 0.5) * noise) if x.any() else x + noise
 
     return [varied(x) if isinstance(x, Tensor) else x for x in sample]
 
@@ -101,7 +108,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.values += tensors_in(result)
+        self.values += [x.cpu() for x in tensors_in(result)]
         return result
 
 
@@ -113,26 +120,30 @@ def _first_node(model: EagerModel, graph: FrozenGraph, calls: Calls, mismatch: M
             call_with_copies(run, sample)
         with recorder:
             call_with_copies(run, calls[-1])
-    node = first_lost_node(graph, calls, recorder.values, mismatch)
+    node = first_lost_node(graph, calls, recorder.values, mismatch, run.device_epsilon)
     return f"\nThe first node that differs is\n  {nodes.origin_of(node)}" if node else ""
 
 
-def _refusal(mismatch: Mismatch, written: Sequence[str], where: str) -> ValueError:
+def _refusal(
+    graph: FrozenGraph, mismatch: Mismatch, written: Sequence[str], where: str = ""
+) -> ExportMismatch:
     if written and mismatch.call:
         names = ", ".join(written[:_MOST_NAMED])
         if len(written) > _MOST_NAMED:
             names += " and more"
-        return ValueError(
+        message = (
             f"the model keeps state in {names}, which torch.export cannot see: the exported graph "
-            f"repeats the first call for ever, and so {mismatch.text}. {_BUFFER_ADVICE}.{where}"
+            f"repeats the first call for ever, and so {mismatch.text}. {_BUFFER_ADVICE}."
         )
-    return ValueError(
-        f"torch.export's graph does not compute what the model does: {mismatch.text}. Export keeps "
-        "only the path and the Python values of one call, so look for state in a global or a "
-        "closure, for Python's or NumPy's random numbers, and for code that asks whether it is "
-        f"being exported. {_BUFFER_ADVICE}. If the difference is meant, compile the "
-        f"ExportedProgram in place of the module.{where}"
-    )
+    else:
+        message = (
+            f"torch.export's graph does not compute what the model does: {mismatch.text}. Export "
+            "keeps only the path and the Python values of one call, so look for state in a global "
+            "or a closure, for Python's or NumPy's random numbers, and for code that asks whether "
+            f"it is being exported. {_BUFFER_ADVICE}. If the difference is meant, compile the "
+            "ExportedProgram in place of the module."
+        )
+    return ExportMismatch(message + where, f"{mismatch.text}.{where}", graph)
 
 
 def _late_calls(run: EagerRun, counters: Sequence[str], calls: list[Any], got: Results) -> None:
@@ -145,15 +156,17 @@ def _late_calls(run: EagerRun, counters: Sequence[str], calls: list[Any], got: R
     for count in _LATE_COUNTS if found else ():
         for holder, key in found:
             holder[key] = count
-        got.append(call_with_copies(run, sample := _varied(calls[0], len(calls))))
+        got.append(call_with_copies(run, sample := _varied(run, calls[0], len(calls))))
         calls.append(sample)
 
 
 def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Results:
     """Returns the module's results for the samples, having checked the graph against it.
 
+    It returns none from a GPU, whose rounding would weaken the later checks.
+
     Raises:
-        ValueError: they differ by more than rounding, as when state is kept in plain attributes.
+        ExportMismatch: they differ by more than rounding, as when plain attributes hold state.
         EagerFailure: the module cannot be run on the samples.
     """
     run, calls = EagerRun(model), list(samples)
@@ -166,7 +179,7 @@ def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Resul
 
         def call_until(count: int) -> None:
             while len(calls) < count:
-                got.append(call_with_copies(run, sample := _varied(calls[0], len(calls))))
+                got.append(call_with_copies(run, sample := _varied(run, calls[0], len(calls))))
                 calls.append(sample)
 
         settled = _python_state(run.module)
@@ -179,18 +192,17 @@ def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Resul
                 call_until(_LONG_RUN)
                 _late_calls(run, counters, calls, got)
     try:
-        reference = Reference(graph, calls)
+        reference = Reference(graph, calls, epsilon=run.device_epsilon)
     except Exception:  # Calibration raises it again, if a real sample is the cause.
         return []
     if mismatch := reference.mismatch(got):
         written = _outermost([*changing, *_changed(initial, last)])
-        raise _refusal(mismatch, written, _first_node(model, graph, calls, mismatch))
-    return got[: len(samples)]
+        raise _refusal(graph, mismatch, written, _first_node(model, graph, calls, mismatch))
+    return [] if run.device_epsilon else got[: len(samples)]
 
 
 def check_methods(
     model: EagerModel,
-    call_eagerly: Callable[..., Any],
     graphs: Mapping[str, FrozenGraph],
     buffers: dict[str, Tensor],
     calls: Sequence[Call],
@@ -198,8 +210,7 @@ def check_methods(
     """Checks the graphs of several methods against the module, with their calls interleaved.
 
     The calls are then repeated with other floats, so that each method also follows the later ones.
-    ``call_eagerly`` takes an ``EagerRun``, a method's name and its flat arguments. The errors are
-    those of ``check_export``.
+    The errors are those of ``check_export``.
     """
     run = EagerRun(model)
     initial = settled = _python_state(run.module)
@@ -212,20 +223,21 @@ def check_methods(
             counters = [x for x in _changed(settled, last) if not isinstance(last[x], tuple)]
         if index >= max(2 * len(calls), _LONG_RUN if counters else 0):
             return
-        resumed = Resumed(call if index < len(calls) else _varied(call, index), buffers)
+        resumed = Resumed(call if index < len(calls) else _varied(run, call, index), buffers)
         try:
             with run.guarded(), repeatably():
-                got = call_with_copies(functools.partial(call_eagerly, run, call.method), resumed)
+                got = call_with_copies(functools.partial(run.call, call.method), resumed)
         except Exception as error:
             if index >= len(calls):  # a model may assert anything about its inputs
                 return
             raise EagerFailure(f"{type(error).__name__}: {error}") from error
         try:
-            reference = Reference(graphs[call.method], [resumed])
+            reference = Reference(graphs[call.method], [resumed], epsilon=run.device_epsilon)
         except Exception:  # Calibration raises it again, if a real call is the cause.
             return
         buffers = resumed.state_after(reference.results[0])
         if found := reference.mismatch([[*got, *buffers.values()]]):
             where = f"in call {index + 1}, of method '{call.method}',"
             found = replace(found, call=index, text=found.text.replace("in call 1,", where))
-            raise _refusal(found, _outermost(_changed(initial, _python_state(run.module))), "")
+            written = _outermost(_changed(initial, _python_state(run.module)))
+            raise _refusal(graphs[call.method], found, written)

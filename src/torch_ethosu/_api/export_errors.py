@@ -10,10 +10,6 @@ from pathlib import Path
 from torch_ethosu._support import compat
 
 _LIBRARIES = ("torch", "torch_ethosu", "contextlib")
-_DEVICE_ADVICE = (
-    " What is exported is a copy of the model on the CPU. Take the device of a new tensor from an "
-    "input or a parameter, or export the model yourself and compile the ExportedProgram"
-)
 
 
 def _place(error: BaseException) -> str:
@@ -62,7 +58,5 @@ def explained_export_errors() -> Iterator[None]:
                 "tensor, and choose with torch.where or torch.cond"
             ) from error
         cause = str(error).strip().partition("\n")[0]
-        if "on the same device" in cause:
-            cause += _DEVICE_ADVICE
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{start}: {type(error).__name__}: {cause}") from error

@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import copy
-import difflib
 import functools
 import itertools
 import operator
 import re
-import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from torch_ethosu._api.calls import calls_in
 from torch_ethosu._api.eager import EagerModel, EagerRun
-from torch_ethosu._api.export_check import EagerFailure, check_methods
+from torch_ethosu._api.export_check import check_methods
+from torch_ethosu._api.exporting import export_methods, stored_in
+from torch_ethosu._api.method_lookup import naming_method
 from torch_ethosu._api.samples import Listed, Samples, Signature
-from torch_ethosu._api.source import (
-    NO_EAGER_RUN,
-    Exported,
-    export_module,
-    on_cpu_module,
-    parameters_of,
-    stored_in,
-)
+from torch_ethosu._api.source import Exported, checked_eagerly
 from torch_ethosu._support.compat import storage_id
 from torch_ethosu._support.copies import copies_of
 from torch_ethosu._support.lock import TORCH_STATE
@@ -50,67 +42,6 @@ def _check_names(methods: Any) -> None:
             raise ValueError(f"the method {name!r} needs a name that a C function could have")
 
 
-def _attribute_for(model: torch.nn.Module, name: str) -> str | None:
-    """Returns the attribute of the model that a method calls, or None for the model itself."""
-    if name == "forward":
-        return None
-    if hasattr(torch.nn.Module, name) and not any(
-        name in vars(kind) for kind in type(model).__mro__ if kind is not torch.nn.Module
-    ):
-        raise ValueError(f"'{name}' is a method of every torch.nn.Module: choose another name")
-    if hasattr(model, name):
-        if not callable(getattr(model, name)):
-            raise TypeError(f"the model's attribute '{name}' cannot be called: choose another name")
-        return name
-    own = [x for x in dir(type(model)) if callable(getattr(type(model), x, None))]
-    own = [x for x in own if not hasattr(torch.nn.Module, x)] + [*dict(model.named_children())]
-    similar = difflib.get_close_matches(name, own, 1, 0.75)
-    if similar and not isinstance(getattr(model, similar[0]), torch.nn.Module):
-        raise ValueError(
-            f"the model has no method '{name}', which would call forward, but has '{similar[0]}'. "
-            f"If either is meant, say so in its class: {name} = {similar[0]}, or {name} = forward"
-        )
-    return None
-
-
-def _named_forward(method: Any) -> Any:
-    """Returns a copy of a bound method that tracebacks call ``forward``.
-
-    Export records source lines only in functions of that name.
-    """
-    if not isinstance(old := getattr(method, "__func__", None), types.FunctionType):
-        return method
-    if hasattr(old, "__wrapped__"):  # the lines would be a decorator's
-        return method
-    code = old.__code__.replace(co_name="forward")
-    new = types.FunctionType(code, old.__globals__, "forward", old.__defaults__, old.__closure__)
-    new.__kwdefaults__ = old.__kwdefaults__
-    return types.MethodType(new, method.__self__)
-
-
-def _calling(model: torch.nn.Module, attribute: str | None) -> torch.nn.Module:
-    """Returns a module with the model's own attributes, whose ``forward`` is one of its methods.
-
-    A wrapper around the model would add a prefix to the name of every module and buffer.
-    """
-    if attribute is None:
-        return model
-    function = _named_forward(getattr(model, attribute))
-
-    @functools.wraps(function.forward if isinstance(function, torch.nn.Module) else function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    class Method(torch.nn.Module):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:  # the model's hooks are for forward
-            return call(*args, **kwargs)
-
-    Method.forward = property(lambda _: call)  # type: ignore[assignment]
-    view = object.__new__(Method)
-    object.__setattr__(view, "__dict__", vars(model))
-    return view
-
-
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
     """Returns a key that is equal for two tensors with the same elements in the same memory."""
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -129,7 +60,6 @@ class MethodSources:
         self.caveats: list[str] = []
         self.methods: dict[str, Exported] = {}
         self._eager: EagerModel | None = None
-        self._attributes: dict[str, str | None] = {}
         self._known_calls: dict[str, list[Resumed]] = {}
         if methods is None:
             _check_names(model)
@@ -158,23 +88,10 @@ class MethodSources:
             raise TypeError(
                 "methods needs a torch.nn.Module. Give exported methods as the model, in a dict"
             )
-        module, tensors = on_cpu_module(model), list[Tensor]()
-        self._attributes = {name: _attribute_for(module, name) for name in methods}
-        for name, example in methods.items():
-            view = _calling(module, self._attributes[name])
-            try:
-                program = export_module(view, example)
-                self.methods[name] = Exported(program, parameters_of(view))
-            except Exception as error:
-                called = self._attributes[name] or "forward"
-                if error.args and isinstance(cause := error.args[0], str):
-                    error.args = (
-                        f"method '{name}' (the model's {called}): {cause}",
-                        *error.args[1:],
-                    )
-                raise
-            tensors += stored_in(program).values()
-        self._eager = EagerModel(module, tensors, None)
+        exports, self._eager = export_methods(model, methods)
+        for name in methods:
+            with naming_method(name, self._eager.methods[name].attribute):
+                self.methods[name] = Exported(*exports[name])
 
     def _new_module(self, name: str) -> GraphModule:
         tensors = {path: x for (method, path), x in self._tensors.items() if method == name}
@@ -265,11 +182,10 @@ class MethodSources:
             )
         graphs = {name: FrozenGraph(module) for name, module in self._modules.items()}
         if self._eager and chosen:
-            try:
-                check_methods(self._eager, self._call_eagerly, graphs, self._state, chosen)
-            except EagerFailure as error:
-                self._eager = None
-                self.caveats.append(f"{NO_EAGER_RUN}: {error}")
+            check = functools.partial(
+                check_methods, graphs=graphs, buffers=self._state, calls=chosen
+            )
+            self._eager, _ = checked_eagerly(self._eager, check, chosen, self.caveats)
         buffers = self._state
         for call in chosen:
             resumed = Resumed(call, buffers)
@@ -293,17 +209,13 @@ class MethodSources:
         """Returns the modules of ``modules`` as one merged module."""
         return merge(self.modules())[0]
 
-    def _call_eagerly(self, run: EagerRun, name: str, *arguments: Any) -> Any:
-        structure = self.methods[name].exported.call_spec.in_spec
-        return run.call(self._attributes[name], structure, arguments)
-
     def reference(self) -> Callable[[Any], list[Tensor]]:
         """Returns the caller's module in its initial state, as a function of a call."""
         eager, buffers = self._eager and EagerRun(self._eager), copy.deepcopy(self._state)
         functions = {}
         for name, method in self.methods.items():
             if eager:
-                function = functools.partial(self._call_eagerly, eager, name)
+                function = functools.partial(eager.call, name)
                 functions[name] = method.as_reference(function, eager.guarded)
             else:
                 self._share_state(name, module := self._new_module(name), buffers)

@@ -67,7 +67,7 @@ class Input:
                 f"input '{self.name}' needs a tensor or an array of numbers, not {kind}"
             )
         if value.dtype == self.quantized_dtype:
-            return value
+            return value.cpu()
         tensor = value.detach().to("cpu", self.dtype)
         if not self.dtype.is_floating_point and (tensor.double() != value.cpu().double()).any():
             raise ValueError(f"input '{self.name}' is {self.dtype}, which cannot hold the data")

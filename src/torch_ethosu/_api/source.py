@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,12 +14,13 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
-from torch_ethosu._api.eager import EagerModel, EagerRun, attributes, copy_of, preserved
-from torch_ethosu._api.export_check import EagerFailure, check_export
-from torch_ethosu._api.export_errors import explained_export_errors
+from torch_ethosu._api.device_check import check_on_device
+from torch_ethosu._api.eager import EagerFailure, EagerModel, EagerRun
+from torch_ethosu._api.export_check import ExportMismatch, check_export
+from torch_ethosu._api.exporting import as_call, export_methods, stored_in
 from torch_ethosu._api.samples import Listed, Sample, Signature
 from torch_ethosu._support import compat
-from torch_ethosu._support.compat import tree_leaves, tree_map_only
+from torch_ethosu._support.compat import tree_leaves
 from torch_ethosu._support.copies import copies_of
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu._support.sqnr import tensors_in
@@ -30,89 +30,37 @@ from torch_ethosu.passes.canonicalize.buffers import repair_assignments
 from torch_ethosu.passes.canonicalize.verify import KNOWN_CALLS
 from torch_ethosu.passes.fx import devices
 from torch_ethosu.passes.fx.agreement import Calls, FrozenGraph, Results
-from torch_ethosu.passes.fx.names import is_python_name, with_python_names
-from torch_ethosu.passes.fx.nodes import QUANTIZE
+from torch_ethosu.passes.fx.names import with_python_names
+from torch_ethosu.passes.fx.nodes import QUANTIZE, owner_of
 from torch_ethosu.passes.fx.recurrence import KEEP_LOOPS
 
 #: The number of real samples on which export and canonicalization are checked.
 _CHECKED_CALLS = 3
-NO_EAGER_RUN = (
+_NO_EAGER_RUN = (
     "the program is compared with the exported graph only, as a copy of the module does not run on "
     "the calibration data"
 )
 
 
-def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Returns ``(args, kwargs)`` for one tensor, a tuple of arguments or a dict of keywords."""
-    if isinstance(inputs, Mapping):
-        args, kwargs = (), dict(inputs)
-    else:
-        args, kwargs = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
-    return args, kwargs
+def checked_eagerly(
+    model: EagerModel, check: Callable[[EagerModel], Any], calls: Calls, caveats: list[str]
+) -> tuple[EagerModel | None, Any]:
+    """Checks graphs against the module. Returns it, or None if it fails to run, and the results.
 
+    What could not be checked is added to ``caveats``.
 
-def parameters_of(model: torch.nn.Module) -> list[str]:
-    """Returns the names of the parameters of ``forward``, in order."""
+    Raises:
+        ValueError: they differ.
+    """
     try:
-        parameters = inspect.signature(model.forward).parameters.values()
-    except ValueError:  # a builtin
-        return []
-    return [
-        each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
-
-
-def _in_declared_order(model: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Returns keyword arguments in the order of ``forward``, as export keeps the order given."""
-    ordered = {name: kwargs[name] for name in parameters_of(model) if name in kwargs} | kwargs
-    if list(ordered) != list(kwargs):
-        warnings.warn(
-            f"the program takes its inputs in the order of forward, ({', '.join(ordered)}), and "
-            f"not in that of the example's keys, ({', '.join(kwargs)})",
-            stacklevel=2,
-        )
-    return ordered
-
-
-def on_cpu_module(model: Any) -> torch.nn.Module:
-    """Returns the module, or a copy on the CPU if it is elsewhere or holds inference tensors."""
-    if not isinstance(model, torch.nn.Module):
-        kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
-        raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
-    tensors = [*model.parameters(), *model.buffers()]
-    if all(x.is_cpu and not x.is_inference() for x in tensors):
-        return model
-    module, move = copy_of(model), devices.Mover(torch.device("cpu"))
-    callers = {id(holder) for _, holder, _, _ in attributes(model)}  # what cannot be copied
-    # ``Module.cpu`` leaves out plain attributes, such as a table or a remembered device.
-    for _, holder, key, item in list(attributes(module)):
-        is_ours = isinstance(holder, dict | list) and id(holder) not in callers
-        if is_ours and isinstance(item, torch.Tensor | torch.device):
-            holder[key] = move(item)
-    return module.cpu()
-
-
-def export_module(model: torch.nn.Module, example_inputs: Any) -> ExportedProgram:
-    """Exports a module for its example inputs, and leaves its attributes as they were."""
-    if example_inputs is None:
-        raise ValueError("a module needs example_inputs, which fix its shapes and types")
-    # Copies, as export takes one tensor that is given twice for one input.
-    args, kwargs = tree_map_only(
-        torch.Tensor, lambda x: x.detach().cpu().clone(), as_call(example_inputs)
-    )
-    for name in itertools.filterfalse(is_python_name, kwargs):
-        raise ValueError(f"the input {name!r} needs a name that a Python variable could have")
-    kwargs = _in_declared_order(model, kwargs)
-    with TORCH_STATE, torch.no_grad(), preserved(model), warnings.catch_warnings():
-        # Whether such a write matters is checked, by running the module.
-        warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-        with explained_export_errors():
-            return torch.export.export(model, args, kwargs)
-
-
-def stored_in(exported: ExportedProgram) -> dict[str, torch.Tensor]:
-    stored = {**exported.constants, **exported.state_dict}
-    return {name: x for name, x in stored.items() if isinstance(x, torch.Tensor)}
+        checked: tuple[EagerModel | None, Any] = model, check(model)
+    except EagerFailure as error:
+        checked = None, None
+        caveats.append(f"{_NO_EAGER_RUN}: {error}")
+    except ExportMismatch as error:
+        raise ValueError(str(error)) from None
+    caveats += check_on_device(model, check, calls)
+    return checked
 
 
 class Exported:
@@ -134,9 +82,8 @@ class Exported:
         with TORCH_STATE:
             module = self.exported.module(check_guards=False)
         for name, tensor in tensors.items():
-            path, _, field = name.rpartition(".")
             try:
-                owner = module.get_submodule(path)
+                owner, field = owner_of(module, name)
                 old = getattr(owner, field)
             except AttributeError:
                 continue  # export left it out
@@ -187,13 +134,10 @@ class Source(Exported):
         #: What the report should say of this.
         self.caveats: list[str] = []
         if isinstance(model, ExportedProgram):
-            exported, parameters = model, []
+            super().__init__(model)
         else:
-            module = on_cpu_module(model)
-            exported, parameters = export_module(module, example_inputs), parameters_of(module)
-            tensors = stored_in(exported).values()
-            self._eager = EagerModel(module, tensors, exported.call_spec.in_spec)
-        super().__init__(exported, parameters)
+            exports, self._eager = export_methods(model, {None: example_inputs})
+            super().__init__(*exports[None])
         if self._eager is None and example_inputs is not None:
             self.example = self.signature.flatten(*as_call(example_inputs))
         self._tensors = copies_of(stored_in(self.exported))
@@ -240,11 +184,8 @@ class Source(Exported):
         calls = list(itertools.islice(itertools.cycle(first), _CHECKED_CALLS))
         results = None
         if self._eager and calls:
-            try:
-                results = check_export(self._eager, self._frozen_graph(), calls)
-            except EagerFailure as error:
-                self._eager = None
-                self.caveats.append(f"{NO_EAGER_RUN}: {error}")
+            check = functools.partial(check_export, graph=self._frozen_graph(), samples=calls)
+            self._eager, results = checked_eagerly(self._eager, check, calls, self.caveats)
         self._known_calls = (calls, results or None) if calls else None
         return itertools.chain(first, rest)
 
