@@ -93,19 +93,27 @@ def _check_step(step: Step, evaluate: Evaluator) -> None:
         raise _fault(step, problem, _first_changed(step, evaluate))
 
 
-def _check_steps(steps: Sequence[Step], evaluate: Evaluator) -> None:
-    """Compares the two ends of a run of passes, and looks inside only if they differ."""
-    if self_check.mismatch(evaluate(steps[0].before.outputs), evaluate(steps[-1].after.outputs)):
-        for step in steps:
+def _check_runs(runs: Sequence[Sequence[Step]], evaluate: Evaluator) -> None:
+    """Compares the two ends of some runs of passes, and bisects them only if those differ."""
+    first, last = runs[0][0].before, runs[-1][-1].after
+    if not self_check.mismatch(evaluate(first.outputs), evaluate(last.outputs)):
+        return
+    if len(runs) > 1:
+        _check_runs(runs[: len(runs) // 2], evaluate)
+        _check_runs(runs[len(runs) // 2 :], evaluate)
+    else:
+        for step in runs[0]:
             _check_step(step, evaluate)
 
 
 def check_passes(legalized: Graph, final: Graph, trace: Trace, evaluate: Evaluator) -> None:
     """Raises ``SelfCheckError``, naming the pass, if the graphs differ on some inputs."""
-    if not self_check.mismatch(evaluate(legalized.outputs), evaluate(final.outputs)):
-        return
-    if not self_check.is_defined_for(legalized, evaluate.inputs):
+    if final is legalized:
         return
     steps = _steps_between(legalized, final, trace)
-    for _, run in itertools.groupby(steps, lambda step: any(map(_is_inexact, step.matches))):
-        _check_steps(list(run), evaluate)
+    runs = itertools.groupby(steps, lambda step: any(map(_is_inexact, step.matches)))
+    try:
+        _check_runs([list(run) for _, run in runs], evaluate)
+    except SelfCheckError:
+        if self_check.is_defined_for(legalized, evaluate.inputs):  # slow, so it is asked last
+            raise
