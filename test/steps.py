@@ -1,5 +1,7 @@
 """The steps of the flow one at a time, for tests that look between them."""
 
+import warnings
+
 import torch
 from executorch.exir import to_edge_transform_and_lower
 from helpers import U55
@@ -39,3 +41,14 @@ def calls(program, op):
 def cpu_operators(pte):
     """As the runtime sees them, quantize and dequantize included."""
     return sorted(torch_ethosu.runtime.pte.read_pte(pte).method("forward").cpu_operators)
+
+
+def compiled_and_warned(model, data=None, **options):
+    """Returns the compiled model, and the text of its accuracy warnings."""
+    data = torch.randn(16, 8) if data is None else data
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = torch_ethosu.compile(model, data[:1], **{"calibration": data} | options)
+    return result, "\n".join(
+        str(w.message) for w in caught if w.category is torch_ethosu.AccuracyWarning
+    )

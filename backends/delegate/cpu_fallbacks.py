@@ -58,7 +58,7 @@ def _check_tensors(graph: Graph) -> None:
 
 
 def check_representable(graph: Graph) -> None:
-    """Raises for what no program can hold: sparse tensors, no result, some custom operators.
+    """Raises for what no program can hold: sparse tensors, no result, text, some custom operators.
 
     A custom operator needs a rule or an out variant.
     """
@@ -68,6 +68,8 @@ def check_representable(graph: Graph) -> None:
         compat.schema_of(node.target).is_mutable for node in calls
     ):
         raise ValueError("the model returns no tensor and writes none: there is nothing to compile")
+    for text in (x for x in compat.tree_leaves(nodes.results_of(graph)) if isinstance(x, str)):
+        raise TypeError(f"the model returns the string {text!r}, and a program cannot return text")
     stranded = (node for node in graph.nodes if _lacks_out_variant(node) and node.users)
     if lines := [
         f"{nodes.origin_of(node)}: it has no rule, and {_NO_OUT_VARIANT}"

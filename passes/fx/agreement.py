@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -173,6 +174,12 @@ def _is_close(want: Tensor, got: Tensor, epsilon: float = 0.0) -> bool:
     if (want.shape, want.is_complex()) != (got.shape, got.is_complex()):
         return False
     return torch.equal(want, got) or not _excess(want, got, epsilon).numel()
+
+
+def results_are_close(want: Results, got: Results, epsilon: float) -> bool:
+    """Returns whether two runs agree in every tensor, to a relative rounding of ``epsilon``."""
+    pairs = zip(itertools.chain(*want), itertools.chain(*got), strict=True)
+    return all(_is_close(a, b, epsilon) for a, b in pairs)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """The program is judged against the caller's own module, which stays as it was."""
 
 import collections
+import copy
 import itertools
 import json
 import operator
 import pickle
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import U55, Fn
+from steps import compiled_and_warned as compiled
 from torch import nn
 
 import torch_ethosu as te
@@ -32,15 +33,6 @@ def with_attributes(forward, **attributes):
     model = Fn(forward, fc=nn.Linear(8, 8))
     vars(model).update(attributes)
     return model
-
-
-def compiled(model, data=None, **options):
-    """Returns the compiled model, and the text of its accuracy warnings."""
-    data = torch.randn(16, 8) if data is None else data
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = te.compile(model, data[:1], **{"calibration": data} | options)
-    return result, "\n".join(str(w.message) for w in caught if w.category is te.AccuracyWarning)
 
 
 def smoothed(m, x):
@@ -131,6 +123,47 @@ def test_export_does_not_advance_a_counter_in_a_closure(step):
     assert not count.any()
     got = [program(torch.zeros(1, 8)).mean().item() for _ in range(2)]
     assert got == pytest.approx([1, 2], abs=0.2)
+
+
+def doubling_its_data(m, x):
+    y = m.fc(x)
+    y.data.mul_(2)
+    return y
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.fc(x).data * 2,
+        lambda m, x: nn.functional.linear(x, m.fc.weight.data.sign()),
+        doubling_its_data,
+    ],
+)
+def test_the_data_attribute_is_a_view(forward):
+    model, x = Fn(forward, fc=nn.Linear(8, 8)), torch.randn(1, 8) / 2
+    assert sqnr_db(model(x).detach(), compiled(model)[0](x)) > 25
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda x: x.T.view(-1) * 2, lambda x: x.as_strided((4, 4), (1, 2)) * 2]
+)
+def test_the_data_takes_the_strides_of_a_transposed_example(forward):
+    example, x = torch.rand(2, 8, 6).mT
+    program = te.compile(Fn(forward), example, calibration=torch.rand(8, 6, 8))
+    assert sqnr_db(forward(x.clone()), program(x)) > 35
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "cause"),
+    [
+        (nn.LazyLinear(4), ValueError, "'weight' of a lazy module .* call the model once"),
+        (Fn(lambda x: (-x, "label")), TypeError, "returns the string 'label'"),
+        (Fn(lambda x: copy.deepcopy(x)), ValueError, r"exported at .*test_own_module\.py"),
+    ],
+)
+def test_more_refusals_name_their_cause(model, error, cause):
+    with pytest.raises(error, match=cause):
+        compiled(model)
 
 
 def test_a_stream_is_judged_along_its_whole_length():

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch_ethosu._api.eager import EagerFailure, EagerModel, EagerRun
 from torch_ethosu._api.export_check import ExportMismatch
 from torch_ethosu._support import compat
-from torch_ethosu.passes.fx.agreement import Calls, call_with_copies, repeatably
-from torch_ethosu.passes.fx.methods import method_of
+from torch_ethosu.passes.fx.agreement import Calls
 from torch_ethosu.passes.fx.nodes import origin_of
 from torch_ethosu.passes.fx.unpredictable import breaks_ties
 
@@ -34,9 +32,8 @@ def _written(model: EagerModel, calls: Calls) -> set[str | int]:
     """Returns the keys, in ``EagerRun.tensors``, of the tensors that the calls write or replace."""
     run = EagerRun(model)
     before = {key: (x, compat.version_of(x)) for key, x in run.tensors().items()}
-    with run.guarded(), repeatably():
-        for call in calls:
-            call_with_copies(functools.partial(run.call, method_of(call)), call)
+    with run.guarded():
+        run.results_of(calls)
     after = run.tensors()
     return {
         key

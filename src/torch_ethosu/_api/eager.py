@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_ethosu._api.held import copy_of, mutable_parts, restoring, tensors_of
+from torch_ethosu._api.held import copy_of, tensors_of
+from torch_ethosu._api.preserving import MutableParts
 from torch_ethosu._support import compat
 from torch_ethosu._support.copies import lazy_copies
 from torch_ethosu._support.lock import TORCH_STATE
+from torch_ethosu.passes.fx.agreement import Calls, Results, call_with_copies, repeatably
+from torch_ethosu.passes.fx.methods import method_of
 
 _NESTED = (list, tuple)
 
@@ -24,24 +28,38 @@ def _copy_with_tensors(model: torch.nn.Module, tensors: list[Tensor]) -> Any:
     return copy_of((model, tensors), lazy_copies([*tensors, *tensors_of(model).values()]))
 
 
+class LeakedFakeTensor(Exception):
+    """The module read a fake tensor, which export has left where we do not restore it."""
+
+
 class _Substitution(TorchFunctionMode):
     """Gives operators our copies in place of the caller's tensors, which a closure may hold."""
 
-    def __init__(self, copies: Mapping[int, Tensor]) -> None:
+    def __init__(self, model: EagerModel, copies: Mapping[int, Tensor]) -> None:
         super().__init__()
-        self.copies = copies
+        self._model, self._copies = model, copies
 
     def _replaced(self, item: Any) -> Any:
-        if type(item) not in _NESTED:
-            return self.copies.get(id(item), item)
-        find = self.copies.get  # this runs for every operator, so only a nested item costs a call
-        return type(item)(
-            [self._replaced(x) if type(x) in _NESTED else find(id(x), x) for x in item]
-        )
+        if type(item) in _NESTED:
+            return type(item)(map(self._replaced, item))
+        if type(item) is compat.FakeTensor:
+            raise LeakedFakeTensor
+        self._model.reads_originals |= id(item) in self._copies
+        return self._copies.get(id(item), item)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = {key: self._replaced(x) for key, x in kwargs.items()} if kwargs else {}
         return func(*self._replaced(args), **keywords)
+
+
+@contextlib.contextmanager
+def _transformer_fast_path(is_wanted: bool) -> Iterator[None]:
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(is_wanted and was_enabled)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 class _CoarsestPrecision(TorchFunctionMode):
@@ -90,6 +108,13 @@ class EagerModel:
         self.initial = _copy_with_tensors(model, self.tensors)
         #: If this is a copy on the CPU, the module itself, once for each placement of its inputs.
         self.on_device: list[EagerModel] = []
+        #: Whether each method has run, and whether a copy of the module read one of ``tensors``.
+        self.is_checked = self.reads_originals = False
+
+    @property
+    def needs_substitution(self) -> bool:
+        """Whether a copy may read the caller's tensors. Preventing that slows every operator."""
+        return self.reads_originals or not self.is_checked
 
 
 class EagerRun:
@@ -103,7 +128,7 @@ class EagerRun:
         self.module, copies = _copy_with_tensors(*model.initial)
         self._copies = dict(zip(map(id, model.tensors), copies, strict=True))
         # A copy can write these too, through a closure or a hook that refers to the original.
-        self._parts = mutable_parts(model.original)
+        self._parts = MutableParts(model.original)
         self._precision = _CoarsestPrecision()
 
     @property
@@ -117,11 +142,28 @@ class EagerRun:
         known = {id(x) for x in named.values()}
         return {key: x for key, x in self._copies.items() if id(x) not in known} | named
 
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """Returns this run's copy of one of the model's ``tensors``."""
+        return self._copies[id(tensor)]
+
     @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Keeps the calls in the block from changing the caller's module, or compiling anything."""
-        with TORCH_STATE, restoring(self._parts), torch.compiler.set_stance("force_eager"):
+    def guarded(self, fast_path: bool = False) -> Iterator[None]:
+        """Keeps the calls in the block from changing the caller's module, or compiling anything.
+
+        As in export, PyTorch's transformer layers leave out their fast path, unless it is wanted.
+        """
+        with (
+            TORCH_STATE,
+            self._parts.restored(),
+            torch.compiler.set_stance("force_eager"),
+            _transformer_fast_path(fast_path),
+        ):
             yield
+
+    def results_of(self, calls: Calls) -> Results:
+        """Makes the calls in order, each of its own method."""
+        with repeatably():
+            return [call_with_copies(functools.partial(self.call, method_of(x)), x) for x in calls]
 
     def __call__(self, *arguments: Any) -> Any:
         return self.call(None, *arguments)
@@ -150,5 +192,10 @@ class EagerRun:
     def _call(self, method: Method, arguments: Iterable[Any]) -> Any:
         args, kwargs = method.structure.unflatten(arguments)
         function = getattr(self.module, method.attribute) if method.attribute else self.module
-        with _Substitution(self._copies):
+        if not self._model.needs_substitution:
             return function(*args, **kwargs)
+        with _Substitution(self._model, self._copies):
+            results = function(*args, **kwargs)
+        if any(type(x) is compat.FakeTensor for x in compat.tree_leaves(results)):
+            raise LeakedFakeTensor
+        return results

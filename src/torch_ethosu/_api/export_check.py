@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_ethosu._api.eager import EagerFailure, EagerModel, EagerRun
-from torch_ethosu._api.held import attributes
+from torch_ethosu._api.held import reached
 from torch_ethosu._support import compat
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.passes.fx import nodes
@@ -75,10 +75,10 @@ def _is_steady(calls: Calls) -> bool:
 
 
 def _python_state(module: torch.nn.Module) -> dict[str, Any]:
-    """Returns a summary of each attribute that is no parameter or buffer, by its name."""
+    """Returns a summary of each variable that is no parameter or buffer, by its name."""
     stored = {id(x) for x in (*module.parameters(), *module.buffers())}
     state: dict[str, Any] = {}
-    for name, _, _, x in attributes(module):
+    for name, _, _, x in reached(module):
         if isinstance(x, Tensor) and id(x) not in stored:
             state[name] = ("tensor", id(x), compat.version_of(x))
         elif isinstance(x, list | dict | set | deque):
@@ -139,9 +139,9 @@ def _refusal(
         message = (
             f"torch.export's graph does not compute what the model does: {mismatch.text}. Export "
             "keeps only the path and the Python values of one call, so look for state in a global "
-            "or a closure, for Python's or NumPy's random numbers, and for code that asks whether "
-            f"it is being exported. {_BUFFER_ADVICE}. If the difference is meant, compile the "
-            "ExportedProgram in place of the module."
+            "or a closure, for an assignment to .data, for Python's or NumPy's random numbers, and "
+            f"for code that asks whether it is being exported. {_BUFFER_ADVICE}. If the difference "
+            "is meant, compile the ExportedProgram in place of the module."
         )
     return ExportMismatch(message + where, f"{mismatch.text}.{where}", graph)
 
@@ -149,9 +149,7 @@ def _refusal(
 def _late_calls(run: EagerRun, counters: Sequence[str], calls: list[Any], got: Results) -> None:
     """Makes more calls with the counters far advanced, and adds them to ``calls`` and ``got``."""
     found = [
-        (at, key)
-        for name, at, key, x in attributes(run.module)
-        if name in counters and type(x) is int
+        (at, key) for name, at, key, x in reached(run.module) if name in counters and type(x) is int
     ]
     for count in _LATE_COUNTS if found else ():
         for holder, key in found:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 from torch_ethosu._support import compat
 
-_LIBRARIES = ("torch", "torch_ethosu", "contextlib")
+_LIBRARIES = {"torch", "torch_ethosu", *sys.stdlib_module_names}
 
 
 def _place(error: BaseException) -> str:

@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 
 from torch_ethosu._api.eager import EagerModel, Method
 from torch_ethosu._api.export_errors import explained_export_errors
-from torch_ethosu._api.held import attributes, copy_of, preserved
+from torch_ethosu._api.held import attributes, copy_of
 from torch_ethosu._api.method_lookup import attribute_for, calling, naming_method
+from torch_ethosu._api.preserving import clear_caches_of_fake_tensors, preserved
 from torch_ethosu._support.compat import tree_leaves, tree_map_only
 from torch_ethosu._support.lock import TORCH_STATE
 from torch_ethosu.passes.fx import devices
 from torch_ethosu.passes.fx.names import is_python_name
 
 _CPU = torch.device("cpu")
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class Export(NamedTuple):
@@ -42,6 +45,15 @@ class _Example(NamedTuple):
 #: These have an entry for each method's name, or one for None if the model is only called.
 _Examples = Mapping[str | None, _Example]
 _Exports = dict[str | None, Export]
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """Reads ``x.data`` as ``x.detach()``, which is the same view, and which export can trace."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and func == _GET_DATA:
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))
 
 
 def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -111,15 +123,17 @@ def _copy_on_cpu(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def _export(model: torch.nn.Module, examples: _Examples) -> _Exports:
-    exports = {}
+    exports: _Exports = {}
     for name, (attribute, call) in examples.items():
+        if exports:  # or one export would read the fake tensors of another
+            clear_caches_of_fake_tensors()
         view = calling(model, attribute)
         # Copies, as export takes one tensor that is given twice for one input.
         args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), call)
-        with TORCH_STATE, torch.no_grad(), preserved(view), warnings.catch_warnings():
+        with TORCH_STATE, torch.no_grad(), preserved(model), warnings.catch_warnings():
             # Whether such a write matters is checked, by running the module.
             warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
-            with naming_method(name, attribute), explained_export_errors():
+            with naming_method(name, attribute), explained_export_errors(), _DataAsDetach():
                 program = torch.export.export(view, args, kwargs)
         exports[name] = Export(program, _parameters_of(view))
     return exports
@@ -179,6 +193,9 @@ def export_methods(model: Any, inputs: Mapping[Any, Any]) -> tuple[_Exports, Eag
     if not isinstance(model, torch.nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
+    for name, x in (*model.named_parameters(), *model.named_buffers()):
+        if torch.nn.parameter.is_lazy(x):
+            raise ValueError(f"'{name}' of a lazy module has no values yet: call the model once")
     examples = {name: _example(model, name, each) for name, each in inputs.items()}
     if any(x.is_inference() for x in (*model.parameters(), *model.buffers())):
         model = copy_of(model)

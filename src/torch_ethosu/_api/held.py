@@ -1,24 +1,19 @@
-"""Finds all that the caller's module holds, copies it, and restores it after a run."""
+"""Finds all that the caller's module holds or reaches, and copies it."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import itertools
-import operator
-import re
 import sys
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from torch_ethosu._support import compat
+from torch_ethosu._api.scopes import code_behind, variables_of
 
 _SEQUENCES = (list, tuple, deque)
 _NO_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Tensor)
@@ -26,11 +21,11 @@ _NO_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Tenso
 _MODULE_TABLES = [name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict)]
 #: How far below a module its attributes are followed, and how long a container may be for that.
 _DEEPEST, _LONGEST = 4, 256
-#: The names of the methods that write in place: ``add_``, ``__iadd__`` and so on.
-_IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__i[a-z]+__")
+#: A larger array outside the model is taken for data, and not for state.
+_LARGEST_ARRAY_BYTES = 1 << 20
 
-#: The containers and the arrays that a model holds.
-_Parts = tuple[list[Any], list[np.ndarray]]
+#: A value's name, what holds it, its key there, and the value.
+_Place = tuple[str, Any, Any, Any]
 
 
 def _has_own_attributes(item: Any) -> bool:
@@ -42,109 +37,69 @@ def _has_own_attributes(item: Any) -> bool:
     return not is_foreign and not isinstance(item, _NO_STATE) and hasattr(item, "__dict__")
 
 
-def attributes(model: torch.nn.Module) -> Iterator[tuple[str, Any, Any, Any]]:
-    """Yields all that the model holds, at any depth, as its name, container, key and value."""
-    seen: set[int] = set()
+def _attributes_of(item: Any, path: str, seen: set[Any]) -> list[_Place]:
+    if isinstance(item, (dict, *_SEQUENCES)):
+        pairs = item.items() if isinstance(item, dict) else enumerate(item)
+        return [(f"{path}[{key!r}]", item, key, x) for key, x in pairs if len(item) <= _LONGEST]
+    if not _has_own_attributes(item):
+        return []
+    names = _MODULE_TABLES if isinstance(item, torch.nn.Module) else ()
+    tables = [table for name in names if (table := vars(item).get(name))]
+    seen.update(map(id, tables))
+    holders = (vars(item), *tables)
+    return [(f"{path}.{key}", each, key, x) for each in holders for key, x in each.items()]
+
+
+def _walk(model: torch.nn.Module, follows_code: bool) -> Iterator[_Place]:
+    seen: set[Any] = set()
     waiting: list[tuple[str, Any, int]] = [("self", model, 0)]
-    while waiting:
-        path, item, depth = waiting.pop()
-        depth = 0 if isinstance(item, torch.nn.Module) else depth + 1
+    # These wait until the model's own attributes have been found, so that those keep their names.
+    code: list[tuple[str, Any, int]] = []
+    is_outside, uses = False, Counter[str]()
+    while waiting or code:
+        is_outside = is_outside or not waiting
+        path, item, depth = (waiting or code).pop()
+        depth = 0 if isinstance(item, torch.nn.Module | type | types.FunctionType) else depth + 1
         if id(item) in seen or depth > _DEEPEST:
             continue
         seen.add(id(item))
-        if isinstance(item, (dict, *_SEQUENCES)):
-            pairs = item.items() if isinstance(item, dict) else enumerate(item)
-            is_followed = len(item) <= _LONGEST
-            children = [(f"{path}[{key!r}]", item, key, x) for key, x in pairs if is_followed]
-        elif _has_own_attributes(item):
-            names = _MODULE_TABLES if isinstance(item, torch.nn.Module) else ()
-            tables = [table for name in names if (table := vars(item).get(name))]
-            seen.update(map(id, tables))
-            holders = (vars(item), *tables)
-            children = [(f"{path}.{k}", each, k, x) for each in holders for k, x in each.items()]
-        else:
-            continue
-        yield from children
+        children = _attributes_of(item, path, seen)
         waiting += [(name, x, depth) for name, _, _, x in children if _may_hold_more(x)]
+        yield from (each for each in children if not (is_outside and _is_large(each[-1])))
+        if follows_code:
+            variables = []
+            for name, variable in variables_of(item, path):
+                if variable.identity not in seen:
+                    seen.add(variable.identity)
+                    uses[name] += 1
+                    numbered = name if uses[name] == 1 else f"{name} (number {uses[name]})"
+                    variables.append((numbered, variable, None, variable.get()))
+            code += [(name, x, depth) for name, _, _, x in variables if _may_hold_more(x)]
+            code += [(path, x, depth) for x in code_behind(item) if _may_hold_more(x)]
+            yield from (each for each in variables if not _is_large(each[-1]))
+
+
+def attributes(model: torch.nn.Module) -> Iterator[_Place]:
+    """Yields all that the model holds, at any depth, as its name, container, key and value."""
+    return _walk(model, follows_code=False)
+
+
+def reached(model: torch.nn.Module) -> Iterator[_Place]:
+    """Yields the ``attributes``, and the globals, closures and so on that the model's code uses.
+
+    A copy of the model shares those with it.
+    """
+    return _walk(model, follows_code=True)
+
+
+def _is_large(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.nbytes > _LARGEST_ARRAY_BYTES
 
 
 def _may_hold_more(item: Any) -> bool:
     if isinstance(item, (dict, *_SEQUENCES)):
         return len(item) > 0
     return not isinstance(item, int | float | str | Tensor | None)
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def mutable_parts(model: torch.nn.Module) -> _Parts:
-    """Returns the containers and the arrays that the model holds, for ``restoring``."""
-    held = {id(x): x for _, holder, _, value in attributes(model) for x in (holder, value)}
-    containers = [x for x in held.values() if isinstance(x, (dict, list, set, deque))]
-    return containers, [x for x in held.values() if isinstance(x, np.ndarray)]
-
-
-class _SavedTensors(TorchFunctionMode):
-    """Saves each real tensor before arithmetic first writes it in place."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.saved: dict[int, tuple[Tensor, Tensor, int]] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling():  # as it is in a branch of torch.cond
-            name = getattr(func, "__name__", "")
-            x: Any = args[0] if args and _IN_PLACE.fullmatch(name) else (kwargs or {}).get("out")
-            is_real = type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
-            if is_real and not x.is_inference() and id(x) not in self.saved:
-                with compat.without_dispatch_modes():
-                    self.saved[id(x)] = x, x.detach().clone(), compat.version_of(x)
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def preserved(model: torch.nn.Module) -> Iterator[None]:
-    """Undoes what an export in the block does to the model's attributes, and to real tensors.
-
-    Export leaves fake tensors in attributes and lists. It traces with fake copies of the model's
-    tensors, but really does arithmetic such as ``count += 1`` on those of a closure or a global.
-    """
-    tensors = _SavedTensors()
-    try:
-        with restoring(mutable_parts(model)), tensors:
-            yield
-    finally:
-        for x, before, version in reversed(tensors.saved.values()):
-            if compat.version_of(x) != version:
-                x.detach().copy_(before)
-
-
-@contextlib.contextmanager
-def restoring(parts: _Parts) -> Iterator[None]:
-    """Undoes what the block does to these containers and arrays."""
-    containers, arrays = parts
-    # Most are a module's empty tables of hooks, and this runs for every call of a stream.
-    empty = list(itertools.filterfalse(None, containers))
-    filled = [(x, _contents(x)) for x in filter(None, containers)]
-    saved_arrays = [(x, x.copy()) for x in arrays if x.flags.writeable]
-    try:
-        yield
-    finally:
-        for container in filter(None, empty):
-            container.clear()
-        for container, before in filled:
-            now = _contents(container)
-            if len(now) != len(before) or any(map(operator.is_not, now, before)):
-                container.clear()
-                if isinstance(container, dict):
-                    half = len(before) // 2
-                    for key, value in zip(before[:half], before[half:], strict=True):
-                        container[key] = value
-                else:
-                    (container.update if isinstance(container, set) else container.extend)(before)
-        for array, saved in saved_arrays:
-            array[...] = saved
 
 
 def copy_of(item: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -17,11 +17,12 @@ from torch.fx import GraphModule
 
 from torch_ethosu._api.calls import calls_in
 from torch_ethosu._api.eager import EagerModel, EagerRun
+from torch_ethosu._api.eager_checks import checked_eagerly
 from torch_ethosu._api.export_check import check_methods
 from torch_ethosu._api.exporting import export_methods, stored_in
 from torch_ethosu._api.method_lookup import naming_method
 from torch_ethosu._api.samples import Listed, Samples, Signature
-from torch_ethosu._api.source import Exported, checked_eagerly
+from torch_ethosu._api.source import Exported
 from torch_ethosu._support.compat import storage_id
 from torch_ethosu._support.copies import copies_of
 from torch_ethosu._support.lock import TORCH_STATE

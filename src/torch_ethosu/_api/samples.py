@@ -48,7 +48,8 @@ class Input:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    channels_last: bool = False
+    #: The example's axes from outermost to innermost, if it is not contiguous.
+    order: tuple[int, ...] | None = None
     #: For a quantized input, its integer type. Data of that type is taken as quantized already.
     quantized_dtype: torch.dtype | None = None
 
@@ -75,8 +76,9 @@ class Input:
 
     def laid_out(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a copy with the example's strides, on which a ``view`` in the model may rely."""
-        order = torch.channels_last if self.channels_last else torch.contiguous_format
-        return tensor.clone(memory_format=order)
+        if self.order is None:
+            return tensor.clone(memory_format=torch.contiguous_format)
+        return torch.empty_permuted(tensor.shape, self.order, dtype=tensor.dtype).copy_(tensor)
 
     def calls(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """Returns the tensor as a stack of whole inputs, or None if it is not one."""
@@ -133,9 +135,8 @@ class Signature:
                     "for fixed ones: export without dynamic_shapes"
                 )
             if isinstance(value, torch.Tensor):
-                last = value.is_contiguous(memory_format=torch.channels_last)
-                last = last and not value.is_contiguous()
-                value = Input(node.name, tuple(value.shape), value.dtype, last)
+                order = None if value.is_contiguous() else value.dim_order()
+                value = Input(node.name, tuple(value.shape), value.dtype, order)
             arguments.append(value)
         call = exported.module_call_graph[0].signature
         return Signature(

@@ -14,9 +14,9 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
-from torch_ethosu._api.device_check import check_on_device
-from torch_ethosu._api.eager import EagerFailure, EagerModel, EagerRun
-from torch_ethosu._api.export_check import ExportMismatch, check_export
+from torch_ethosu._api.eager import EagerModel, EagerRun
+from torch_ethosu._api.eager_checks import checked_eagerly
+from torch_ethosu._api.export_check import check_export
 from torch_ethosu._api.exporting import as_call, export_methods, stored_in
 from torch_ethosu._api.samples import Listed, Sample, Signature
 from torch_ethosu._support import compat
@@ -36,31 +36,6 @@ from torch_ethosu.passes.fx.recurrence import KEEP_LOOPS
 
 #: The number of real samples on which export and canonicalization are checked.
 _CHECKED_CALLS = 3
-_NO_EAGER_RUN = (
-    "the program is compared with the exported graph only, as a copy of the module does not run on "
-    "the calibration data"
-)
-
-
-def checked_eagerly(
-    model: EagerModel, check: Callable[[EagerModel], Any], calls: Calls, caveats: list[str]
-) -> tuple[EagerModel | None, Any]:
-    """Checks graphs against the module. Returns it, or None if it fails to run, and the results.
-
-    What could not be checked is added to ``caveats``.
-
-    Raises:
-        ValueError: they differ.
-    """
-    try:
-        checked: tuple[EagerModel | None, Any] = model, check(model)
-    except EagerFailure as error:
-        checked = None, None
-        caveats.append(f"{_NO_EAGER_RUN}: {error}")
-    except ExportMismatch as error:
-        raise ValueError(str(error)) from None
-    caveats += check_on_device(model, check, calls)
-    return checked
 
 
 class Exported:
