@@ -105,13 +105,18 @@ def load(monkeypatch):
     return load
 
 
+@pytest.mark.parametrize("has_methods", [False, True])
 @pytest.mark.parametrize("place", STATE)
-def test_state_outside_the_module_is_refused_by_name_and_left_as_it_was(load, place):
+def test_state_outside_the_module_is_refused_by_name_and_left_as_it_was(load, place, has_methods):
     source, name = STATE[place]
     file = load(source)
     before = repr(file.read())
     with pytest.raises(ValueError, match=f"keeps state in {name}"):
-        compiled(file.Model())
+        if has_methods:
+            x = torch.randn(1, 8)
+            te.compile(file.Model(), methods={"forward": x}, calibration=[("forward", x)])
+        else:
+            compiled(file.Model())
     assert repr(file.read()) == before
 
 

@@ -73,6 +73,65 @@ def test_state_that_export_cannot_see_is_refused(forward, name, value, scale):
     assert repr(getattr(model, name)) == before
 
 
+def delay_line(m, x):
+    m.memory = torch.cat([torch.zeros(200, 8) if m.memory is None else m.memory[1:], x])[-200:]
+    return x + m.memory[0]
+
+
+def queue(m, x):
+    m.memory.append(x)
+    return x + m.memory.pop(0)
+
+
+def ring(m, x):
+    m.ring[m.memory % 480] = x[0]
+    m.memory += 1
+    return x + m.ring[m.memory % 480]
+
+
+def countdown(m, x):
+    m.memory -= 1
+    return x * (m.memory > 0)
+
+
+def clock(m, x):
+    m.memory += 0.01
+    return x * (m.memory < 600)
+
+
+@pytest.mark.parametrize(
+    ("forward", "memory"),
+    [
+        (delay_line, None),
+        (queue, [torch.zeros(1, 8)] * 100),
+        (queue, [torch.zeros(1, 8)] * 300),
+        (ring, 0),
+        (countdown, 10**6),
+        (clock, 0.0),
+    ],
+)
+@pytest.mark.parametrize("has_methods", [False, True])
+def test_state_that_acts_late_is_refused(forward, memory, has_methods):
+    model, x = with_attributes(forward, memory=memory), torch.randn(1, 8)
+    model.register_buffer("ring", torch.zeros(480, 8))
+    with pytest.raises(ValueError, match=r"keeps state in self\.memory"):
+        if has_methods:
+            te.compile(model, methods={"forward": x}, calibration=[("forward", x)])
+        else:
+            compiled(model)
+
+
+def test_a_tap_gets_no_long_run():
+    count = itertools.count()
+
+    def forward(m, x):
+        m.tap, _ = m.fc(x), next(count)
+        return m.tap + 1
+
+    compiled(with_attributes(forward))
+    assert next(count) < 30
+
+
 def test_state_in_a_closure_is_refused():
     count = itertools.count()
     with pytest.raises(ValueError, match=r"in call 1.*a global or a closure"):

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from torch_ethosu._api.eager import EagerFailure, EagerModel, EagerRun
-from torch_ethosu._api.held import reached
+from torch_ethosu._api.python_state import PythonState
 from torch_ethosu._support import compat
 from torch_ethosu._support.sqnr import tensors_in
 from torch_ethosu.passes.fx import nodes
@@ -33,10 +31,9 @@ from torch_ethosu.passes.fx.agreement import (
 )
 from torch_ethosu.passes.fx.methods import Call
 
-#: The number of calls for a model whose counters or lists keep changing, as they may act late.
-_LONG_RUN = 34
-#: Values that such a counter is then given, in case it acts later still.
-_LATE_COUNTS = (999, 1000, 2**20 * 10**6 - 1, 2**20 * 10**6)
+#: A long run is about a second's work, counted in activations, and has this many calls.
+_LONG_RUN_WORK, _FEWEST_LATE_CALLS, _MOST_LATE_CALLS = 1 << 26, 34, 1026
+_WORK_PER_NODE, _WEIGHTS_PER_ACTIVATION = 2000, 16
 _MOST_NAMED = 3
 _BUFFER_ADVICE = (
     "Keep state in a buffer of fixed shape, made in __init__ with "
@@ -74,29 +71,17 @@ def _is_steady(calls: Calls) -> bool:
     return all(all(map(torch.equal, first, other)) for other in others)
 
 
-def _python_state(module: torch.nn.Module) -> dict[str, Any]:
-    """Returns a summary of each variable that is no parameter or buffer, by its name."""
-    stored = {id(x) for x in (*module.parameters(), *module.buffers())}
-    state: dict[str, Any] = {}
-    for name, _, _, x in reached(module):
-        if isinstance(x, Tensor) and id(x) not in stored:
-            state[name] = ("tensor", id(x), compat.version_of(x))
-        elif isinstance(x, list | dict | set | deque):
-            state[name] = len(x)
-        elif isinstance(x, np.ndarray | np.generic):
-            state[name] = x.tobytes()
-        elif isinstance(x, int | float | str | None):
-            state[name] = repr(x)
-    return state
+def _long_run(graphs: Iterable[FrozenGraph]) -> int:
+    """Returns the number of calls for a model whose Python state may act late."""
 
+    def work(node: Node) -> int:
+        values = compat.tree_leaves(node.meta.get("val"))
+        sizes = (x.numel() for x in values if isinstance(x, Tensor))
+        size = sum(n for n in sizes if isinstance(n, int))
+        return size // _WEIGHTS_PER_ACTIVATION if node.op == "get_attr" else size + _WORK_PER_NODE
 
-def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    return [name for name, x in after.items() if name not in before or before[name] != x]
-
-
-def _outermost(names: Sequence[str]) -> list[str]:
-    """Returns each name once, and leaves out the elements of a container that is named."""
-    return [x for x in dict.fromkeys(names) if x.partition("[")[0] not in {*names} - {x}]
+    largest = max(sum(map(work, each.graph.nodes)) for each in graphs)
+    return min(max(_LONG_RUN_WORK // largest, _FEWEST_LATE_CALLS), _MOST_LATE_CALLS)
 
 
 class _Recorder(TorchFunctionMode):
@@ -146,16 +131,12 @@ def _refusal(
     return ExportMismatch(message + where, f"{mismatch.text}.{where}", graph)
 
 
-def _late_calls(run: EagerRun, counters: Sequence[str], calls: list[Any], got: Results) -> None:
-    """Makes more calls with the counters far advanced, and adds them to ``calls`` and ``got``."""
-    found = [
-        (at, key) for name, at, key, x in reached(run.module) if name in counters and type(x) is int
-    ]
-    for count in _LATE_COUNTS if found else ():
-        for holder, key in found:
-            holder[key] = count
-        got.append(call_with_copies(run, sample := _varied(run, calls[0], len(calls))))
-        calls.append(sample)
+def _mismatch(run: EagerRun, graph: FrozenGraph, calls: Calls, got: Results) -> Mismatch | None:
+    try:
+        reference = Reference(graph, calls, epsilon=run.device_epsilon)
+    except Exception:  # Calibration raises it again, if a real sample is the cause.
+        return None
+    return reference.mismatch(got)
 
 
 def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Results:
@@ -168,33 +149,30 @@ def check_export(model: EagerModel, graph: FrozenGraph, samples: Calls) -> Resul
         EagerFailure: the module cannot be run on the samples.
     """
     run, calls = EagerRun(model), list(samples)
-    initial = _python_state(run.module)
+    state = PythonState(run.module)
+
+    def call_again(times: int) -> None:
+        with contextlib.suppress(Exception):  # a model may assert anything about its inputs
+            for _ in range(times):
+                got.append(call_with_copies(run, sample := _varied(run, calls[0], len(calls))))
+                calls.append(sample)
+
     with run.guarded(), repeatably():
         try:
             got = [call_with_copies(run, sample) for sample in calls]
         except Exception as error:
             raise EagerFailure(f"{type(error).__name__}: {error}") from error
-
-        def call_until(count: int) -> None:
-            while len(calls) < count:
-                got.append(call_with_copies(run, sample := _varied(run, calls[0], len(calls))))
-                calls.append(sample)
-
-        settled = _python_state(run.module)
-        with contextlib.suppress(Exception):  # a model may assert anything about its inputs
-            call_until(len(calls) + 2 * (settled != initial or _is_steady(calls)))
-        last = _python_state(run.module) if calls[len(samples) :] else settled
-        changing = _changed(settled, last)
-        if counters := [name for name in changing if not isinstance(last[name], tuple)]:
-            with contextlib.suppress(Exception):
-                call_until(_LONG_RUN)
-                _late_calls(run, counters, calls, got)
-    try:
-        reference = Reference(graph, calls, epsilon=run.device_epsilon)
-    except Exception:  # Calibration raises it again, if a real sample is the cause.
-        return []
-    if mismatch := reference.mismatch(got):
-        written = _outermost([*changing, *_changed(initial, last)])
+        if has_more := state.settle() or _is_steady(calls):
+            with state:
+                call_again(2)
+        mismatch = _mismatch(run, graph, calls, got)
+        if has_more and not mismatch and state.may_act_late():
+            call_again(_long_run([graph]) - len(calls))
+            for _ in state.advance_counters():
+                call_again(1)
+            mismatch = _mismatch(run, graph, calls, got)
+        written = state.written() if mismatch else []
+    if mismatch:
         raise _refusal(graph, mismatch, written, _first_node(model, graph, calls, mismatch))
     return [] if run.device_epsilon else got[: len(samples)]
 
@@ -210,32 +188,35 @@ def check_methods(
     The calls are then repeated with other floats, so that each method also follows the later ones.
     The errors are those of ``check_export``.
     """
-    run = EagerRun(model)
-    initial = settled = _python_state(run.module)
-    counters: list[str] = []
-    for index, call in enumerate(itertools.cycle(calls)):
-        if index == len(calls):
-            settled = _python_state(run.module)
-        elif index == 2 * len(calls):
-            last = _python_state(run.module)
-            counters = [x for x in _changed(settled, last) if not isinstance(last[x], tuple)]
-        if index >= max(2 * len(calls), _LONG_RUN if counters else 0):
-            return
-        resumed = Resumed(call if index < len(calls) else _varied(run, call, index), buffers)
-        try:
-            with run.guarded(), repeatably():
-                got = call_with_copies(functools.partial(run.call, call.method), resumed)
-        except Exception as error:
-            if index >= len(calls):  # a model may assert anything about its inputs
+    run, count = EagerRun(model), len(calls)
+    state = PythonState(run.module)
+
+    def indices() -> Iterator[int]:
+        yield from range(count)
+        state.settle()
+        yield from range(count, 2 * count)
+        if state.may_act_late():
+            yield from range(2 * count, end := max(_long_run(graphs.values()), 2 * count))
+            for turn, _ in enumerate(state.advance_counters()):
+                yield from range(end + turn * count, end + (turn + 1) * count)
+
+    with run.guarded():
+        for index in indices():
+            call = calls[index % count]
+            resumed = Resumed(call if index < count else _varied(run, call, index), buffers)
+            try:
+                with repeatably(), state if index // count == 1 else contextlib.nullcontext():
+                    got = call_with_copies(functools.partial(run.call, call.method), resumed)
+            except Exception as error:
+                if index >= count:  # a model may assert anything about its inputs
+                    return
+                raise EagerFailure(f"{type(error).__name__}: {error}") from error
+            try:
+                reference = Reference(graphs[call.method], [resumed], epsilon=run.device_epsilon)
+            except Exception:  # Calibration raises it again, if a real call is the cause.
                 return
-            raise EagerFailure(f"{type(error).__name__}: {error}") from error
-        try:
-            reference = Reference(graphs[call.method], [resumed], epsilon=run.device_epsilon)
-        except Exception:  # Calibration raises it again, if a real call is the cause.
-            return
-        buffers = resumed.state_after(reference.results[0])
-        if found := reference.mismatch([[*got, *buffers.values()]]):
-            where = f"in call {index + 1}, of method '{call.method}',"
-            found = replace(found, call=index, text=found.text.replace("in call 1,", where))
-            written = _outermost(_changed(initial, _python_state(run.module)))
-            raise _refusal(graphs[call.method], found, written)
+            buffers = resumed.state_after(reference.results[0])
+            if found := reference.mismatch([[*got, *buffers.values()]]):
+                where = f"in call {index + 1}, of method '{call.method}',"
+                found = replace(found, call=index, text=found.text.replace("in call 1,", where))
+                raise _refusal(graphs[call.method], found, state.written())

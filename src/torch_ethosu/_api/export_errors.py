@@ -21,7 +21,8 @@ def _place(error: BaseException) -> str:
     own = [
         index
         for index, package in enumerate(packages)
-        if package not in _LIBRARIES and not entries[index].filename.startswith("<eval")
+        if package not in _LIBRARIES
+        and not entries[index].filename.startswith(("<eval", "<string>"))
     ]
     # A model may be one of PyTorch's own modules, and so have no line of the user's.
     forwards = [index for index, entry in enumerate(entries) if entry.name == "forward"]

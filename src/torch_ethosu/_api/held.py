@@ -20,7 +20,7 @@ _NO_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Tenso
 #: The dicts in which a module keeps its parameters, buffers, submodules and hooks.
 _MODULE_TABLES = [name for name, x in vars(torch.nn.Module()).items() if isinstance(x, dict)]
 #: How far below a module its attributes are followed, and how long a container may be for that.
-_DEEPEST, _LONGEST = 4, 256
+_DEEPEST, LONGEST = 4, 256
 #: A larger array outside the model is taken for data, and not for state.
 _LARGEST_ARRAY_BYTES = 1 << 20
 
@@ -40,7 +40,7 @@ def _has_own_attributes(item: Any) -> bool:
 def _attributes_of(item: Any, path: str, seen: set[Any]) -> list[_Place]:
     if isinstance(item, (dict, *_SEQUENCES)):
         pairs = item.items() if isinstance(item, dict) else enumerate(item)
-        return [(f"{path}[{key!r}]", item, key, x) for key, x in pairs if len(item) <= _LONGEST]
+        return [(f"{path}[{key!r}]", item, key, x) for key, x in pairs if len(item) <= LONGEST]
     if not _has_own_attributes(item):
         return []
     names = _MODULE_TABLES if isinstance(item, torch.nn.Module) else ()
