@@ -12,6 +12,7 @@ from steps import compiled_and_warned as compiled
 from torch import nn
 
 import torch_ethosu as te
+from torch_ethosu._api.source import Source
 
 #: Each is a file of the user's, whose ``Model`` keeps state, and the name that the error gives.
 STATE = {
@@ -142,6 +143,17 @@ def test_an_installed_packages_own_cache_is_refused_with_a_cure_that_works(load)
     model = load(source, is_installed=True).Model()
     model(torch.zeros(1, 8))
     assert compiled(model)[1] == ""
+
+
+@pytest.mark.parametrize("place", [*(x for x in STATE if "array" not in x), "cache"])
+def test_the_reference_of_evaluate_carries_such_state_from_call_to_call(load, place):
+    """``torch-ethosu evaluate`` takes any program, and does not check the export."""
+    source = STATE[place][0] if place in STATE else CACHES["lru_cache"] + USING_THE_CACHE
+    x, model = torch.rand(1, 8), load(source).Model()
+    reference, twin = Source(model, x).reference(), load(source).Model()
+    for _ in range(25):
+        assert torch.equal(reference([x])[0], twin(x))
+    assert torch.equal(model(x), load(source).Model()(x))
 
 
 def test_what_is_done_once_is_not_done_again(load):

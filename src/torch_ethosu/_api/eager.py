@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_ethosu._api.held import copy_of, tensors_of
-from torch_ethosu._api.preserving import MutableParts
+from torch_ethosu._api.preserving import MutableParts, clear_caches_of_fake_tensors
 from torch_ethosu._support import compat
 from torch_ethosu._support.copies import lazy_copies
 from torch_ethosu._support.lock import TORCH_STATE
@@ -28,8 +28,15 @@ def _copy_with_tensors(model: torch.nn.Module, tensors: list[Tensor]) -> Any:
     return copy_of((model, tensors), lazy_copies([*tensors, *tensors_of(model).values()]))
 
 
-class LeakedFakeTensor(Exception):
+class LeakedFakeTensor(ValueError):
     """The module read a fake tensor, which export has left where we do not restore it."""
+
+    def __str__(self) -> str:
+        return (
+            "the model stores a tensor outside itself, such as in a global of an installed "
+            "package, and torch.export has left a fake tensor there. If that is a cache, start "
+            "again and call the model once before compiling it. If it is state, keep it in a buffer"
+        )
 
 
 class _Substitution(TorchFunctionMode):
@@ -115,6 +122,12 @@ class EagerModel:
     def needs_substitution(self) -> bool:
         """Whether a copy may read the caller's tensors. Preventing that slows every operator."""
         return self.reads_originals or not self.is_checked
+
+    def new_reference(self) -> EagerRun:
+        """Returns a run to measure a program against, also where no check has come before."""
+        if not self.is_checked:
+            clear_caches_of_fake_tensors()
+        return EagerRun(self)
 
 
 class EagerRun:

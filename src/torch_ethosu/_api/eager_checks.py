@@ -16,11 +16,6 @@ _NO_EAGER_RUN = (
     "the program is compared with the exported graph only, as a copy of the module does not run on "
     "the calibration data"
 )
-_LEAKED = (
-    "the model stores a tensor outside itself, such as in a global of an installed package, and "
-    "torch.export has left a fake tensor there. If that is a cache, start again and call the model "
-    "once before compiling it. If it is state, keep it in a buffer"
-)
 
 
 def _run_check(model: EagerModel, check: Callable[[EagerModel], Any]) -> Any:
@@ -34,7 +29,7 @@ def _run_check(model: EagerModel, check: Callable[[EagerModel], Any]) -> Any:
             if not isinstance(error.__cause__, LeakedFakeTensor):
                 raise
             if is_last:
-                raise ValueError(_LEAKED) from None
+                raise ValueError(str(error.__cause__)) from None
         clear_caches_of_fake_tensors()
 
 

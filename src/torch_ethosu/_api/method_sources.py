@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from torch_ethosu._api.calls import calls_in
-from torch_ethosu._api.eager import EagerModel, EagerRun
+from torch_ethosu._api.eager import EagerModel
 from torch_ethosu._api.eager_checks import checked_eagerly
 from torch_ethosu._api.export_check import check_methods
 from torch_ethosu._api.exporting import export_methods, stored_in
@@ -212,7 +212,7 @@ class MethodSources:
 
     def reference(self) -> Callable[[Any], list[Tensor]]:
         """Returns the caller's module in its initial state, as a function of a call."""
-        eager, buffers = self._eager and EagerRun(self._eager), copy.deepcopy(self._state)
+        eager, buffers = self._eager and self._eager.new_reference(), copy.deepcopy(self._state)
         functions = {}
         for name, method in self.methods.items():
             if eager:

@@ -9,7 +9,7 @@ import itertools
 import operator
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,13 @@ def _refill(holder: Any, contents: list[Any]) -> None:
         (holder.update if isinstance(holder, set) else holder.extend)(contents)
 
 
+def _put_back(holders: Iterable[_Saved], arrays: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+    for holder, contents in holders:
+        _refill(holder, contents)
+    for array, values in arrays:
+        array[...] = values
+
+
 def _has_changed(saved: _Saved) -> bool:
     now, before = _contents(saved[0]), saved[1]
     return len(now) != len(before) or any(map(operator.is_not, now, before))
@@ -70,10 +77,13 @@ class MutableParts:
         self._own: list[Any] = [x for x in holders if id(x) in own]
         self._outside = [x for x in holders if id(x) not in own]
         self._arrays = [x for x in every.values() if isinstance(x, np.ndarray)]
+        #: What the last block left in those that it changed.
+        self._left: list[_Saved] = []
+        self._left_in_arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Undoes what the block does to them.
+        """Undoes what the block does to them. The next block starts from what this one left.
 
         Those outside the model are left if they gained no data: a flag alone may say that an
         operator has been registered, which cannot be undone or done twice.
@@ -84,16 +94,15 @@ class MutableParts:
         outside = [(x, _contents(x)) for x in self._outside]
         arrays = [(x, x.copy()) for x in self._arrays if x.flags.writeable]
         try:
+            _put_back(self._left, self._left_in_arrays)
             yield
         finally:
-            for container in filter(None, empty):
-                container.clear()
             changed = list(filter(_has_changed, outside))
             changed = changed if any(map(_has_new_data, changed)) else []
-            for holder, contents in (*filter(_has_changed, own), *changed):
-                _refill(holder, contents)
-            for array, saved in arrays:
-                array[...] = saved
+            changed += [*filter(_has_changed, own), *((x, []) for x in filter(None, empty))]
+            self._left = [(holder, _contents(holder)) for holder, _ in changed]
+            self._left_in_arrays = [(array, array.copy()) for array, _ in arrays]
+            _put_back(changed, arrays)
 
 
 class _SavedTensors(TorchFunctionMode):

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
-from torch_ethosu._api.eager import EagerModel, EagerRun
+from torch_ethosu._api.eager import EagerModel
 from torch_ethosu._api.eager_checks import checked_eagerly
 from torch_ethosu._api.export_check import check_export
 from torch_ethosu._api.exporting import as_call, export_methods, stored_in
@@ -167,7 +167,7 @@ class Source(Exported):
     def reference(self) -> Callable[[Sequence[Any]], list[torch.Tensor]]:
         """Returns the caller's module in its initial state, as a function of a sample."""
         if self._eager:
-            return self.as_reference(eager := EagerRun(self._eager), eager.guarded)
+            return self.as_reference(eager := self._eager.new_reference(), eager.guarded)
         return self.as_reference(self._new_module(), lambda: TORCH_STATE)
 
     def keeps_state(self, sample: Sequence[Any]) -> bool:
