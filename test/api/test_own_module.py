@@ -9,6 +9,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,7 @@ def clock(m, x):
         (ring, 0),
         (countdown, 10**6),
         (clock, 0.0),
+        (lambda m, x: x * (next(m.memory) < 100), iter(range(10**6))),
     ],
 )
 @pytest.mark.parametrize("has_methods", [False, True])
@@ -122,14 +124,23 @@ def test_state_that_acts_late_is_refused(forward, memory, has_methods):
 
 
 def test_a_tap_gets_no_long_run():
-    count = itertools.count()
+    called = mock.Mock()
 
     def forward(m, x):
-        m.tap, _ = m.fc(x), next(count)
+        m.tap, _ = m.fc(x), called()
         return m.tap + 1
 
     compiled(with_attributes(forward))
-    assert next(count) < 30
+    assert called.call_count < 30
+
+
+def test_a_counter_that_is_never_used_is_harmless():
+    def forward(m, x):
+        m.totals = (m.totals[0] + 1, m.totals[1] + 0.5)
+        return m.fc(x)
+
+    model = with_attributes(forward, totals=(0, 0.0))
+    assert compiled(model)[1] == "" and model.totals == (0, 0.0)
 
 
 def test_state_in_a_closure_is_refused():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -44,6 +46,8 @@ def _summary(module: torch.nn.Module) -> dict[str, Any]:
             state[name] = x.tobytes()
         elif isinstance(x, int | float | str | None):
             state[name] = x if x == x else "NaN"
+        elif isinstance(x, Iterator) and not isinstance(x, io.IOBase):
+            state[name] = object()  # its position cannot be read, so it may always have changed
     return state
 
 
@@ -97,7 +101,8 @@ class PythonState(TorchFunctionMode):
                 counters.append((holder, key, type(x), _COUNTING_DOWN if x < old else _COUNTING_UP))
         for index in range(len(_COUNTING_UP) if counters else 0):
             for holder, key, kind, values in counters:
-                holder[key] = kind(values[index])
+                with contextlib.suppress(TypeError, AttributeError):  # as for a tuple
+                    holder[key] = kind(values[index])
             yield
 
     def written(self) -> list[str]:
