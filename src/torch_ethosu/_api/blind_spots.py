@@ -23,8 +23,6 @@ _FAST_PATH = (
 
 
 def _overlap(array: np.ndarray, tensor: torch.Tensor) -> bool:
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
     storage, (low, high) = tensor.untyped_storage(), np.lib.array_utils.byte_bounds(array)
     return low < storage.data_ptr() + storage.nbytes() and storage.data_ptr() < high
 
@@ -37,9 +35,9 @@ def check_shared_arrays(model: EagerModel, calls: Calls) -> list[str]:
     Raises:
         ValueError: the model writes such an array.
     """
+    dense = [x for x in model.tensors if x.is_cpu and x.layout is torch.strided and not x.is_nested]
     # NumPy's memory cannot be resized, and no more can a tensor's once it has been an array.
-    lent = [x for x in model.tensors if x.layout is torch.strided and not x.is_nested]
-    if not (lent := [x for x in lent if not x.untyped_storage().resizable()]):
+    if not (lent := [x for x in dense if not x.untyped_storage().resizable()]):
         return []
     arrays = {name: x for name, _, _, x in reached(model.original) if isinstance(x, np.ndarray)}
     shared = {name: x for name, array in arrays.items() for x in lent if _overlap(array, x)}

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from torch_ethosu._api.scopes import LIBRARIES
 from torch_ethosu._support import compat
-
-_LIBRARIES = {"torch", "torch_ethosu", *sys.stdlib_module_names}
 
 
 def _place(error: BaseException) -> str:
@@ -21,7 +19,7 @@ def _place(error: BaseException) -> str:
     own = [
         index
         for index, package in enumerate(packages)
-        if package not in _LIBRARIES
+        if package not in LIBRARIES
         and not entries[index].filename.startswith(("<eval", "<string>"))
     ]
     # A model may be one of PyTorch's own modules, and so have no line of the user's.

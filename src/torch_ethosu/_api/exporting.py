@@ -193,13 +193,14 @@ def export_methods(model: Any, inputs: Mapping[Any, Any]) -> tuple[_Exports, Eag
     if not isinstance(model, torch.nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module or an ExportedProgram, not {kind}")
-    for name, x in (*model.named_parameters(), *model.named_buffers()):
+    stored = dict((*model.named_parameters(), *model.named_buffers()))
+    for name, x in stored.items():
         if torch.nn.parameter.is_lazy(x):
             raise ValueError(f"'{name}' of a lazy module has no values yet: call the model once")
     examples = {name: _example(model, name, each) for name, each in inputs.items()}
-    if any(x.is_inference() for x in (*model.parameters(), *model.buffers())):
+    if any(x.is_inference() for x in stored.values()):
         model = copy_of(model)
-    device = next((x.device for x in (*model.parameters(), *model.buffers()) if not x.is_cpu), None)
+    device = next((x.device for x in stored.values() if not x.is_cpu), None)
     given = {x.device for x in tree_leaves(list(examples.values())) if isinstance(x, Tensor)}
     # An example on the CPU may be meant for a model that moves it, or may only give the shapes.
     placements = [examples, _moved(examples, device)] if device and _CPU in given else [examples]

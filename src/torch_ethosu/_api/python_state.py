@@ -85,10 +85,12 @@ class PythonState(TorchFunctionMode):
         """
         self._last = _summary(self._module)
         for name in _changed(self._settled, self._last):
-            old, new = self._settled.get(name), self._last[name]
+            old: Any = self._settled.get(name)
+            new = self._last[name]
             if not isinstance(new, _Version):
                 return True
-            if isinstance(old, _Version) and old.identity in self._read - {new.identity}:
+            was_read = isinstance(old, _Version) and old.identity in self._read
+            if was_read and old.tensor is not new.tensor:
                 return True
         return False
 

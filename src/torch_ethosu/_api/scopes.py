@@ -15,6 +15,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+#: The packages whose code is never the user's, wherever they lie.
+LIBRARIES = frozenset({"torch", "torch_ethosu", *sys.stdlib_module_names})
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _GLOBAL_OPCODES = ("LOAD_GLOBAL", "STORE_GLOBAL")
 #: The value of a variable that has not been assigned yet.
@@ -56,8 +58,7 @@ class Variable:
 @functools.cache
 def _is_users(module_name: str | None) -> bool:
     """Returns whether a Python module is neither part of Python, nor installed, nor ours."""
-    package = (module_name or "builtins").partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("torch", "torch_ethosu"):
+    if (module_name or "builtins").partition(".")[0] in LIBRARIES:
         return False
     file = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
     return not file.startswith(_INSTALLED)
