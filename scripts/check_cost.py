@@ -24,7 +24,8 @@ _REPEATS = 3
 #: The functions that do the checks' work, under the names that their callers use.
 _CHECKS = (
     "_api.exporting.EagerModel",
-    "_api.source.check_export",
+    "_api.preserving.MutableParts.__init__",
+    "_api.source.checked_eagerly",
     "_api.source.Source.keeps_state",
     "passes.canonicalize.verify.FrozenGraph.__init__",
     "passes.canonicalize.verify.FrozenGraph.run",
